@@ -1,0 +1,1 @@
+"""Reliable tool calls from any model, and agent middleware in any LangGraph graph."""
