@@ -1,1 +1,89 @@
 """Reliable tool calls from any model, and agent middleware in any LangGraph graph."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from toolwire.errors import (
+        HistoryError,
+        InvalidToolCallsError,
+        LimitError,
+        StreamError,
+        ToolwireError,
+        UsageError,
+    )
+    from toolwire.events import CallProgress, ReasoningDelta, TextDelta
+    from toolwire.formats import format_for
+    from toolwire.hooks import Hooks, create_agent
+    from toolwire.limits import Limits
+    from toolwire.models.chat import ChatToolwire
+    from toolwire.routing import route_tools
+    from toolwire.wire.calls import InvalidToolCall, ToolCall
+    from toolwire.wire.history import to_openai
+    from toolwire.wire.langchain import to_langchain
+    from toolwire.wire.messages import message_field
+    from toolwire.wire.pairing import Repair
+    from toolwire.wire.parser import StreamParser, aparse_stream, parse_stream
+    from toolwire.wire.providers import Provider
+    from toolwire.wire.reply import Reply
+
+__all__ = [
+    "CallProgress",
+    "ChatToolwire",
+    "HistoryError",
+    "Hooks",
+    "InvalidToolCall",
+    "InvalidToolCallsError",
+    "LimitError",
+    "Limits",
+    "Provider",
+    "ReasoningDelta",
+    "Repair",
+    "Reply",
+    "StreamError",
+    "StreamParser",
+    "TextDelta",
+    "ToolCall",
+    "ToolwireError",
+    "UsageError",
+    "aparse_stream",
+    "create_agent",
+    "format_for",
+    "message_field",
+    "parse_stream",
+    "route_tools",
+    "to_langchain",
+    "to_openai",
+]
+
+# Names load on first use, so that the core never pays for importing LangChain.
+_MODULES = {
+    "errors": "HistoryError InvalidToolCallsError LimitError StreamError ToolwireError UsageError",
+    "events": "CallProgress ReasoningDelta TextDelta",
+    "formats": "format_for",
+    "hooks": "Hooks create_agent",
+    "limits": "Limits",
+    "models.chat": "ChatToolwire",
+    "routing": "route_tools",
+    "wire.calls": "InvalidToolCall ToolCall",
+    "wire.history": "to_openai",
+    "wire.langchain": "to_langchain",
+    "wire.messages": "message_field",
+    "wire.pairing": "Repair",
+    "wire.parser": "StreamParser aparse_stream parse_stream",
+    "wire.providers": "Provider",
+    "wire.reply": "Reply",
+}
+
+if not TYPE_CHECKING:  # Type checkers would take any misspelt name for one of these.
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                globals()[name] = getattr(import_module(f"toolwire.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'toolwire' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,45 @@
+"""What every benchmark shares: the clock and the table."""
+
+import gc
+import time
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.table import Table
+
+
+@dataclass
+class Row:
+    """One case: toolwire's figure, and its peers' from the same run."""
+
+    case: str
+    unit: str
+    toolwire: float
+    peers: dict[str, float]
+
+
+def cpu_seconds(fn, repeats=5):
+    """The least CPU time of this process over `repeats` runs of `fn`."""
+    times = []
+    for _ in range(repeats):
+        gc.collect()
+        start = time.process_time()
+        fn()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def show(rows):
+    table = Table("case", "unit", "toolwire", "beside", "its figure", "its ÷ toolwire's")
+    for row in rows:
+        own = [row.case, row.unit, figure(row.toolwire)]
+        for name, value in row.peers.items():
+            table.add_row(*own, name, figure(value), figure(value / row.toolwire) if row.toolwire else "")
+            own = ["", "", ""]
+        if not row.peers:
+            table.add_row(*own)
+    Console(markup=False, width=150).print(table)

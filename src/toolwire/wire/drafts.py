@@ -1,0 +1,84 @@
+"""A call that is still arriving, and the verdict on it once the reply has ended."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from toolwire.arguments import ended_normally, schema_types
+from toolwire.limits import Limits
+from toolwire.wire.calls import Call, InvalidToolCall, ToolCall, checked, read_call
+from toolwire.wire.fragments import Fragments
+from toolwire.wire.opaque import OpaqueFields
+from toolwire.wire.surrogates import join_halves
+
+_RESENT = "took the last of the arguments that the server sent more than once"
+
+
+class Draft:
+    """A call that is still arriving.
+
+    Attributes:
+        echoes: The closed call that this one may turn out merely to repeat.
+    """
+
+    def __init__(self, position: int, index: Any, limits: Limits, echoes: "Draft | None" = None) -> None:
+        self.position = position
+        self.index = index
+        self.echoes = echoes
+        self.id = ""
+        self.name = ""
+        self.arguments = Fragments(limits)
+        self.fields = OpaqueFields()
+        self._limits = limits
+
+    def judge(self, parameters: Mapping[str, Any] | None, finish_reason: str | None, *, last: bool) -> Call:
+        """The whole or invalid call. `parameters` is its tool's schema, if that is known."""
+        text = join_halves(self.arguments.text(), "surrogatepass")
+        if text.strip() in ("", "null", "{}"):
+            call = self._without_arguments(text, parameters, finish_reason, last=last)
+        else:
+            call = self._with_arguments(text, parameters, finish_reason)
+        if isinstance(call, InvalidToolCall):
+            call.raw = join_halves(call.raw)
+            if last and finish_reason and not ended_normally(finish_reason):
+                call.reason += f" (the reply was stopped early: {finish_reason})"
+        call.provider_fields = self.fields.merged()
+        return call
+
+    def _read(self, text: str) -> Call:
+        return read_call(self.id, join_halves(self.name), text, self._limits)
+
+    def _with_arguments(self, text: str, parameters: Mapping[str, Any] | None, finish: str | None) -> Call:
+        call, resent = self._read(text), self.arguments.resent
+        snapshot = self.arguments.snapshot()
+        # Where a nested object is possible, the snapshot may be the inside of a call that was cut.
+        if isinstance(call, InvalidToolCall) and snapshot and ended_normally(finish) and _is_flat(parameters):
+            call, resent = self._read(join_halves(snapshot, "surrogatepass")), True
+        if resent and isinstance(call, ToolCall):
+            call.repairs += (_RESENT,)
+        return call
+
+    def _without_arguments(
+        self, text: str, parameters: Mapping[str, Any] | None, finish: str | None, *, last: bool
+    ) -> Call:
+        """Nothing is what a tool without parameters gets, and also what a cut leaves of any call."""
+        name, written = join_halves(self.name), text.strip()
+        takes_none = parameters is not None and not parameters.get("properties")
+        if written:  # Whole, unless it was only a placeholder for what the cut kept back.
+            may_be_cut = last and bool(parameters) and not takes_none and not ended_normally(finish)
+        else:
+            may_be_cut = not ended_normally(finish) and not (takes_none and (not last or finish is None))
+        if may_be_cut:
+            return InvalidToolCall(self.id, name, text, "the call is cut off before its arguments")
+        if written != "{}" and parameters and parameters.get("required"):
+            return InvalidToolCall(self.id, name, text, "the call has no arguments, and the tool needs some")
+        return checked(
+            ToolCall(self.id, name, {}, ("read null as no arguments",) if written == "null" else ())
+        )
+
+
+def _is_flat(parameters: Mapping[str, Any] | None) -> bool:
+    properties = (parameters or {}).get("properties")
+    if not isinstance(properties, Mapping) or not properties:
+        return False
+    kinds = [schema_types(schema, parameters) for schema in properties.values()]
+    return all(kind and kind.isdisjoint(("object", "array")) for kind in kinds)
