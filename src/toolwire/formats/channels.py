@@ -1,0 +1,125 @@
+"""Reading a reply that is a run of messages with headers, as in OpenAI's Harmony."""
+
+import re
+from functools import cache
+
+from toolwire.formats.calls import CUT_OFF, MALFORMED, CallReader, ScannedCall, Spelling
+from toolwire.formats.cursor import SPACE, Reading
+from toolwire.formats.description import Block, Call
+from toolwire.formats.markers import Marker, Markers
+from toolwire.formats.reply import ReplyReader
+from toolwire.formats.tape import Tape
+
+_RECIPIENT = re.compile(r"(?<!\w)to=([^\s<]+)")
+_CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
+_STARTS = ("<|start|>", "<|channel|>")
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+
+
+class _Syntax:
+    def __init__(self) -> None:
+        starts, ends = [*map(Marker, _STARTS)], [*map(Marker, _ENDS)]
+        self.body = Marker("<|message|>")
+        self.start = Markers(*starts)
+        self.first_start = Markers(*starts, Marker("to={name} <|"))
+        self.end = Markers(*ends)
+        self.header_end = Markers(self.body, *ends)
+        call = Call("{arguments}")
+        self.arguments = Spelling(call, Block("", (call,)))
+
+
+_syntax = cache(_Syntax)
+
+
+class ChannelReader(ReplyReader):
+    """The header of each message says whether it is reasoning, content or a call."""
+
+    def read(self, prompt_tail: str) -> Reading[None]:
+        cursor, syntax = self._cursor, _syntax()
+        tape, hit = yield from self._peek_past_space(syntax.first_start)
+        if not hit:
+            tape.rewind(0)
+            if prompt_tail.endswith("analysis<|message|>"):
+                yield from self._read_body(is_reasoning=True)
+            elif not (yield from self._read_plain()):
+                return
+        while (yield from cursor.wait_for(1)):
+            yield from self._read_message()
+
+    def _read_plain(self) -> Reading[bool]:
+        """Read text that has no header, as when a server has taken the messages apart already."""
+        yield from self._read_start()
+        while True:
+            self._cursor.send_to(self._content.write)
+            if not (hit := (yield from self._cursor.until(_syntax().start))):
+                return False
+            if not (yield from self._pass_if_quoted(self._content, hit)):
+                return True
+
+    def _read_message(self) -> Reading[None]:
+        cursor, syntax = self._cursor, _syntax()
+        tape = Tape(cursor, self._limits)
+        hit = yield from cursor.until(syntax.header_end)
+        header = tape.text()
+        cursor.advance(hit.size if hit else 0)
+        addressed = _RECIPIENT.search(header)
+        recipient = addressed[1] if addressed and addressed[1] != "assistant" else ""
+        has_body = hit is not None and hit.marker is syntax.body
+        if recipient:
+            yield from self._read_call(tape, recipient, has_body)
+        elif has_body:
+            yield from self._read_body(is_reasoning=_CHANNEL.findall(header)[-1:] == ["analysis"])
+        elif not cursor.cut or hit or (self._leaked and not self._saw_markup):
+            # A garbled header may well hold the answer.
+            self._say(self._content, tape.text())
+
+    def _read_body(self, is_reasoning: bool) -> Reading[None]:
+        self._saw_markup = True
+        if is_reasoning:
+            self._begin_thinking()
+        prose = self._reasoning if is_reasoning else self._content
+        while True:
+            self._cursor.send_to(prose.write)
+            if not (hit := (yield from self._cursor.until(_syntax().end))):
+                return
+            tape = Tape(self._cursor, self._limits)
+            self._cursor.advance(hit.size)
+            if (yield from self._next_message_follows()):
+                return
+            self._say(prose, tape.text())
+
+    def _next_message_follows(self) -> Reading[bool]:
+        yield from self._cursor.skip(SPACE)
+        start = _syntax().start
+        return bool((yield from self._cursor.peek(start))) or self._cursor.ends_within(start)
+
+    def _read_call(self, tape: Tape, recipient: str, has_body: bool) -> Reading[None]:
+        name = recipient.removeprefix("functions.")
+        counts = name in self._schemas or not self._leaked
+        if has_body:
+            reader = CallReader(tape, _syntax().arguments, self._schemas, 0, len(self.calls), counts)
+            call = yield from reader.read({"name": name})
+            call = yield from self._finish_call(tape, call)
+        else:
+            call = ScannedCall(name, None, tape.text(), reason=CUT_OFF if self._cursor.cut else MALFORMED)
+        if not counts:
+            self._say(self._content, tape.text())
+            return
+        if name == recipient and name not in self._schemas:
+            reason = f"{recipient} is not one of the functions that can be called"
+            call = ScannedCall(name, None, call.raw, reason=reason)
+        if len(self.calls) >= self._limits.calls:
+            raise self._limits.passed("calls")
+        self._saw_markup = True
+        self.calls.append(call)
+
+    def _finish_call(self, tape: Tape, call: ScannedCall) -> Reading[ScannedCall]:
+        """Pass the rest of the message. Anything in it means that the arguments were not what they seemed."""
+        cursor, syntax, start = self._cursor, _syntax(), tape.mark()
+        if not (yield from self._next_message_follows()) and not cursor.ends_within(syntax.end):
+            hit = yield from cursor.until(syntax.end)
+            if (rest := tape.text(start)).strip():
+                call = call.refused(MALFORMED, rest)
+            cursor.advance(hit.size if hit else 0)
+            yield from cursor.skip(SPACE)
+        return call

@@ -1,0 +1,130 @@
+"""Keeping markers in other people's text from being read as markup."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+from toolwire.formats.description import Format
+from toolwire.formats.markers import lead
+from toolwire.formats.registry import resolve_format
+
+Message = dict[str, Any]
+
+# Turn markers belong to the chat template, which a format does not determine, so every family's are here.
+_SPECIAL_TOKENS = (
+    r'<\|[\w"/]',
+    r"</?｜",
+    r"<\w{1,40}\|>",
+    r"</?(?:s|bos|eos|sop|think|tools?|tool_call|tool_response|(?:start|end)_of_\w{1,20})>",
+    r"</?seed:",
+    r"\[/?(?:INST|SYSTEM_PROMPT|TOOL_[A-Z]{1,20}|AVAILABLE_TOOLS|THINK|gMASK)\]",
+    r"<</?SYS>>",
+    r"\]~!?b[\[\]]|\[e~\[",
+)
+_TAG = re.compile(r"</?[A-Za-z][\w:.-]*|\[/?[A-Z][A-Z_]*\]")
+_LONGEST_MARKER = 256
+
+
+@cache
+def _markers(format: Format) -> re.Pattern[str]:
+    """Finds the first character of each marker."""
+    prompt = format.prompt
+    templates = [prompt.tools, prompt.result, prompt.results]
+    edges = [text for span in format.thinking for text in (span.open, *span.closers)]
+    if "{content}" in prompt.result and "{name}" not in prompt.result.split("{content}")[0]:
+        edges += prompt.result.split("{content}")
+    for block in format.blocks:
+        templates += [text for call in block.calls for text in (call.template, call.argument)]
+        edges += [] if block.bare else [block.open, block.close]
+    tags = {tag for text in templates + edges for tag in _TAG.findall(text)}
+    # Tags are matched by name. Other markers are matched whole, unless they are mere punctuation.
+    words = {word for text in edges if not _TAG.search(text) and len(word := lead(text)) > 2}
+    own = [re.escape(tag) + (r"(?![\w-])" if tag[-1] != "]" else "") for tag in sorted(tags)]
+    own += [re.escape(word) for word in sorted(words)]
+    return re.compile(f"(?=(?:{'|'.join([*_SPECIAL_TOKENS, *own])})).", re.DOTALL)
+
+
+def _entity(char: re.Match[str]) -> str:
+    return "&lt;" if char[0] == "<" else f"&#{ord(char[0])};"
+
+
+def defuse_text(format: Format, text: str, following: str = "") -> str:
+    """Write the first character of each marker as an HTML entity, which models read and tokenizers don't.
+
+    `following` is text that will be joined on, and so may complete a marker.
+    """
+    size = len(text)
+    defused = _markers(format).sub(lambda c: _entity(c) if c.start() < size else c[0], text + following)
+    return defused[: len(defused) - len(following)]
+
+
+def defuse_json(format: Format, text: str) -> str:
+    """The same for JSON text, whose own escapes lose nothing."""
+    return _markers(format).sub(_json_escape, text)
+
+
+def _json_escape(char: re.Match[str]) -> str:
+    return f"\\u{ord(char[0]):04x}" if char[0].isascii() else json.dumps(char[0])[1:-1]
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of a JSON value with every string changed, keys too."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(item, change) for item in value]
+    return value
+
+
+def defuse_content(format: Format, content: Any) -> Any:
+    """A message's content, text or parts, defused."""
+    if not isinstance(content, list):
+        return defuse_text(format, content) if isinstance(content, str) else content
+    parts, following = [], ""
+    for part in reversed(content):
+        text = part.get("text") if isinstance(part, Mapping) else part
+        if not isinstance(text, str):
+            parts.append(part)
+            continue
+        defused = defuse_text(format, text, following)
+        parts.append({**part, "text": defused} if isinstance(part, Mapping) else defused)
+        following = (text + following)[:_LONGEST_MARKER]
+    return parts[::-1]
+
+
+def defuse(format: Format | str, messages: Iterable[Mapping[str, Any]]) -> list[Message]:
+    """A copy of OpenAI messages in which no text can forge a call, a result or a turn.
+
+    System messages are the developer's own, and stay as they are.
+    """
+    format = resolve_format(format)
+    return [
+        dict(message) if message["role"] in ("system", "developer") else _defuse_message(format, message)
+        for message in messages
+    ]
+
+
+def _defuse_message(format: Format, message: Mapping[str, Any]) -> Message:
+    defused = dict(message)
+    for key in defused.keys() & {"content", "reasoning_content", "reasoning", "name", "tool_call_id"}:
+        defused[key] = defuse_content(format, defused[key])
+    if message.get("tool_calls"):
+        defused["tool_calls"] = [_defuse_call(format, call) for call in message["tool_calls"]]
+    return defused
+
+
+def _defuse_call(format: Format, call: Mapping[str, Any]) -> Message:
+    def change(text: str) -> str:
+        return defuse_text(format, text)
+
+    function = call["function"]
+    defused: Message = map_strings(call, change)
+    if isinstance(function.get("arguments"), str):
+        # A template decodes the arguments first, so escapes in their text would hide a marker.
+        arguments = json.loads(function["arguments"] or "{}")
+        defused["function"]["arguments"] = json.dumps(map_strings(arguments, change), ensure_ascii=False)
+    return defused

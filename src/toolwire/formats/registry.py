@@ -1,0 +1,161 @@
+"""Finding a format by its name or by a model's, and adding one."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from toolwire.errors import UsageError
+from toolwire.formats.catalog import FORMATS
+from toolwire.formats.description import THINK, Block, Call, Format, Prompt, Thinking
+from toolwire.formats.markers import lead
+
+# The first match wins, so a fine-tune comes before its base: Hermes 3 is a Llama, and speaks Hermes.
+_MODELS = (
+    (r"hermes|groq.*tool-use|smollm-?3|granite-?4(?![.-][2-9]\b)", "hermes"),
+    (r"smollm", "smollm2"),
+    (r"xlam", "json"),
+    (r"firefunction|phi-?4-mini", "phi"),
+    (r"deepseek-?v4[.p-][1-9]\b", "deepseek-v4.1"),
+    (r"deepseek.*v3[.p-]2\b", "deepseek-v3.2"),
+    (r"deepseek.*v3[.p-]1\b", "deepseek-v3.1"),
+    (r"deepseek.*(v[23]|r1)", "deepseek-v3"),
+    (r"deepseek", "deepseek"),
+    (r"qwen-?3(-coder|[.p]\d(?![\d.]*b\b)|-[5-9]\b)|nemotron-?3\b|granite-?4", "qwen-xml"),
+    (r"qwen|qwq", "hermes"),
+    (r"gpt-?oss", "harmony"),
+    (r"kimi-?k3", "kimi-k3"),
+    (r"kimi", "kimi-k2"),
+    (r"glm-?4[.p-][56]v?\b", "glm-4.5"),
+    (r"(?<![a-z])(chat)?glm", "glm"),
+    (r"mixtral|mistral(-7b|-nemo|:|$)|(m|min)istral.*-(24\d\d|250[13])\b|mistral-small-?3\.1", "mistral-v3"),
+    (r"(mi|magi|mini|dev|code)stral|pixtral", "mistral"),
+    (r"(?<![a-z])llama-?4(?![\db])", "llama4"),
+    (r"(?<![a-z])llama(?![.-]?(cpp|server|file))", "llama"),
+    (r"gemma-?4(?![\db])", "gemma4"),
+    (r"lfm-?2", "lfm2"),
+    (r"minimax-?m2", "minimax-m2"),
+    (r"seed-?oss", "seed-oss"),
+    (r"granite-?3", "granite"),
+)
+
+_BUILT_IN = {format.name: format for format in FORMATS}
+_registered: dict[str, tuple[Format, tuple[str, ...]]] = {}
+
+
+def format_names() -> list[str]:
+    """The names of all formats, built in and registered."""
+    return [*_BUILT_IN, *_registered]
+
+
+def resolve_format(format: Format | str) -> Format:
+    """The format of that name. A `Format` is returned as it is."""
+    if isinstance(format, Format):
+        return format
+    name = format.lower() if isinstance(format, str) else ""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if name in _registered:
+        return _registered[name][0]
+    raise UsageError(
+        f"There is no format called {format!r}. Use one of {', '.join(format_names())}; "
+        "or toolwire.format_for(model) if that is a model's name."
+    )
+
+
+def format_for(model: str) -> Format | None:
+    """The text format of a hub id, an Ollama tag, a GGUF file or a folder; None if it is not known."""
+    whole = _plain(model)
+    for format, fragments in reversed(_registered.values()):
+        if any(fragment in whole for fragment in fragments):
+            return format
+    # The model's own name says more than its owner's or its folder's.
+    for part in reversed(re.split(r"[/\\]", whole)):
+        for pattern, name in _MODELS:
+            if re.search(pattern, part):
+                return _BUILT_IN[name]
+    return None
+
+
+def _plain(model: str) -> str:
+    return model.lower().replace("_", "-").replace(" ", "-")
+
+
+def register_format(
+    name: str,
+    *,
+    call: str,
+    argument: str | None = None,
+    section: str | None = None,
+    result: str | None = None,
+    thinking: str | None = None,
+    models: Iterable[str] = (),
+) -> Format:
+    """Add a format, described by templates of the model's own text.
+
+    Args:
+        name: What `format=` will take. Registering a name again replaces it.
+        call: One call. It holds `{json}`, an object with "name" and "arguments"; or `{python}`, a list
+            like `[f(a=1)]`; or `{name}` and `{arguments}`, which are JSON unless `argument` is given.
+        argument: One argument whose value is raw text, with `{key}` and `{value}`.
+        section: Markup around all the `{calls}` of a reply, if there is any.
+        result: A tool's result in the prompt, with `{content}` and perhaps `{name}` and `{id}`.
+        thinking: Markup around the `{reasoning}`, if not `<think>`.
+        models: Parts of model names, in any letter case, for which `format_for` returns this format.
+    """
+    name = name.lower()
+    if not name or name in _BUILT_IN:
+        raise UsageError(f"A format needs a name of its own, and {name!r} is not one.")
+    block = _describe_calls(call, argument, section)
+    prompt = Prompt()
+    if result is not None:
+        _split("result", result, "{content}", enclosed=False)
+        prompt = replace(prompt, result=result)
+    spans = (THINK,)
+    if thinking is not None:
+        opener, closer = _split("thinking", thinking, "{reasoning}")
+        spans = (Thinking(opener.strip(), (closer.strip(),)),)
+    format = Format(name, (block,), spans, prompt)
+    fragments = [models] if isinstance(models, str) else models
+    _registered[name] = format, tuple(_plain(fragment) for fragment in fragments if fragment)
+    return format
+
+
+def _describe_calls(call: str, argument: str | None, section: str | None) -> Block:
+    bodies = [body for body in ("{json}", "{python}", "{arguments}") if body in call]
+    if len(bodies) != 1 or (argument is not None and bodies != ["{arguments}"]):
+        raise UsageError(
+            "call= needs exactly one of {json}, {python} and {arguments}, and argument= goes only "
+            f"with the last. It is {call!r}."
+        )
+    head, tail = _split("call", call, bodies[0], enclosed=argument is not None)
+    opener = lead(head)
+    if not opener or head.count("{name}") != (bodies == ["{arguments}"]):
+        raise UsageError(
+            "call= has to start with a marker, such as <call>, and to have {name} before {arguments} "
+            f"and nowhere else. It is {call!r}."
+        )
+    if argument is not None:
+        before, _ = _split("argument", argument, "{value}")
+        if before.count("{key}") != 1 or not lead(before) or before.rstrip().endswith("{key}"):
+            raise UsageError(
+                f"argument= needs {{key}} between markers, before {{value}}. It is {argument!r}."
+            )
+    spelling = Call(call, "json" if argument is None else "tagged", argument or "")
+    if bodies == ["{python}"]:
+        if section is not None:
+            raise UsageError("A {python} list holds all the calls of a reply, so leave section= out.")
+        return Block(head, (Call("{name}{arguments}", "python"),), tail, holds="list", separator=", ")
+    if section is not None:
+        start, end = _split("section", section, "{calls}")
+        return Block(start, (spelling,), end, holds="all", separator="\n")
+    start = head.partition("{name}")[0] if "{name}" in head else head
+    inner = call[len(start) : len(call) - len(tail)]
+    return Block(start, (replace(spelling, template=inner),), tail, separator="\n")
+
+
+def _split(parameter: str, template: str, field: str, *, enclosed: bool = True) -> tuple[str, str]:
+    before, _, after = template.partition(field)
+    if template.count(field) != 1 or (enclosed and not (before.strip() and after.strip())):
+        where = ", between two markers" if enclosed else ""
+        raise UsageError(f"{parameter}= needs {field} once{where}. It is {template!r}.")
+    return before, after

@@ -1,0 +1,234 @@
+"""Reading a whole reply: thinking, content, and the blocks of calls within it."""
+
+import re
+from functools import cache, cached_property
+
+from toolwire.events import ReasoningDelta, TextDelta
+from toolwire.formats.blocks import BlockReader, BlockSyntax
+from toolwire.formats.calls import ScannedCall, Schemas
+from toolwire.formats.cursor import SPACE, Cursor, Reading
+from toolwire.formats.description import Format, Thinking
+from toolwire.formats.markers import Hit, Marker, Markers
+from toolwire.formats.prose import Prose
+from toolwire.formats.tape import Tape
+from toolwire.limits import Limits
+
+_AMBIGUOUS = "an argument holds the tags that end a call, so its end is unclear"
+_BACKTICKS = re.compile("`*")
+_WHITE = " \t\r\n"
+
+# What a marker in the content starts, or "silent", "end of thinking" or "end of call".
+Meaning = BlockSyntax | Thinking | str
+
+
+class ReplySyntax:
+    """The markers of one format."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
+        self.blocks = [BlockSyntax(block) for block in format.blocks]
+        leading: dict[Marker, Meaning] = {Marker(t.open): t for t in format.thinking if not t.anywhere}
+        anywhere: dict[Marker, Meaning] = {Marker(t.open): t for t in format.thinking if t.anywhere}
+        for syntax in self.blocks:
+            (leading if syntax.block.leading else anywhere).update(dict.fromkeys(syntax.openers(), syntax))
+        anywhere |= {Marker(text): "silent" for text in format.silent}
+        if format.blocks:
+            anywhere |= {Marker(t.closers[0]): "end of thinking" for t in format.thinking}
+        ends = {
+            call.argument.partition("{value}")[2] + (call.tail.strip() or block.close)
+            for block in format.blocks
+            for call in block.calls
+            if call.argument
+        }
+        anywhere |= {Marker(end): "end of call" for end in sorted(ends)}
+        self.meanings = leading | anywhere
+        self.at_start = Markers(*self.meanings)
+        self.in_content = Markers(*anywhere)
+
+    @cached_property
+    def in_thinking(self) -> dict[Thinking, tuple[Markers, dict[Marker, BlockSyntax]]]:
+        """What ends each kind of thinking, and which of those markers start a block of calls."""
+        enders = self.blocks[:1] if self.format.call_ends_thinking else []
+        calls = {opener: syntax for syntax in enders for opener in syntax.openers(sure=True)}
+        return {t: (Markers(*map(Marker, t.closers), *calls), calls) for t in self.format.thinking}
+
+
+compiled = cache(ReplySyntax)
+
+
+@cache
+def _span_ends() -> Markers:
+    return Markers(*(Marker(text, exact=True) for text in ("`", "\n\n", "\n\r\n")))
+
+
+class ReplyReader:
+    """Reads one reply from a cursor, which collects the events."""
+
+    def __init__(
+        self, cursor: Cursor, format: Format, schemas: Schemas, limits: Limits, leaked: bool
+    ) -> None:
+        self.calls: list[ScannedCall] = []
+        self._cursor = cursor
+        self._format = format
+        self._syntax = compiled(format)
+        self._schemas = schemas
+        self._limits = limits
+        self._leaked = leaked or not format.blocks
+        self._content = Prose(TextDelta, _WHITE if format.trims and format.blocks else "")
+        self._reasoning = Prose(ReasoningDelta, "" if format.channels else "\r\n")
+        self._saw_markup = False
+        self._may_be_thinking = True
+        self._thinking_left_open = False
+        if format.trims and not self._leaked:
+            self._content.follow_markup()
+
+    def read(self, prompt_tail: str) -> Reading[None]:
+        tail = prompt_tail.rstrip()
+        if opened := next((t for t in self._format.thinking if tail.endswith(t.open)), None):
+            # Some models open again what the prompt has opened.
+            tape, hit = yield from self._peek_past_space(self._syntax.at_start)
+            if hit and self._syntax.meanings[hit.marker] is opened:
+                self._cursor.drop(hit.size)
+            else:
+                tape.rewind(0)
+            yield from self._think(opened)
+        yield from self._read_start()
+        while True:
+            self._cursor.send_to(self._content.write)
+            if not (hit := (yield from self._cursor.until(self._syntax.in_content))):
+                break
+            if not (yield from self._pass_if_quoted(self._content, hit)):
+                yield from self._act_on(hit)
+        self._cursor.flush()
+        if self._leaked and not self.calls:
+            self._cursor.events += self._content.release()
+
+    def _read_start(self) -> Reading[None]:
+        """Read what counts only before the answer has begun."""
+        while not (self._content.started or self.calls):
+            tape, hit = yield from self._peek_past_space(self._syntax.at_start)
+            meaning = self._syntax.meanings[hit.marker] if hit else None
+            if hit and isinstance(meaning, Thinking):
+                yield from self._act_on(hit)
+            elif hit and isinstance(meaning, BlockSyntax):
+                yield from self._read_block(meaning, hit, self._content, tape)
+                return
+            else:
+                self._say(self._content, tape.text())
+                return
+
+    def _peek_past_space(self, markers: Markers) -> Reading[tuple[Tape, Hit | None]]:
+        tape = Tape(self._cursor, self._limits)
+        yield from self._cursor.skip(SPACE)
+        return tape, (yield from self._cursor.peek(markers))
+
+    def _act_on(self, hit: Hit) -> Reading[None]:
+        cursor, meaning = self._cursor, self._syntax.meanings[hit.marker]
+        if isinstance(meaning, BlockSyntax):
+            yield from self._read_block(meaning, hit, self._content)
+        elif isinstance(meaning, Thinking):
+            cursor.drop(hit.size)
+            yield from self._think(meaning)
+        elif meaning == "silent" and (self._saw_markup or not self._leaked):
+            cursor.drop(hit.size)
+        elif meaning == "end of thinking" and self._thinking_left_open:
+            self._thinking_left_open = False
+            cursor.drop(hit.size)
+        else:
+            if meaning == "end of call":
+                self.calls = [call.refused(_AMBIGUOUS) for call in self.calls]
+            elif meaning == "end of thinking":
+                self._retract_calls()
+            cursor.advance(hit.size)
+
+    def _retract_calls(self) -> None:
+        """The end of thinking that never began: the prompt had opened it, so the calls so far were in it."""
+        if self._may_be_thinking and not self._format.call_ends_thinking:
+            self._say(self._reasoning, "\n".join(call.raw for call in self.calls))
+            self.calls = []
+        self._may_be_thinking = False
+
+    def _think(self, thinking: Thinking) -> Reading[None]:
+        cursor, reasoning = self._cursor, self._reasoning
+        enders, blocks = self._syntax.in_thinking[thinking]
+        self._begin_thinking()
+        while True:
+            cursor.send_to(reasoning.write)
+            if not (hit := (yield from cursor.until(enders))):
+                return
+            if hit.marker not in blocks:
+                cursor.drop(hit.size)
+                return
+            if not (yield from self._pass_if_quoted(reasoning, hit)):
+                yield from self._read_block(blocks[hit.marker], hit, reasoning)
+                if self.calls:
+                    self._thinking_left_open = True
+                    return
+
+    def _begin_thinking(self) -> None:
+        self._cursor.flush()
+        self._saw_markup, self._may_be_thinking = True, False
+        if self._reasoning.started:
+            self._say(self._reasoning, "\n")
+        if not self._format.channels:
+            self._reasoning.follow_markup()
+            self._content.follow_markup()
+
+    def _read_block(
+        self, syntax: BlockSyntax, hit: Hit, prose: Prose, tape: Tape | None = None
+    ) -> Reading[None]:
+        tape = tape or Tape(self._cursor, self._limits)
+        self._cursor.advance(hit.size)
+        start = tape.mark()
+        reader = BlockReader(tape, syntax, self._schemas, self._leaked, len(self.calls))
+        yield from reader.read()
+        if not hit.size and tape.mark() == start:
+            self._cursor.advance(1)
+            reader.text = [tape.text()]
+        if reader.is_markup:
+            self._saw_markup = True
+            self.calls += reader.calls
+            if self._format.trims:
+                self._content.follow_markup()
+        self._say(prose, "".join(reader.text))
+        if reader.is_markup and not self._format.trims:
+            # Space between calls, or after the last, is no answer.
+            gap, following = yield from self._peek_past_space(self._syntax.in_content)
+            if not following and self._cursor.ahead(1):
+                self._say(prose, gap.text())
+
+    def _pass_if_quoted(self, prose: Prose, hit: Hit) -> Reading[bool]:
+        """If the marker at the cursor stands in Markdown code, pass it as text."""
+        self._cursor.flush()
+        if self._syntax.meanings.get(hit.marker) == "silent" and self._saw_markup:
+            return False
+        prose.catch_up()
+        if prose.fence or prose.span_is_empty:
+            self._cursor.advance(hit.size or 1)
+            return True
+        if not prose.span:
+            return False
+        tape = Tape(self._cursor, self._limits)
+        if (yield from self._span_closes(tape, prose.span)):
+            self._say(prose, tape.text())
+            return True
+        tape.rewind(0)
+        prose.span = ""
+        return False
+
+    def _span_closes(self, tape: Tape, span: str) -> Reading[bool]:
+        """Read on to see whether a backtick opened inline code, or was just a stray one."""
+        cursor = self._cursor
+        while (yield from cursor.until(_span_ends())):
+            if cursor.ahead(1) != "`":
+                return False
+            start = tape.mark()
+            yield from cursor.skip(_BACKTICKS)
+            if min(tape.mark() - start, 3) == len(span):
+                return True
+        return cursor.cut
+
+    def _say(self, prose: Prose, text: str) -> None:
+        self._cursor.flush()
+        if text:
+            self._cursor.events += prose.write(text)

@@ -1,0 +1,82 @@
+"""A model's text in, events and calls out."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from toolwire.arguments import ended_normally
+from toolwire.errors import UsageError
+from toolwire.events import Event
+from toolwire.formats.calls import ScannedCall, Schemas
+from toolwire.formats.channels import ChannelReader
+from toolwire.formats.cursor import Cursor
+from toolwire.formats.description import Format
+from toolwire.formats.registry import resolve_format
+from toolwire.formats.reply import ReplyReader
+from toolwire.limits import DEFAULT_LIMITS, Limits
+
+# A large chunk is read in slices, so that a limit is noticed early and no pattern runs over much text.
+_SLICE = 16_384
+
+
+class TextScanner:
+    """Splits a model's text into content, reasoning and calls, in time linear in its length.
+
+    Args:
+        format: A format, or its name.
+        tools: OpenAI function schemas. They give raw values their types.
+        prompt_tail: The end of the prompt, which tells whether the text starts inside thinking.
+        limits: Bounds on the calls.
+        leaked: Whether the text is an endpoint's `content`, where calls are the exception. Only bound
+            tools then count, and whatever is not a call stays as it is.
+    """
+
+    def __init__(
+        self,
+        format: Format | str,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        prompt_tail: str = "",
+        limits: Limits = DEFAULT_LIMITS,
+        leaked: bool = False,
+    ) -> None:
+        format = resolve_format(format)
+        self._cursor = Cursor()
+        reader = ChannelReader if format.channels else ReplyReader
+        self._reader = reader(self._cursor, format, _schemas(tools or ()), limits, leaked)
+        self._reading = self._reader.read(prompt_tail)
+
+    @property
+    def calls(self) -> list[ScannedCall]:
+        """The calls, valid or not, in order. Empty until `end`, since later text can undo one."""
+        return self._reader.calls if self._cursor.ended else []
+
+    def feed(self, text: str) -> list[Event]:
+        """Read the next chunk."""
+        cursor = self._cursor
+        wake = cursor.wake
+        if wake is not None and text and not wake(text):
+            return cursor.sink(text)
+        if cursor.ended:
+            raise UsageError("This text has ended. Make a new parser for each reply.")
+        for start in range(0, len(text), _SLICE):
+            self._resume(text[start : start + _SLICE])
+        events, cursor.events = cursor.events, []
+        return events
+
+    def end(self, finish_reason: str | None = "stop") -> list[Event]:
+        """Read what was held back. Any reason but a normal stop means that the text may be cut off."""
+        cursor = self._cursor
+        if not cursor.ended:
+            cursor.ended, cursor.cut = True, not ended_normally(finish_reason or "stop")
+            self._resume("")
+        events, cursor.events = cursor.events, []
+        return events
+
+    def _resume(self, text: str) -> None:
+        self._cursor.extend(text)
+        next(self._reading, None)
+        self._cursor.flush()
+
+
+def _schemas(tools: Iterable[Mapping[str, Any]]) -> Schemas:
+    functions = (tool["function"] for tool in tools if "function" in tool)
+    return {function["name"]: function.get("parameters") or {} for function in functions}

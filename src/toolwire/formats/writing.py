@@ -1,0 +1,158 @@
+"""Calls and tools spelt the way a model expects them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from toolwire.formats.defusing import defuse_json, defuse_text, map_strings
+from toolwire.formats.description import Call, Format
+from toolwire.formats.markers import fill
+from toolwire.formats.nested import GEMMA_QUOTE
+from toolwire.formats.raw_values import JSON_TYPES
+
+Schema = Mapping[str, Any]
+
+
+class PastCall(NamedTuple):
+    """A call to be written. `number` is what the format's `{index}` says of it."""
+
+    name: str
+    args: dict[str, Any]
+    id: str = ""
+    number: int = 1
+
+
+def dump(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def write_calls(format: Format, calls: Sequence[PastCall], *, defused: bool = True) -> str:
+    """The calls of one reply. Unless `defused` is off, markers in their values stay text."""
+    block = format.blocks[0]
+    written = [_write_call(format, call, defused) for call in calls]
+    if block.holds == "one":
+        return block.separator.join(block.open + text + block.close for text in written)
+    joined = block.separator.join(written)
+    return block.open + (f"[{joined}]" if block.holds == "list" else joined) + block.close
+
+
+def _write_call(format: Format, past: PastCall, defused: bool) -> str:
+    call = format.blocks[0].calls[0]
+    name, args = defuse_text(format, past.name), past.args
+    if call.grammar == "json":
+        body = dump({"name": past.name, call.arguments_key: args} if call.enveloped else args)
+        body = defuse_json(format, body) if defused else body
+    else:
+        args = map_strings(args, lambda text: defuse_text(format, text)) if defused else args
+        if call.grammar == "python":
+            body = "(" + ", ".join(f"{key}={_python(value)}" for key, value in args.items()) + ")"
+        elif call.grammar == "gemma":
+            body = gemma(args)
+        else:
+            body = "".join(_tagged(call, key, value) for key, value in args.items())
+    call_id = defuse_text(format, past.id)
+    return fill(call.template, name=name, id=call_id, index=past.number, json=body, arguments=body)
+
+
+def _python(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{dump(key)}: {_python(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_python, value)) + "]"
+    return dump(value) if isinstance(value, str) else repr(value)
+
+
+def gemma(value: Any) -> str:
+    if isinstance(value, Mapping):
+        keys = (key if re.fullmatch(r"[\w$.-]+( [\w$.-]+)*", key) else gemma(key) for key in value)
+        return "{" + ",".join(f"{k}:{gemma(v)}" for k, v in zip(keys, value.values(), strict=True)) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(gemma, value)) + "]"
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else dump(value)
+
+
+def _tagged(call: Call, key: str, value: Any) -> str:
+    is_string = isinstance(value, str)
+    kind = call.string_types[not is_string] if call.string_types else JSON_TYPES[type(value)]
+    key = key.replace("&", "&amp;").replace('"', "&quot;") if call.escapes_keys else key
+    return fill(call.argument, key=key, type=kind, value=value if is_string else dump(value))
+
+
+def write_tools(format: Format, tools: Sequence[Schema]) -> str:
+    """The tools' schemas. Their descriptions may come from a third party, so they are defused too."""
+    tools = map_strings(tools, lambda text: defuse_text(format, text))
+    functions = [tool["function"] for tool in tools]
+    match format.prompt.listing:
+        case "lines":
+            return "\n".join(map(dump, tools))
+        case "functions":
+            return "\n".join(map(dump, functions))
+        case "array":
+            return dump(tools)
+        case "indented":
+            return "\n\n".join(dump(tool, indent=4) for tool in tools)
+        case "tagged":
+            return "\n".join(f"<tool>{dump(function)}</tool>" for function in functions)
+        case "gemma":
+            return "".join(map(_gemma_declaration, functions))
+        case "typescript":
+            return "\n\n".join(map(_typescript_function, functions))
+
+
+def _gemma_declaration(function: Schema) -> str:
+    described = {key: _upper_types(function[key]) for key in ("description", "parameters") if key in function}
+    return f"<|tool>declaration:{function['name']}{gemma(described)}<tool|>"
+
+
+def _upper_types(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_upper_types(item) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: value.upper() if key == "type" and isinstance(value, str) else _upper_types(value)
+        for key, value in schema.items()
+    }
+
+
+def _typescript_function(function: Schema) -> str:
+    parameters = function.get("parameters") or {}
+    signature = f"_: {_typescript(parameters)}" if parameters.get("properties") else ""
+    named = "".join(
+        f"type {name} = {_typescript(own)};\n" for name, own in parameters.get("$defs", {}).items()
+    )
+    return f"{named}{_comment(function)}type {function['name']} = ({signature}) => any;"
+
+
+def _comment(schema: Any) -> str:
+    description = schema.get("description") if isinstance(schema, Mapping) else None
+    return "".join(f"// {line}\n" for line in str(description or "").splitlines())
+
+
+def _typescript(schema: Any) -> str:
+    if not isinstance(schema, Mapping):
+        return "any"
+    kind = schema.get("type")
+    if "$ref" in schema:
+        return str(schema["$ref"]).rpartition("/")[2]
+    if "enum" in schema or "const" in schema:
+        return " | ".join(map(dump, schema.get("enum") or [schema.get("const")]))
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return " | ".join(map(_typescript, options))
+    if isinstance(kind, list):
+        return " | ".join(_typescript({**schema, "type": each}) for each in kind)
+    if kind == "array":
+        item = _typescript(schema.get("items"))
+        return f"({item})[]" if " | " in item else f"{item}[]"
+    if schema.get("properties"):
+        required = schema.get("required") or ()
+        members = (_typescript_member(key, own, key in required) for key, own in schema["properties"].items())
+        return "{\n" + "".join(members) + "}"
+    return "number" if kind == "integer" else str(kind or "any")
+
+
+def _typescript_member(key: str, schema: Any, required: bool) -> str:
+    has_default = isinstance(schema, Mapping) and "default" in schema
+    default = f" // default: {dump(schema['default'])}" if has_default else ""
+    return f"{_comment(schema)}{key}{'' if required else '?'}: {_typescript(schema)},{default}\n"
