@@ -1,0 +1,164 @@
+"""The cost of an agent's round (a model call and a tool call), beside LangChain's create_agent.
+
+The model answers at once, so what is left is the cost of the graph, its hooks and its checkpoints.
+"""
+
+import sqlite3
+import tempfile
+from contextlib import closing, contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Annotated
+
+from langchain.agents import create_agent as stock_agent
+from langchain.agents import middleware as stock
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools import tool
+from langgraph.channels import DeltaChannel
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, MessagesState, StateGraph, add_messages
+from langgraph.prebuilt import ToolNode, tools_condition
+
+import toolwire
+from benchmarks.measure import Row, cpu_seconds, show
+from toolwire.hooks import Trace
+
+STOCK = "langchain create_agent"
+BARE = "bare two-node graph"
+
+
+@tool
+def echo(text: str) -> str:
+    """Give the text back."""
+    return text
+
+
+class Caller(BaseChatModel):
+    """Calls the tool for a number of rounds, then answers."""
+
+    rounds: int
+
+    @property
+    def _llm_type(self):
+        return "caller"
+
+    def bind_tools(self, tools, **kwargs):
+        return self
+
+    def _generate(self, messages, stop=None, run_manager=None, **kwargs):
+        done = (len(messages) - 1) // 2
+        calls = [{"name": "echo", "args": {"text": "hi"}, "id": f"call_{done}"}] if done < self.rounds else []
+        return ChatResult(generations=[ChatGeneration(message=AIMessage("ok", tool_calls=calls))])
+
+
+def add_message_batches(history, batches):
+    return reduce(add_messages, batches, history)
+
+
+class DeltaState(stock.AgentState):
+    messages: Annotated[list, DeltaChannel(add_message_batches)]
+
+
+def ten(*, wrappers=False):
+    """Ten middleware that do nothing, each before and after the model, and around both calls if asked."""
+    hooks = dict.fromkeys(("before_model", "after_model"), lambda self, state, runtime: None)
+    if wrappers:
+        hooks |= dict.fromkeys(
+            ("wrap_model_call", "wrap_tool_call"), lambda self, request, call: call(request)
+        )
+    return [type(f"Idle{number}", (stock.AgentMiddleware,), hooks)() for number in range(10)]
+
+
+def six_of_langchains():
+    return [
+        stock.PIIMiddleware("email"),
+        stock.SummarizationMiddleware(Caller(rounds=0), trigger=("messages", 10_000)),
+        stock.ModelCallLimitMiddleware(run_limit=10_000),
+        stock.ToolCallLimitMiddleware(run_limit=10_000),
+        stock.ToolRetryMiddleware(),
+        stock.HumanInTheLoopMiddleware({"send_email": True}),
+    ]
+
+
+def bare_graph(model, tools, *, checkpointer, **_):
+    graph = StateGraph(MessagesState)
+    graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+    graph.add_node("tools", ToolNode(tools))
+    graph.add_edge(START, "model")
+    graph.add_conditional_edges("model", tools_condition)
+    graph.add_edge("tools", "model")
+    return graph.compile(checkpointer)
+
+
+@contextmanager
+def sqlite_saver():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(sqlite3.connect(Path(folder) / "threads.db", check_same_thread=False)) as connection,
+    ):
+        yield SqliteSaver(connection)
+
+
+def stored_bytes(saver):
+    sizes = (
+        "SELECT TOTAL(LENGTH(checkpoint) + LENGTH(metadata)) FROM checkpoints",
+        "SELECT TOTAL(LENGTH(value)) FROM writes",
+    )
+    return sum(saver.conn.execute(query).fetchone()[0] for query in sizes)
+
+
+def one_run(build, rounds, saver, callbacks=(), **options):
+    """The CPU seconds of one thread."""
+    agent = build(Caller(rounds=rounds), [echo], checkpointer=saver, **options)
+    config = {"configurable": {"thread_id": "1"}, "recursion_limit": 100_000, "callbacks": list(callbacks)}
+
+    def converse():
+        assert len(agent.invoke({"messages": [("user", "go")]}, config)["messages"]) == 2 * rounds + 2
+
+    return cpu_seconds(converse, 1)
+
+
+def compare(case, *, rounds=20, sqlite=False, repeats=7, peers=None, **options):
+    builders = {"toolwire": toolwire.create_agent, STOCK: stock_agent} | (peers or {})
+    cpu, size = {name: [] for name in builders}, {}
+    for _ in range(repeats):  # in turns, so that a busy spell of the machine hits every side
+        for name, build in builders.items():
+            if not sqlite:
+                cpu[name].append(one_run(build, rounds, None, **options))
+                continue
+            with sqlite_saver() as saver:
+                cpu[name].append(one_run(build, rounds, saver, **options))
+                size[name] = stored_bytes(saver) / 1e6
+    per_round = {name: min(times) * 1000 / rounds for name, times in cpu.items()}
+    case = f"{case}, {rounds} rounds{', SQLite' * sqlite}"
+    yield Row(case, "CPU ms a round", per_round.pop("toolwire"), per_round)
+    if sqlite:
+        yield Row(case, "MB stored", size.pop("toolwire"), size)
+
+
+def traced_agent(*args, **kwargs):
+    return toolwire.create_agent(*args, **kwargs).with_config(callbacks=[Trace()])
+
+
+def run():
+    bare = {BARE: bare_graph}
+    return [
+        *compare("no middleware", repeats=40, peers=bare),
+        *compare(
+            "ten middleware", repeats=25, peers=bare | {"toolwire, traced": traced_agent}, middleware=ten()
+        ),
+        *compare("ten with wrappers too", peers=bare, middleware=ten(wrappers=True)),
+        *compare("ten middleware", sqlite=True, peers=bare, middleware=ten()),
+        *compare("six of LangChain's", middleware=six_of_langchains()),
+        *compare("six of LangChain's", sqlite=True, middleware=six_of_langchains()),
+        *compare("ten middleware", rounds=200, sqlite=True, repeats=1, middleware=ten()),
+        *compare(
+            "ten, DeltaChannel", rounds=200, sqlite=True, repeats=1, middleware=ten(), state_schema=DeltaState
+        ),
+    ]
+
+
+if __name__ == "__main__":
+    show(run())

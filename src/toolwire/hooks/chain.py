@@ -1,0 +1,166 @@
+"""Runs `wrap_model_call` or `wrap_tool_call` hooks, nested with the first outermost."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import perf_counter
+from typing import Any, NoReturn
+
+from langchain.agents.middleware import ToolCallRequest
+from langgraph.errors import GraphBubbleUp, is_invalid_resume
+
+from toolwire.hooks.bridge import call_in_own_thread
+from toolwire.hooks.checks import Checks, StrictError
+from toolwire.hooks.plan import Hook
+from toolwire.hooks.results import Wrapped, read_model_result, read_tool_result, written_keys
+from toolwire.hooks.watch import Note, Watch, current_watch
+
+_Inner = Callable[[Any, Note | None], Wrapped]
+_AsyncInner = Callable[[Any, Note | None], Awaitable[Wrapped]]
+
+
+class _Passing(BaseException):
+    """Takes a pause past a hook's `except Exception`."""
+
+
+class Chain:
+    """The wrappers of one kind."""
+
+    def __init__(self, hooks: tuple[Hook, ...], checks: Checks) -> None:
+        self.hooks = hooks
+        self._checks = checks
+
+    def run(self, request: Any, handler: Callable[[Any], Any]) -> Wrapped:
+        def innermost(request: Any, _: Note | None) -> Wrapped:
+            return Wrapped(handler(request))
+
+        return self._nest(self.hooks, innermost, current_watch(), request, None)
+
+    async def arun(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Wrapped:
+        async def innermost(request: Any, _: Note | None) -> Wrapped:
+            return Wrapped(await handler(request))
+
+        return await self._anest(self.hooks, innermost, current_watch(), request, None)
+
+    def _nest(
+        self,
+        hooks: tuple[Hook, ...],
+        innermost: _Inner,
+        watch: Watch | None,
+        request: Any,
+        outer: Note | None,
+    ) -> Wrapped:
+        if not hooks:
+            return innermost(request, outer)
+        layer = _Layer(hooks[0], request, partial(self._nest, hooks[1:], innermost, watch), self._checks)
+        return watch.run(hooks[0], _note(request, outer), layer.call) if watch else layer.call()
+
+    async def _anest(
+        self,
+        hooks: tuple[Hook, ...],
+        innermost: _AsyncInner,
+        watch: Watch | None,
+        request: Any,
+        outer: Note | None,
+    ) -> Wrapped:
+        if not hooks:
+            return await innermost(request, outer)
+        blocking = next((index for index, hook in enumerate(hooks) if hook.async_), len(hooks))
+        rest = partial(self._anest, hooks[blocking or 1 :], innermost, watch)
+        if blocking:
+            return await call_in_own_thread(
+                lambda on_loop: self._nest(hooks[:blocking], on_loop, watch, request, outer), rest
+            )
+        layer = _Layer(hooks[0], request, rest, self._checks)
+        return await (watch.arun(hooks[0], _note(request, outer), layer.acall) if watch else layer.acall())
+
+
+class _Layer:
+    """One call of one wrapper, and the handler that it is given.
+
+    Once a pause has come out of the handler, the handler runs nothing more and the pause is the
+    layer's outcome, whatever the hook makes of it.
+    """
+
+    __slots__ = ("_checks", "_hook", "_inner", "_last", "_note", "_pause", "_request")
+
+    def __init__(self, hook: Hook, request: Any, inner: Callable[..., Any], checks: Checks) -> None:
+        self._hook = hook
+        self._request = request
+        self._inner = inner
+        self._checks = checks
+        self._note: Note | None = None
+        self._last: Wrapped | None = None
+        self._pause: Exception | None = None
+
+    def call(self, note: Note | None = None) -> Wrapped:
+        self._note = note
+        # With no sync form, LangChain's base method raises the error that explains it.
+        method = self._hook.sync or getattr(self._hook.middleware, self._hook.kind)
+        try:
+            result = method(self._request, self._handle)
+        except (_Passing, Exception, BaseExceptionGroup):
+            if self._pause is None:
+                raise
+            result = None
+        return self._read(result)
+
+    async def acall(self, note: Note | None = None) -> Wrapped:
+        self._note = note
+        assert self._hook.async_
+        try:
+            result = await self._hook.async_(self._request, self._ahandle)
+        except (_Passing, Exception, BaseExceptionGroup):
+            if self._pause is None:
+                raise
+            result = None
+        return self._read(result)
+
+    def _handle(self, request: Any) -> Any:
+        started = self._enter()
+        try:
+            self._last = last = self._inner(request, self._note)
+        except Exception as error:
+            self._fail(error)
+        finally:
+            if self._note:
+                self._note.count_call(started)
+        return last.answer
+
+    async def _ahandle(self, request: Any) -> Any:
+        started = self._enter()
+        try:
+            self._last = last = await self._inner(request, self._note)
+        except Exception as error:
+            self._fail(error)
+        finally:
+            if self._note:
+                self._note.count_call(started)
+        return last.answer
+
+    def _enter(self) -> float:
+        if self._pause:
+            raise _Passing from self._pause
+        self._last = None  # only the last attempt's commands count
+        return perf_counter()
+
+    def _fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, GraphBubbleUp | StrictError) or is_invalid_resume(error):
+            self._pause = error
+            raise _Passing from error
+        raise error
+
+    def _read(self, result: object) -> Wrapped:
+        if self._pause:
+            raise self._pause
+        last = self._last
+        if last and result is last.answer:
+            return last
+        if self._note:
+            self._note.changed = written_keys(result)
+        if self._hook.kind == "wrap_model_call":
+            return read_model_result(self._hook, result, last, self._checks)
+        return read_tool_result(self._hook, result, last, self._checks, self._request)
+
+
+def _note(request: object, outer: Note | None) -> Note:
+    return Note(outer, tool=request.tool_call["name"] if isinstance(request, ToolCallRequest) else None)

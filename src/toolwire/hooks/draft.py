@@ -1,0 +1,152 @@
+"""The state as it stands between two hooks of one node.
+
+LangGraph applies a node's writes only when the node ends. A draft applies them at once, to copies,
+for the next hook to see, and then hands over writes that bring LangGraph to the same state.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+from uuid import uuid4
+
+from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
+from langgraph.channels import AnyValue, BaseChannel, EphemeralValue, LastValue, UntrackedValue
+from langgraph.graph.message import add_messages
+from langgraph.types import Overwrite
+
+Channels: TypeAlias = Mapping[str, BaseChannel[Any, Any, Any]]
+Writes: TypeAlias = list[tuple[str, Any]]
+
+_LAST_WRITE_WINS = (LastValue, EphemeralValue, UntrackedValue, AnyValue)
+_OVERWRITE = "__overwrite__"
+
+
+class Draft:
+    """Collects the writes of one node's hooks.
+
+    `reduced_twice` says that a conditional edge follows the node. LangGraph runs the reducers once
+    more to show that edge the state, which doubles the effect of one that changes its argument.
+    """
+
+    def __init__(self, state: Mapping[str, Any], channels: Channels, *, reduced_twice: bool) -> None:
+        self.state = dict(state)
+        self._start = state
+        self._channels = channels
+        self._reduced_twice = reduced_twice
+        self._writes: dict[str, list[Any]] = {}
+        self._replaced: set[str] = set()
+        self._ephemeral = [key for key in state if type(channels.get(key)) is EphemeralValue]
+
+    def apply(self, writes: Writes) -> None:
+        """Take in what one hook wrote, as if a graph step had ended."""
+        while self._ephemeral:
+            expired = self._ephemeral.pop()
+            self.state.pop(expired, None)
+            self._writes.pop(expired, None)
+        for key, value in writes:
+            channel = self._channels[key]
+            if isinstance(channel, _LAST_WRITE_WINS):
+                self.state[key] = value
+                self._writes[key] = [value]
+                if isinstance(channel, EphemeralValue):
+                    self._ephemeral.append(key)
+            else:
+                self._reduce(key, value, channel)
+
+    def writes(self) -> Writes:
+        """What the node has to write."""
+        writes: Writes = []
+        for key, values in self._writes.items():
+            if key not in self._replaced:
+                writes += [(key, value) for value in values]
+            elif key in self._start:
+                writes.append((key, Overwrite(self.state[key])))
+            else:  # an empty channel takes its first write as it is, even an Overwrite
+                writes.append((key, self.state[key]))
+        return join_messages(writes, self._channels)
+
+    def _reduce(self, key: str, value: Any, channel: BaseChannel[Any, Any, Any]) -> None:
+        written = self._writes.setdefault(key, [])
+        if overwrite := _as_overwrite(value):
+            # An Overwrite beats every other write of its step, even those that come after it.
+            self.state[key] = overwrite.value
+            self._replaced.add(key)
+            return
+        if key == "messages" or _adds_messages(channel):
+            value = _with_ids(value)
+        written.append(value)
+        if _adds_messages(channel):
+            self.state[key] = add_messages(self.state.get(key, []), value)
+            return
+
+        before = self.state.get(key)
+        given = _detached(before)
+        scratch = channel.from_checkpoint(given) if key in self.state else channel.copy()
+        scratch.update([_detached(value)])
+        self.state[key] = scratch.get()
+        if self._reduced_twice and _differ(given, before):
+            self._replaced.add(key)
+
+
+def join_messages(writes: Writes, channels: Channels) -> Writes:
+    """Make one write of several lists of messages, so that a streamed update stays one dict."""
+    lists = [value for key, value in writes if key == "messages"]
+    if len(lists) < 2 or not _adds_messages(channels["messages"]) or not all(map(_only_adds, lists)):
+        return writes
+    joined = [message for messages in lists for message in messages]
+    return [("messages", joined), *((key, value) for key, value in writes if key != "messages")]
+
+
+def _only_adds(messages: object) -> bool:
+    return isinstance(messages, list) and all(
+        isinstance(m, BaseMessage) and not isinstance(m, RemoveMessage) for m in messages
+    )
+
+
+def _adds_messages(channel: BaseChannel[Any, Any, Any]) -> bool:
+    return getattr(channel, "operator", None) is add_messages
+
+
+def _as_overwrite(value: object) -> Overwrite | None:
+    match value:
+        case Overwrite():
+            return value
+        case {"type": "__overwrite__", "value": inner}:
+            return Overwrite(inner)
+        case dict() if len(value) == 1 and _OVERWRITE in value:
+            return Overwrite(value[_OVERWRITE])
+    return None
+
+
+def _with_ids(value: Any) -> Any:
+    """Fix the ids now, or the next hook would see other ids than the ones that get stored."""
+    items: Iterable[Any] = value if isinstance(value, list) else [value]
+    try:
+        messages = convert_to_messages(items)
+    except (ValueError, NotImplementedError):
+        return value  # not messages: the reducer's own to take or refuse
+    for message in messages:
+        if message.id is None:
+            message.id = str(uuid4())
+    return messages
+
+
+def _detached(value: Any) -> Any:
+    """A copy that a reducer may change. Messages are shared, which keeps a long history cheap."""
+    if isinstance(value, str | int | float | BaseMessage | None):
+        return value
+    if type(value) is list:
+        return [_detached(item) for item in value]
+    if type(value) is dict:
+        return {key: _detached(item) for key, item in value.items()}
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # a lock, a socket or the like
+        return value
+
+
+def _differ(left: Any, right: Any) -> bool:
+    try:
+        return left is not right and bool(left != right)
+    except ValueError:  # arrays do not compare to one truth value
+        return True

@@ -1,0 +1,137 @@
+"""Turns a plan into stand-in middleware, from which LangChain builds the agent's graph.
+
+LangChain keeps the model call, structured output and all routing. It sees one stand-in for each
+owner of nodes, and the first of them wraps the model and the tools for all.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    AgentState,
+    ModelRequest,
+    ToolCallRequest,
+    TracePolicy,
+    hook_config,
+    omit_payload,
+)
+from langchain.agents.structured_output import ProviderStrategy
+from langgraph.graph.state import CompiledStateGraph
+from typing_extensions import TypedDict
+
+from toolwire.hooks.chain import Chain
+from toolwire.hooks.checks import Checks
+from toolwire.hooks.own_step import OwnStep
+from toolwire.hooks.phase import Phase
+from toolwire.hooks.plan import WRAPPERS, Hook, Middleware, Plan
+from toolwire.hooks.results import as_model_result
+from toolwire.middleware.invalid_calls import AnswerInvalidCalls
+
+_Agent = CompiledStateGraph[Any, Any, Any, Any]
+_NO_PAYLOAD = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
+
+
+class _NoState(TypedDict):
+    pass
+
+
+class Engine:
+    """The hooks of one agent loop."""
+
+    def __init__(
+        self, plan: Plan, tools: Sequence[Any] | None, response_format: Any, *, strict: bool
+    ) -> None:
+        self._plan = plan
+        self._tools = list(tools or ())
+        self._response_format = response_format
+        runnable = [tool for tool in self._tools if not isinstance(tool, dict)]
+        runnable += [tool for middleware in plan.middleware for tool in getattr(middleware, "tools", ())]
+        self.wraps_tools = bool(plan.hooks["wrap_tool_call"])
+        self.checks = Checks(
+            plan,
+            strict=strict,
+            has_tools=bool(runnable) or self.wraps_tools,
+            has_output_tools=not isinstance(response_format, ProviderStrategy | None),
+        )
+        self._model_chain = Chain(plan.hooks["wrap_model_call"], self.checks)
+        self._tool_chain = Chain(plan.hooks["wrap_tool_call"], self.checks)
+
+    def build(self, model: Any, **options: Any) -> _Agent:
+        """The agent's graph. `options` go to LangChain's `create_agent`."""
+        stand_ins = [self._stand_in(name, middleware) for name, middleware in self._plan.owners]
+        agent: _Agent = create_agent(
+            model, self._tools, middleware=stand_ins, response_format=self._response_format, **options
+        )
+        self.checks.channels = agent.builder.channels
+        if self._only_tools_lead_back(model) and "tools" in agent.nodes:
+            return _without_edge_back(agent)
+        return agent
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        def ask(request: ModelRequest[Any]) -> Any:
+            return request.model.answer(request) if type(request.model) is OwnStep else handler(request)
+
+        return as_model_result(self._model_chain.run(request, ask), self.checks.channels)
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        def ask(request: ModelRequest[Any]) -> Any:
+            return request.model.aanswer(request) if type(request.model) is OwnStep else handler(request)
+
+        return as_model_result(await self._model_chain.arun(request, ask), self.checks.channels)
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+        return self._tool_chain.run(request, handler).answer
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+        return (await self._tool_chain.arun(request, handler)).answer
+
+    def _only_tools_lead_back(self, model: object) -> bool:
+        """Whether nothing but the tools node can answer the calls of a reply."""
+        hooks = (*self._plan.hooks["wrap_model_call"], *self._plan.hooks["after_model"])
+        is_plain_model = not isinstance(model, OwnStep) and not self._response_format
+        return is_plain_model and all(type(hook.middleware) is AnswerInvalidCalls for hook in hooks)
+
+    def _stand_in(self, name: str, middleware: Middleware | None) -> Middleware:
+        members: dict[str, Any] = {"name": name, "state_schema": _NoState}
+        hooks: list[Hook] = []
+        for node in self._plan.nodes:
+            if node.owner == name:
+                members |= _node_methods(Phase(node, self.checks))
+                hooks += node.hooks
+        if name == self._plan.shared_owner:
+            members["state_schema"] = AgentState
+            for kind in filter(self._plan.hooks.get, WRAPPERS):
+                members |= {method: staticmethod(getattr(self, method)) for method in (kind, f"a{kind}")}
+                hooks += self._plan.hooks[kind]
+        if middleware is None:
+            members["trace_policy"] = _shared_policy(hooks)
+        else:
+            for attribute in ("state_schema", "tools", "transformers", "trace_policy"):
+                members[attribute] = getattr(middleware, attribute, ())
+        stand_in: Middleware = type(type(middleware or self).__name__, (AgentMiddleware,), members)()
+        return stand_in
+
+
+def _without_edge_back(agent: _Agent) -> _Agent:
+    """LangChain draws an edge from the model back to the loop's start for any wrapper, even ours."""
+    (branch,) = agent.builder.branches["model"].values()
+    assert branch.ends
+    branch.ends.popitem()
+    return agent.copy({"nodes": agent.builder.compile().nodes})
+
+
+def _node_methods(phase: Phase) -> dict[str, Any]:
+    jumps: Any = phase.jumps
+
+    @hook_config(can_jump_to=jumps)
+    def run(_: object, state: Any, runtime: Any) -> Any:
+        return phase.run(state, runtime)
+
+    return {phase.node.kind: run, f"a{phase.node.kind}": staticmethod(phase.arun)}
+
+
+def _shared_policy(hooks: Iterable[Hook]) -> TracePolicy | None:
+    """One span cannot follow several policies, so it records nothing that any of them might hide."""
+    return _NO_PAYLOAD if any(hook.middleware.trace_policy for hook in hooks) else None

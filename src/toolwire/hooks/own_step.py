@@ -1,0 +1,56 @@
+"""A function of the user's, in the place of a chat model."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+from uuid import uuid4
+
+from langchain.agents.middleware import ModelRequest, ModelResponse
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from pydantic import Field
+
+from toolwire.errors import HistoryError, UsageError
+from toolwire.middleware.steps import Call
+from toolwire.wire.langchain import to_langchain
+
+
+class OwnStep(BaseChatModel):
+    """What hooks find as `request.model`. If one of them puts a chat model there, that is asked instead."""
+
+    step: Callable[..., Any]
+    identity: str = Field(default_factory=lambda: uuid4().hex)
+
+    def answer(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
+        return _as_response(Call(self.step, request).run())
+
+    async def aanswer(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
+        return _as_response(await Call(self.step, request).arun())
+
+    @property
+    def _llm_type(self) -> str:
+        return "own-step"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        return {"identity": self.identity}
+
+    def _generate(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(
+            "request.model cannot be called: this loop has a model step of your own. "
+            "Give the code that calls it a chat model."
+        )
+
+
+def _as_response(reply: Any) -> ModelResponse[Any]:
+    if isinstance(reply, ModelResponse):
+        return reply
+    if isinstance(reply, str):
+        return ModelResponse([AIMessage(reply)])
+    with suppress(HistoryError):
+        if isinstance(message := to_langchain([reply])[0], AIMessage):
+            return ModelResponse([message])
+    raise UsageError(
+        f"The model step returned {reply!r:.200}, which is not a reply. "
+        "Return an AIMessage, an assistant dict, a Reply, a string or a ModelResponse."
+    )

@@ -1,0 +1,160 @@
+"""Runs the before- or after-hooks that share one graph node."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from langgraph.config import get_config
+from langgraph.errors import GraphInterrupt
+from langgraph.runtime import Runtime
+from langgraph.types import Command
+
+from toolwire.hooks.checks import Checks
+from toolwire.hooks.draft import Draft
+from toolwire.hooks.plan import Hook, Node
+from toolwire.hooks.results import read_update
+from toolwire.hooks.watch import Note, current_watch
+
+# What LangGraph gives a node that has a parameter of this name.
+_INJECTED: dict[str, Callable[[Runtime[Any]], Any]] = {
+    "runtime": lambda runtime: runtime,
+    "config": lambda _: get_config(),
+    "writer": lambda runtime: runtime.stream_writer,
+    "store": lambda runtime: runtime.store,
+    "previous": lambda runtime: runtime.previous,
+}
+
+_Caller = Callable[..., Any]
+
+
+class Phase:
+    """The body of one node."""
+
+    def __init__(self, node: Node, checks: Checks) -> None:
+        self.node = node
+        self.checks = checks
+        self.jumps = list(dict.fromkeys(t for hook in node.hooks for t in checks.possible_jumps(hook)))
+        self.has_conditional_edge = bool(self.jumps) or checks.router in node.hooks
+        self._sync = [(hook, _caller(hook.sync) if hook.sync else _async_only(hook)) for hook in node.hooks]
+        # Neighbours that have no async form make one trip to a thread together.
+        self._stretches = [
+            (blocking, [(hook, _caller(hook.async_) if hook.async_ else call) for hook, call in group])
+            for blocking, group in groupby(self._sync, lambda pair: pair[0].async_ is None)
+        ]
+
+    def run(self, state: Mapping[str, Any], runtime: Runtime[Any]) -> Any:
+        run = _Run(self, state, runtime)
+        run.call(self._sync)
+        return run.output()
+
+    async def arun(self, state: Mapping[str, Any], runtime: Runtime[Any]) -> Any:
+        run = _Run(self, state, runtime)
+        for blocking, hooks in self._stretches:
+            if run.over:
+                break
+            await (asyncio.to_thread(run.call, hooks) if blocking else run.acall(hooks))
+        return run.output()
+
+
+class _Run:
+    """One pass through a node's hooks."""
+
+    def __init__(self, phase: Phase, state: Mapping[str, Any], runtime: Runtime[Any]) -> None:
+        self._hooks = phase.node.hooks
+        self._checks = phase.checks
+        self._runtime = runtime
+        self._draft = Draft(state, phase.checks.channels, reduced_twice=phase.has_conditional_edge)
+        # A node with one hook is that hook's span already.
+        self._watch = current_watch(spans=len(self._hooks) > 1)
+        self._moves: list[Command[Any]] = []
+        self._jump: str | None = None
+        self.over = False
+
+    def call(self, hooks: Sequence[tuple[Hook, _Caller]]) -> None:
+        for hook, call in hooks:
+            if self._watch:
+                self._watch.run(hook, Note(), partial(self._call_one, hook, call))
+            else:
+                self._call_one(hook, call)
+            if self.over:
+                return
+
+    async def acall(self, hooks: Sequence[tuple[Hook, _Caller]]) -> None:
+        for hook, call in hooks:
+            if self._watch:
+                await self._watch.arun(hook, Note(), partial(self._acall_one, hook, call))
+            else:
+                await self._acall_one(hook, call)
+            if self.over:
+                return
+
+    def output(self) -> Any:
+        writes = self._draft.writes()
+        if self._jump:
+            writes.append(("jump_to", self._jump))
+        update = dict(writes)
+        if len(update) == len(writes) and not self._moves:
+            return update or None
+        return [*(Command(update={key: value}) for key, value in writes), *self._moves]
+
+    def _call_one(self, hook: Hook, call: _Caller, note: Note | None = None) -> None:
+        try:
+            result = call(self._draft.state.copy(), runtime=self._runtime)
+        except GraphInterrupt:
+            self._check_pause(hook)
+            raise
+        self._take(hook, result, note)
+
+    async def _acall_one(self, hook: Hook, call: _Caller, note: Note | None = None) -> None:
+        try:
+            result = await call(self._draft.state.copy(), runtime=self._runtime)
+        except GraphInterrupt:
+            self._check_pause(hook)
+            raise
+        self._take(hook, result, note)
+
+    def _take(self, hook: Hook, result: object, note: Note | None) -> None:
+        if result is None:
+            self._draft.apply([])
+            return
+        writes, moves = read_update(hook, result, self._checks)
+        target = dict(writes).get("jump_to")
+        writes = [(key, value) for key, value in writes if key != "jump_to"]
+        self._draft.apply(writes)
+        self._moves += moves
+        if target and self._checks.allows_jump(hook, target, self._draft.state):
+            self._jump = target
+        self.over = bool(self._jump) or any(move.graph == Command.PARENT for move in moves)
+        if note:
+            note.changed, note.jump = [key for key, _ in writes], self._jump
+
+    def _check_pause(self, hook: Hook) -> None:
+        if earlier := self._hooks[: self._hooks.index(hook)]:
+            names = ", ".join(other.middleware.name for other in earlier)
+            self._checks.report(
+                hook,
+                f"paused in a node that it shares, so the resume will run {names} again. "
+                "Mark it with toolwire.hooks.pausing to give it a node of its own.",
+            )
+
+
+def _caller(method: _Caller) -> _Caller:
+    """The hook as a function of `state, runtime=`, whichever of LangGraph's arguments it takes."""
+    wanted = [name for name in list(inspect.signature(method).parameters)[1:] if name in _INJECTED]
+    if wanted == ["runtime"]:
+        return method
+    return lambda state, runtime: method(state, **{name: _INJECTED[name](runtime) for name in wanted})
+
+
+def _async_only(hook: Hook) -> _Caller:
+    def refuse(state: object, runtime: object) -> None:
+        # The type and first words of LangGraph's own error, which callers may be catching.
+        raise TypeError(
+            f'No synchronous function provided to "a{hook.kind}" of {hook.middleware.name}. '
+            f"Run the agent with ainvoke or astream, or write {hook.kind} too."
+        )
+
+    return refuse

@@ -1,0 +1,150 @@
+"""What hooks return, read into the few shapes that the engine passes on."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from langchain.agents.middleware import ExtendedModelResponse, ModelResponse, ToolCallRequest
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
+from langgraph.types import Command
+from pydantic import BaseModel
+
+from toolwire.hooks.checks import Checks, StrictError
+from toolwire.hooks.draft import Channels, Writes, join_messages
+from toolwire.hooks.plan import Hook
+
+
+class Wrapped(NamedTuple):
+    """What a wrapper gave: its answer, and the commands from it and the layers inside it."""
+
+    answer: Any
+    commands: tuple[Command[Any], ...] = ()
+
+
+def read_update(hook: Hook, result: object, checks: Checks) -> tuple[Writes, list[Command[Any]]]:
+    """The writes of a before- or after-hook, and its commands that lead somewhere."""
+    several = isinstance(result, list | tuple) and any(isinstance(item, Command) for item in result)
+    writes: Writes = []
+    moves: list[Command[Any]] = []
+    for item in result if several and isinstance(result, Sequence) else [result]:
+        if isinstance(item, Command) and item.graph == Command.PARENT:
+            moves.append(item)
+            continue
+        if isinstance(item, Command) and item.goto:
+            checks.report(
+                hook,
+                "returned Command(goto=...), which runs that node beside the next one and not in its place. "
+                "Return {'jump_to': ...} and declare it with can_jump_to.",
+            )
+            moves.append(Command(goto=item.goto))
+        update = item.update if isinstance(item, Command) else item
+        if (pairs := _pairs(update)) is None:
+            _report_type(hook, update, checks, "is ignored", "a dict such as {'messages': [...]}, or None")
+        writes += checks.declared(hook, pairs or ())
+    return writes, moves
+
+
+def read_model_result(hook: Hook, result: object, inner: Wrapped | None, checks: Checks) -> Wrapped:
+    """What `wrap_model_call` returned. `inner` is what its handler last gave it."""
+    commands = inner.commands if inner else ()
+    if isinstance(result, ModelResponse):
+        return Wrapped(result, commands)
+    if isinstance(result, AIMessage):
+        return Wrapped(ModelResponse([result]), commands)
+    if isinstance(result, ExtendedModelResponse):
+        if result.command is not None:
+            checks.declared(hook, _pairs(result.command.update) or ())
+            commands += (result.command,)
+        return Wrapped(result.model_response, commands)
+
+    wanted = "handler(request), a ModelResponse or an AIMessage"
+    if isinstance(result, str):
+        _report_type(hook, result, checks, "is taken as the text of the reply", wanted)
+        return Wrapped(ModelResponse([AIMessage(result)]), commands)
+    return _fall_back(hook, result, inner, checks, wanted)
+
+
+def read_tool_result(
+    hook: Hook, result: object, inner: Wrapped | None, checks: Checks, request: ToolCallRequest
+) -> Wrapped:
+    """What `wrap_tool_call` returned. `inner` is what its handler last gave it."""
+    items = result if isinstance(result, list) else [result]
+    if items and all(isinstance(item, ToolMessage | Command) for item in items):
+        for item in items:
+            if isinstance(item, Command) and item.graph is None:
+                checks.declared(hook, _pairs(item.update) or ())
+        return Wrapped(result)
+    if isinstance(result, dict) and "tool_call_id" in result:
+        return Wrapped(convert_to_messages([result])[0])
+
+    wanted = "handler(request), a ToolMessage, a Command or a string"
+    if result is None or inspect.iscoroutine(result):
+        return _fall_back(hook, result, inner, checks, wanted)
+    if not isinstance(result, str):
+        _report_type(hook, result, checks, "answers the call as text", wanted)
+    call = request.tool_call
+    return Wrapped(ToolMessage(_as_text(result), tool_call_id=call["id"], name=call["name"]))
+
+
+def written_keys(result: object) -> list[str]:
+    """The state keys that a wrapper's own result writes."""
+    command = result.command if isinstance(result, ExtendedModelResponse) else result
+    return [key for key, _ in _pairs(command.update) or ()] if isinstance(command, Command) else []
+
+
+def as_model_result(wrapped: Wrapped, channels: Channels) -> Any:
+    """A chain's outcome as the result of one wrapper, which has room for one command."""
+    if not wrapped.commands:
+        return wrapped.answer
+    for command in wrapped.commands:
+        if command.goto or command.resume or command.graph:
+            return ExtendedModelResponse(wrapped.answer, command)  # for LangChain to refuse
+    writes = join_messages([pair for c in wrapped.commands for pair in _pairs(c.update) or ()], channels)
+    by_key = dict(writes)
+    return ExtendedModelResponse(
+        wrapped.answer, Command(update=by_key if len(by_key) == len(writes) else writes)
+    )
+
+
+def _pairs(update: Any) -> Writes | None:
+    """An update in any form that LangGraph takes, as pairs; None if it is no update."""
+    if update is None:
+        return []
+    if isinstance(update, Mapping):
+        return list(update.items())
+    if isinstance(update, list | tuple):
+        is_pairs = all(isinstance(pair, tuple) and len(pair) == 2 for pair in update)
+        return list(update) if is_pairs else None
+    if isinstance(update, BaseModel) and not isinstance(update, BaseMessage):
+        return [(key, value) for key, value in update if value is not None or key in update.model_fields_set]
+    if dataclasses.is_dataclass(update) and not isinstance(update, type | ModelResponse):
+        return [(field.name, getattr(update, field.name)) for field in dataclasses.fields(update)]
+    return None
+
+
+def _as_text(result: object) -> str:
+    if isinstance(result, str):
+        return result
+    if isinstance(result, BaseMessage):
+        return str(result.text)
+    return json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
+
+
+def _fall_back(hook: Hook, result: object, inner: Wrapped | None, checks: Checks, wanted: str) -> Wrapped:
+    if inner is None:
+        raise StrictError(f"{hook.label} returned {_type_of(result)} and has no answer. Return {wanted}.")
+    _report_type(hook, result, checks, "is replaced by the handler's answer", wanted)
+    return inner
+
+
+def _report_type(hook: Hook, result: object, checks: Checks, effect: str, wanted: str) -> None:
+    checks.report(hook, f"returned {_type_of(result)}, which {effect}. Return {wanted}.")
+
+
+def _type_of(result: object) -> str:
+    if inspect.iscoroutine(result):
+        result.close()
+        return "a coroutine that was never awaited"
+    return "None" if result is None else f"a value of type {type(result).__name__}"

@@ -1,0 +1,131 @@
+"""Records every model and tool call."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from time import perf_counter
+from typing import Any, TextIO
+
+from langchain.agents.middleware import ModelRequest, ModelResponse, ToolCallRequest
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+
+from toolwire.errors import UsageError
+from toolwire.middleware.messages import last_reply, stopped_short
+from toolwire.middleware.steps import Call, ModelWrapper, Steps, adrive, drive
+
+_logger = logging.getLogger(__name__)
+# JSON leaves these as they are, but they end a line, steer a terminal or cannot be encoded.
+_UNSAFE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_Record = dict[str, Any]
+
+
+class Audit(ModelWrapper):
+    """Records the time, tokens and outcome of each model and tool call, as one line of JSON.
+
+    Args:
+        to: A logger, a file's path or an open text file. By default, the logger `toolwire.audit`.
+        content: Also record arguments, results, the model's text and the text of errors.
+    """
+
+    def __init__(
+        self, to: logging.Logger | str | os.PathLike[str] | TextIO | None = None, *, content: bool = False
+    ) -> None:
+        self._to = (
+            _writable(to) if isinstance(to, str | os.PathLike) else to or logging.getLogger("toolwire.audit")
+        )
+        self._content = content
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+        return drive(self._around_tool(request), handler)
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+        return await adrive(self._around_tool(request), handler)
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
+        names = (getattr(request.model, field, None) for field in ("model_name", "model", "model_id"))
+        name = next((name for name in names if name and isinstance(name, str)), type(request.model).__name__)
+        return self._recorded(request, {"kind": "model", "name": name}, self._describe_reply)
+
+    def _around_tool(self, request: ToolCallRequest) -> Steps[Any]:
+        call = request.tool_call
+        subject: _Record = {"kind": "tool", "name": call["name"], "call_id": call["id"]}
+        if self._content:
+            subject["args"] = call["args"]
+        return self._recorded(request, subject, self._describe_result)
+
+    def _recorded(self, request: Any, subject: _Record, describe: Callable[[Any], _Record]) -> Steps[Any]:
+        thread = getattr(getattr(request.runtime, "execution_info", None), "thread_id", None)
+        record = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "thread": thread, **subject}
+        started = perf_counter()
+
+        def write(outcome: _Record) -> Call:
+            return Call(self._write, record | {"seconds": round(perf_counter() - started, 6)} | outcome)
+
+        try:
+            result = yield request
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            yield write(self._describe_error(error))
+            raise
+        yield write(describe(result))
+        return result
+
+    def _describe_reply(self, response: ModelResponse[Any]) -> _Record:
+        reply = last_reply(response.result)[0] or AIMessage("")
+        outcome = "invalid_calls" if reply.invalid_tool_calls else "cut_off" if stopped_short(reply) else "ok"
+        usages = [m.usage_metadata for m in response.result if isinstance(m, AIMessage) and m.usage_metadata]
+        record: _Record = {
+            "outcome": outcome,
+            "input_tokens": sum(usage["input_tokens"] for usage in usages) if usages else None,
+            "output_tokens": sum(usage["output_tokens"] for usage in usages) if usages else None,
+            "cached": bool(reply.response_metadata.get("cache_hit")),
+            "calls": [call["name"] for call in reply.tool_calls],
+        }
+        return record | {"text": str(reply.text)} if self._content else record
+
+    def _describe_result(self, result: Any) -> _Record:
+        if not isinstance(result, ToolMessage):
+            return {"outcome": "ok"}
+        record = {"outcome": "error" if result.status == "error" else "ok"}
+        return record | {"text": str(result.text)} if self._content else record
+
+    def _describe_error(self, error: BaseException) -> _Record:
+        if not isinstance(error, Exception):
+            error = error.__cause__ or error  # toolwire's agents carry a pause this way
+        if isinstance(error, GraphBubbleUp):
+            return {"outcome": "paused" if isinstance(error, GraphInterrupt) else "ok"}
+        if not isinstance(error, Exception):
+            return {"outcome": "cancelled"}
+        record = {"outcome": "error", "error": type(error).__name__}
+        return record | {"text": str(error)} if self._content else record
+
+    def _write(self, record: _Record) -> None:
+        line = json.dumps(record, ensure_ascii=False, default=str, skipkeys=True)
+        line = _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+        try:
+            if isinstance(self._to, Path):
+                with self._to.open("ab", buffering=0) as file:  # one write, so that workers can share it
+                    file.write(f"{line}\n".encode())
+            elif isinstance(self._to, logging.Logger | logging.LoggerAdapter):
+                self._to.info("%s", line, extra={"audit": record})
+            else:
+                self._to.write(f"{line}\n")
+                self._to.flush()
+        except (OSError, ValueError):
+            # The call has happened. Raising would lose its result, and a resume would repeat it.
+            _logger.exception("Could not write the audit record %s", line)
+
+
+def _writable(path: str | os.PathLike[str]) -> Path:
+    file = Path(path).absolute()
+    try:
+        file.open("ab").close()
+    except OSError as error:
+        raise UsageError(f"Cannot write the audit log {file}: {error.strerror}.") from error
+    return file

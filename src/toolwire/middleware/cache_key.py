@@ -1,0 +1,123 @@
+"""What makes two requests to a model the same request."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from langchain.agents.middleware import ModelRequest
+from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
+from langchain_core.language_models import BaseChatModel
+from langchain_core.load import dumpd
+from langchain_core.messages import AIMessage, convert_to_messages
+from langchain_core.runnables import RunnableBinding
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import BaseModel
+
+_ID_FIELDS = frozenset({"id", "call_id", "tool_call_id", "tool_use_id"})
+_ARGUMENT_FIELDS = frozenset({"args", "input", "arguments"})
+_SENT_FIELDS = (
+    *("type", "role", "name", "content", "additional_kwargs"),
+    *("tool_calls", "invalid_tool_calls", "tool_call_id", "status"),
+)
+
+
+def request_key(request: ModelRequest[Any]) -> str:
+    """A digest of all that decides the reply. Raises TypeError if some part has no stable form."""
+    system = [request.system_message] if request.system_message else []
+    return digest(
+        {
+            "model": _model(request.model),
+            "settings": request.model_settings,
+            "tools": [
+                tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools
+            ],
+            "tool_choice": request.tool_choice,
+            "response_format": _response_format(request.response_format),
+            "messages": list(_history([*system, *request.messages])),
+        }
+    )
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(_sortable(value), sort_keys=True, default=_plain).encode()).hexdigest()
+
+
+def call_ids(message: object) -> list[str]:
+    if not isinstance(message, AIMessage):
+        return []
+    calls: list[Any] = [*message.tool_calls, *message.invalid_tool_calls]
+    return [call["id"] for call in calls if call["id"]]
+
+
+def with_call_ids(value: Any, new_ids: Mapping[str, str]) -> Any:
+    """A message's fields with its calls renamed, wherever a provider repeats their ids."""
+    if isinstance(value, list):
+        return [with_call_ids(item, new_ids) for item in value]
+    if not isinstance(value, dict):
+        return value
+    renamed = {}
+    for key, item in value.items():
+        if key in _ID_FIELDS and isinstance(item, str):
+            renamed[key] = new_ids.get(item, item)
+        else:
+            renamed[new_ids.get(key, key)] = item if key in _ARGUMENT_FIELDS else with_call_ids(item, new_ids)
+    return renamed
+
+
+def _history(messages: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    """Each call id becomes its place in the history, which still ties a result to its call."""
+    places: dict[str, str] = {}
+    for index, message in enumerate(convert_to_messages(messages)):
+        places |= {call_id: f"{index}.{number}" for number, call_id in enumerate(call_ids(message))}
+        fields = vars(message)
+        yield with_call_ids({field: fields.get(field) for field in _SENT_FIELDS}, places)
+
+
+def _model(model: object) -> object:
+    if isinstance(model, RunnableBinding):
+        return [_model(model.bound), model.kwargs, model.config.get("configurable")]
+    if not isinstance(model, BaseChatModel):
+        raise TypeError(f"a {type(model).__name__} does not say which model it will call")
+    # The identifying parameters often leave out the endpoint, which the serialised form has.
+    serialised = _without_live_objects(dumpd(model)) if model.is_lc_serializable() else None
+    return [type(model).__module__, type(model).__qualname__, model.asdict(), serialised]
+
+
+def _without_live_objects(serialised: dict[str, Any]) -> dict[str, Any]:
+    """Leave out clients and the like, whose text holds an address that differs in every process."""
+    return {
+        name: value
+        for name, value in serialised.get("kwargs", {}).items()
+        if not (isinstance(value, dict) and value.get("type") == "not_implemented")
+    }
+
+
+def _response_format(form: Any) -> object:
+    if form is None:
+        return None
+    if isinstance(form, ProviderStrategy):
+        return form.to_model_kwargs()
+    strategy = form
+    if not isinstance(form, ToolStrategy):
+        strategy = ToolStrategy(form.schema if isinstance(form, AutoStrategy) else form)
+    # A schema with no title is given a random name, so the name is left out.
+    schemas = [spec.json_schema for spec in strategy.schema_specs]
+    return [type(form).__name__, schemas, strategy.tool_message_content]
+
+
+def _sortable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {repr(key): _sortable(item) for key, item in value.items()}
+    return [_sortable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
+    if isinstance(value, set | frozenset):
+        return sorted(map(digest, value))
+    if " at 0x" in (text := repr(value)):
+        # An address is used again once its object is gone, so two models could share it.
+        raise TypeError(f"{text} is known only by its address")
+    return text

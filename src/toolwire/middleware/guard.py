@@ -1,0 +1,139 @@
+"""Keeps listed words from the model, and from its answers."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from langchain.agents.middleware import ModelRequest, ModelResponse, hook_config
+from langchain_core.callbacks import CallbackManager
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables.config import ensure_config, patch_config, var_child_runnable_config
+from langgraph.constants import TAG_NOSTREAM
+
+from toolwire.errors import UsageError
+from toolwire.middleware.messages import is_from_user, last_reply
+from toolwire.middleware.steps import ModelWrapper, Steps
+from toolwire.middleware.words import WordList
+
+_WITHHELD = "[This message was withheld.]"
+
+
+class WordGuard(ModelWrapper):
+    """Ends the run with a set reply when the user's input holds a listed word or pattern.
+
+    The blocked message is replaced in the thread, so no later request holds it either.
+
+    Args:
+        words: Words, phrases and compiled patterns. Case and full-width forms make no difference.
+        reply: What the user is told.
+        check_input: False checks only the output.
+        output: "block" puts `reply` in the place of an answer that holds a listed word, and "mask" puts
+            `mask` in the place of the word. Either holds an answer back from the `messages` stream
+            until it is whole.
+        mask: What stands for a masked word.
+        whole_words: False also finds a word inside a longer one.
+        name: Tells two guards of one agent apart.
+    """
+
+    def __init__(
+        self,
+        words: Iterable[str | re.Pattern[str]],
+        *,
+        reply: str = "Sorry, I can't help with that.",
+        check_input: bool = True,
+        output: Literal["block", "mask"] | None = None,
+        mask: str = "***",
+        whole_words: bool = True,
+        name: str | None = None,
+    ) -> None:
+        if output not in ("block", "mask", None):
+            raise UsageError(f"output has to be 'block', 'mask' or None, not {output!r}.")
+        self._words = WordList(words, whole_words=whole_words)
+        self._reply = reply
+        self._check_input = check_input
+        self._output = output
+        self._mask = mask
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name or super().name
+
+    @hook_config(can_jump_to=["end"])
+    def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        # The whole history, since a client that keeps it may send a blocked message again.
+        return self._screen(state["messages"])
+
+    @hook_config(can_jump_to=["end"])
+    def before_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        reply, new = last_reply(state["messages"])
+        if reply and not new and reply.response_metadata.get("blocked_by") == self.name:
+            return {"jump_to": "end"}  # an agent that wants structured output would ask for ever
+        return self._screen(new)
+
+    def _screen(self, messages: Sequence[Any]) -> dict[str, Any] | None:
+        if not self._check_input:
+            return None
+        blocked = [m for m in messages if is_from_user(m) and m.content != _WITHHELD and self._holds_word(m)]
+        if not blocked:
+            return None
+        stand_ins = [m.model_copy(update={"content": _WITHHELD, "additional_kwargs": {}}) for m in blocked]
+        if any(message is blocked[-1] for message in last_reply(messages)[1]):
+            return {"messages": [*stand_ins, self._refusal()], "jump_to": "end"}
+        return {"messages": stand_ins}
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
+        if self._output is None:
+            response: ModelResponse[Any] = yield request
+            return response
+        with _unstreamed():
+            response = yield request
+
+        written = [message for message in response.result if not is_from_user(message)]
+        may_mask = self._output == "mask" and response.structured_response is None
+        if may_mask or not any(map(self._holds_word, written)):
+            masked = [m if is_from_user(m) else self._masked(m) for m in response.result]
+            # A word that is split over two parts is in neither, so it cannot be masked.
+            if not any(self._holds_word(m) for m in masked if not is_from_user(m)):
+                return ModelResponse(masked, response.structured_response)
+        reply, _ = last_reply(response.result)
+        return ModelResponse([self._refusal(usage_metadata=reply and reply.usage_metadata)])
+
+    def _refusal(self, **fields: Any) -> AIMessage:
+        return AIMessage(self._reply, response_metadata={"blocked_by": self.name}, **fields)
+
+    def _holds_word(self, message: BaseMessage) -> bool:
+        parts = [message.content] if isinstance(message.content, str) else message.content
+        found = (part if isinstance(part, str) else part.get("text") for part in parts)
+        texts = [text for text in found if isinstance(text, str)]
+        # Providers join parts with or without a break, and either can make a word.
+        return any(map(self._words.found_in, {"\n".join(texts), "".join(texts)}))
+
+    def _masked(self, message: BaseMessage) -> BaseMessage:
+        """Reasoning is shown to users too. A word there is masked, and never blocks the answer."""
+
+        def masked(part: Any, fields: Sequence[str] = ("text", "reasoning", "thinking")) -> Any:
+            if isinstance(part, str):
+                return self._words.masked(part, self._mask)
+            return part | {key: masked(part[key]) for key in fields if isinstance(part.get(key), str)}
+
+        content = message.content
+        return message.model_copy(
+            update={
+                "content": masked(content) if isinstance(content, str) else list(map(masked, content)),
+                "additional_kwargs": masked(message.additional_kwargs, ["reasoning_content"]),
+            }
+        )
+
+
+@contextmanager
+def _unstreamed() -> Iterator[None]:
+    """Keep every model call made inside out of the `messages` stream, whichever model it goes to."""
+    config = ensure_config()
+    tagged = CallbackManager.configure(config.get("callbacks"), inheritable_tags=[TAG_NOSTREAM])
+    token = var_child_runnable_config.set(patch_config(config, callbacks=tagged))
+    try:
+        yield
+    finally:
+        var_child_runnable_config.reset(token)

@@ -1,0 +1,37 @@
+"""Small readings of a history that several middleware share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+
+_FINISH_FIELDS = ("normalized_finish_reason", "finish_reason", "stop_reason", "done_reason", "status")
+_UNFINISHED = frozenset(
+    {"length", "max_tokens", "content_filter", "safety", "refusal", "context_exceeded", "error", "incomplete"}
+)
+
+
+def last_reply(messages: Sequence[Any]) -> tuple[AIMessage | None, Sequence[Any]]:
+    """The model's last message, and the messages that follow it."""
+    for index in range(len(messages) - 1, -1, -1):
+        if isinstance(messages[index], AIMessage):
+            return messages[index], messages[index + 1 :]
+    return None, messages
+
+
+def is_from_user(message: object) -> bool:
+    return isinstance(message, HumanMessage) or getattr(message, "role", None) == "user"
+
+
+def stopped_short(reply: BaseMessage) -> bool:
+    """Whether something other than the model ended the reply, in any provider's words."""
+    return any(str(reply.response_metadata.get(field)).lower() in _UNFINISHED for field in _FINISH_FIELDS)
+
+
+def answered_ids(messages: Sequence[Any]) -> set[str]:
+    return {message.tool_call_id for message in messages if isinstance(message, ToolMessage)}
+
+
+def refusal(call_id: str | None, name: str | None, text: str) -> ToolMessage:
+    """The answer to a call that did not run."""
+    return ToolMessage(text, tool_call_id=call_id, name=name, status="error")

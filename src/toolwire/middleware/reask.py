@@ -1,0 +1,84 @@
+"""Sends the model back to an answer that fails a check."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from langchain.agents.middleware import ModelRequest, ModelResponse
+from langchain_core.messages import AIMessage, HumanMessage
+
+from toolwire.errors import UsageError
+from toolwire.middleware.messages import is_from_user, last_reply
+from toolwire.middleware.steps import Call, ModelWrapper, Steps
+
+
+class Reask(ModelWrapper):
+    """Checks each final answer, and gives the model feedback on one that fails.
+
+    Failed answers and their feedback stay in the thread.
+
+    Args:
+        check: A function of the `AIMessage`, sync or async. It returns the feedback, or None to accept.
+        max_retries: How often the model is sent back for one message of the user's.
+        fallback: The answer to give if the last try fails too. Without it that try stands.
+            Either has the feedback in `response_metadata["failed_check"]`.
+        name: Tells two checks of one agent apart.
+    """
+
+    def __init__(
+        self,
+        check: Callable[[AIMessage], str | Awaitable[str | None] | None],
+        *,
+        max_retries: int = 2,
+        fallback: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        if max_retries < 0:
+            raise UsageError(f"max_retries cannot be negative, and is {max_retries}.")
+        self._check = check
+        self.max_retries = max_retries
+        self._fallback = fallback
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name or super().name
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
+        added: list[Any] = []
+        while True:
+            response = yield request.override(messages=[*request.messages, *added])
+            added += response.result
+            answer = _final_answer(response)
+            if answer is None or not (feedback := self._as_feedback((yield Call(self._check, answer)))):
+                break
+            if self._retries_in([*request.messages, *added]) < self.max_retries:
+                added.append(HumanMessage(feedback, response_metadata={"feedback_from": self.name}))
+                continue
+            if self._fallback is not None:
+                added.append(answer := AIMessage(self._fallback))
+            answer.response_metadata["failed_check"] = feedback
+            break
+        return ModelResponse(added, response.structured_response)
+
+    def _as_feedback(self, verdict: object) -> str | None:
+        if verdict is None or isinstance(verdict, str):
+            return verdict
+        raise UsageError(f"The check of {self.name} has to return the feedback or None, not {verdict!r}.")
+
+    def _retries_in(self, messages: Sequence[Any]) -> int:
+        """Counted in the history, so that the bound holds when the model calls tools between tries."""
+        retries = 0
+        for message in filter(is_from_user, reversed(messages)):
+            source = message.response_metadata.get("feedback_from")
+            if source is None:
+                break
+            retries += source == self.name
+        return retries
+
+
+def _final_answer(response: ModelResponse[Any]) -> AIMessage | None:
+    reply, _ = last_reply(response.result)
+    if reply is None or "blocked_by" in reply.response_metadata:
+        return None
+    has_calls = reply.tool_calls or reply.invalid_tool_calls
+    return reply if response.structured_response is not None or not has_calls else None

@@ -1,0 +1,112 @@
+"""Sends a recognised request straight to a tool."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from langchain.agents.middleware import ModelRequest, ModelResponse
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.tools import BaseTool
+
+from toolwire.errors import UsageError
+from toolwire.middleware.messages import is_from_user, last_reply
+from toolwire.middleware.steps import Call, ModelWrapper, Steps
+from toolwire.wire.ids import fresh_id
+
+
+class Shortcut(ModelWrapper):
+    """Calls a tool, without asking the model, when the user's text meets a rule.
+
+    The call takes the place of the model's reply, so approval and every other hook still see it.
+
+    Args:
+        rule: A pattern that the whole text has to match, whose named groups are the arguments. Or a
+            function of the text, sync or async, that returns the arguments or None.
+        tool: The tool, or its name.
+        direct: Give the tool's result as the answer. Otherwise the model words the answer, as it
+            does in any case when the call fails or is rejected.
+        name: Tells two shortcuts to one tool apart.
+    """
+
+    def __init__(
+        self,
+        rule: str | re.Pattern[str] | Callable[[str], Any],
+        tool: str | BaseTool | Callable[..., Any],
+        *,
+        direct: bool = False,
+        name: str | None = None,
+    ) -> None:
+        self._rule = rule if callable(rule) else _arguments_by(rule)
+        self._tool = (
+            tool if isinstance(tool, str) else tool.name if isinstance(tool, BaseTool) else tool.__name__
+        )
+        self._direct = direct
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name or f"{super().name}[{self._tool}]"
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
+        if self._direct and (result := self._own_result(request.messages)):
+            return ModelResponse([AIMessage(result.text)])
+        if (text := _new_user_text(request)) is not None:
+            arguments = yield Call(self._rule, text)
+            if arguments is not None and arguments is not False and self._is_offered(request):
+                return ModelResponse([self._call(arguments)])
+        response: ModelResponse[Any] = yield request
+        return response
+
+    def _call(self, arguments: object) -> AIMessage:
+        if not isinstance(arguments, Mapping):
+            raise UsageError(f"The rule of {self.name} has to return a dict or None, not {arguments!r}.")
+        call = {"name": self._tool, "args": dict(arguments), "id": fresh_id()}
+        return AIMessage("", tool_calls=[call], response_metadata={"shortcut": self.name})
+
+    def _own_result(self, messages: list[Any]) -> ToolMessage | None:
+        reply, following = last_reply(messages)
+        if reply and reply.response_metadata.get("shortcut") == self.name and len(following) == 1:
+            result = following[0]
+            if isinstance(result, ToolMessage) and result.status == "success":
+                return result
+        return None
+
+    def _is_offered(self, request: ModelRequest[Any]) -> bool:
+        """A tool that another middleware has taken from the model is not the shortcut's to call either."""
+        offered = [tool.name for tool in request.tools if isinstance(tool, BaseTool)]
+        if self._tool not in offered:
+            warnings.warn(
+                f"{self.name} matched, but {self._tool!r} is not among the tools on offer, {offered}. "
+                "The model is asked instead.",
+                stacklevel=1,
+            )
+        return self._tool in offered
+
+
+def _new_user_text(request: ModelRequest[Any]) -> str | None:
+    """The user's text, unless something has followed it, even if only in this request."""
+    stored = request.state["messages"]
+    if not stored or not is_from_user(stored[-1]):
+        return None
+    for message in reversed(request.messages):
+        if isinstance(message, AIMessage):
+            break
+        if is_from_user(message) and message.id == stored[-1].id:
+            return str(message.text)
+    return None
+
+
+def _arguments_by(pattern: str | re.Pattern[str]) -> Callable[[str], dict[str, str] | None]:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise UsageError(f"The rule {pattern!r} is not a valid pattern: {error}.") from error
+
+    def rule(text: str) -> dict[str, str] | None:
+        match = compiled.fullmatch(text.strip())
+        return (
+            {key: value for key, value in match.groupdict().items() if value is not None} if match else None
+        )
+
+    return rule
