@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from toolwire.hooks import Hooks, create_agent
     from toolwire.limits import Limits
     from toolwire.models.chat import ChatToolwire
-    from toolwire.routing import route_tools
+    from toolwire.routing import add_messages, route_tools
     from toolwire.wire.calls import InvalidToolCall, ToolCall
     from toolwire.wire.history import to_openai
     from toolwire.wire.langchain import to_langchain
@@ -46,6 +46,7 @@ __all__ = [
     "ToolCall",
     "ToolwireError",
     "UsageError",
+    "add_messages",
     "aparse_stream",
     "create_agent",
     "format_for",
@@ -64,7 +65,7 @@ _MODULES = {
     "hooks": "Hooks create_agent",
     "limits": "Limits",
     "models.chat": "ChatToolwire",
-    "routing": "route_tools",
+    "routing": "add_messages route_tools",
     "wire.calls": "InvalidToolCall ToolCall",
     "wire.history": "to_openai",
     "wire.langchain": "to_langchain",

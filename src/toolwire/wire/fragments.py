@@ -24,6 +24,10 @@ class Fragments:
         self._snapshot_size = 0
         self._restart_scan()
 
+    def _restart_scan(self) -> None:
+        self._scanned = self._depth = 0
+        self._opened = self._in_string = self._escaping = False
+
     def add(self, piece: str) -> None:
         length = len(piece)
         if length >= self._snapshot_size > 0 and self._is_snapshot(piece):
@@ -67,10 +71,6 @@ class Fragments:
             self._escaping = escaped_at == len(piece)
         self._scanned = len(self._pieces)
         return self._opened and self._depth <= 0
-
-    def _restart_scan(self) -> None:
-        self._scanned = self._depth = 0
-        self._opened = self._in_string = self._escaping = False
 
     def _is_snapshot(self, piece: str) -> bool:
         so_far = "".join(self._pieces[self._snapshot_at :])

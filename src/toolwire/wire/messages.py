@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from toolwire.errors import HistoryError, LimitError
 from toolwire.wire.calls import Call, InvalidToolCall, ToolCall, checked, read_call, to_json
@@ -90,7 +90,7 @@ def _fields(message: Any) -> Mapping[str, Any]:
     if type(message) is dict:
         return message
     if is_langchain(message):
-        return vars(message)
+        return cast("Mapping[str, Any]", vars(message))
     if isinstance(message, str):
         return {"role": "user", "content": message}
     if isinstance(message, (tuple, list)) and len(message) == 2:
@@ -156,7 +156,8 @@ def _read_assistant(message: Message, fields: Mapping[str, Any], thinking: str) 
 
     for entry in fields.get("tool_calls") or ():
         message.calls.append(_call(entry if type(entry) is dict else as_dict(entry), message))
-    for entry in fields.get("invalid_tool_calls") or ():
+    # LangGraph's own reducer moves a dict's invalid calls into additional_kwargs.
+    for entry in fields.get("invalid_tool_calls") or kwargs.get("invalid_tool_calls") or ():
         message.calls.append(_invalid_call(entry, notes.get("reasons", {})))
     if call_fields := notes.get("call_fields"):
         for call in message.calls:

@@ -10,6 +10,10 @@ from toolwire.wire.content import join_contents, text_of
 from toolwire.wire.messages import Message
 
 NO_RESULT = "No result was recorded for this call: it was interrupted, and may or may not have run."
+HISTORY_REPLACED = (
+    "The history holds only tool results: ToolNode's output has replaced it, as happens when `messages` "
+    "has no reducer. Declare `messages: Annotated[list, toolwire.add_messages]` in the state."
+)
 
 RepairKind = Literal[
     "unanswered_call",

@@ -1,0 +1,1 @@
+"""`ChatToolwire`, and the sources that it reads from."""

@@ -1,0 +1,73 @@
+"""Where requests go, and which key may go there."""
+
+import os
+import re
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from toolwire.errors import UsageError
+from toolwire.models.faults import AuthenticationFault
+from toolwire.wire.catalog import PROVIDERS, is_home, provider_at
+from toolwire.wire.providers import Provider
+
+_SECRET_NAME = re.compile("key|auth|token|secret|cookie|sig", re.IGNORECASE)
+# Shorter ones are stand-ins such as "EMPTY", and hiding them would garble ordinary words.
+_SHORTEST_SECRET = 8
+
+
+def locate(provider: str | Provider | None, base_url: str | None) -> tuple[Provider, str]:
+    """The provider and its address, from either or both."""
+    if isinstance(provider, str):
+        provider = Provider.named(provider)
+    if provider is None:
+        address = _tidy(base_url or os.environ.get("OPENAI_BASE_URL") or str(PROVIDERS["openai"].base_url))
+        provider = provider_at(address)
+    elif given := base_url or provider.base_url:
+        address = _tidy(given)
+    else:
+        raise UsageError(f"The provider {provider.name!r} has no fixed address: give base_url=.")
+    return provider, address
+
+
+def public(address: str) -> str:
+    """An address without the parts that can hold a secret."""
+    parts = urlsplit(address)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def secrets_among(named: Iterable[tuple[str, str]]) -> list[str]:
+    """The secrets among headers or query parameters, without a scheme such as "Bearer"."""
+    values = (value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name))
+    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+
+
+def find_key(provider: Provider, address: str, given: str | None) -> str | None:
+    """The key to send: the one given, or the provider's own from the environment."""
+    at_home = is_home(provider, address)
+    # "openai" is also what people call any compatible server, so its key needs its address too.
+    variables = [name for name in provider.key_variables if name != "OPENAI_API_KEY" or is_openai(address)]
+    key = given if given is not None else next(filter(None, map(os.environ.get, variables)), "")
+    key = key.strip()
+    if not (key.isascii() and key.isprintable()):
+        raise AuthenticationFault(
+            "The API key holds a line break or a character outside ASCII. Copy it again."
+        )
+    if not key and at_home and variables and not provider.self_hosted:
+        other = " For another provider, pass provider= or base_url=." if is_openai(address) else ""
+        raise AuthenticationFault(f"No key for {provider.name}: set {variables[0]}, or pass api_key=.{other}")
+    return key or None
+
+
+def is_openai(address: str) -> bool:
+    return address.startswith("https://") and is_home(PROVIDERS["openai"], address)
+
+
+def _tidy(base_url: str) -> str:
+    try:
+        parts = urlsplit(base_url.strip())
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise UsageError("base_url must be an http:// or https:// address, such as http://localhost:8000/v1.")
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions")).geturl()

@@ -1,0 +1,53 @@
+"""A turn as LangChain's chunks. Text streams live; calls enter the stream only once they are whole."""
+
+from typing import Any
+
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.messages.tool import tool_call_chunk
+from langchain_core.outputs import ChatGenerationChunk, LLMResult
+
+from toolwire.events import ReasoningDelta, TextDelta
+from toolwire.wire.calls import to_json
+from toolwire.wire.invalid import invalid_calls
+from toolwire.wire.notes import SPOILER
+
+
+def live_chunk(event: TextDelta | ReasoningDelta) -> ChatGenerationChunk:
+    if isinstance(event, TextDelta):
+        return ChatGenerationChunk(message=AIMessageChunk(content=event.text))
+    return ChatGenerationChunk(
+        message=AIMessageChunk(content="", additional_kwargs={"reasoning_content": event.text})
+    )
+
+
+def closing_chunks(message: AIMessage) -> list[ChatGenerationChunk]:
+    """What a stream has not carried yet. Each field comes once, because chunks are added up."""
+    written = [(call, to_json(call["args"])) for call in message.tool_calls]
+    spoiled = [(call, SPOILER + (call["args"] or "")) for call in message.invalid_tool_calls]
+    calls = [
+        tool_call_chunk(id=call["id"], name=call["name"], args=args, index=index)
+        for index, (call, args) in enumerate([*written, *spoiled])
+    ]
+    kwargs = {name: value for name, value in message.additional_kwargs.items() if name != "reasoning_content"}
+    # LangChain's event stream takes calls neither from the last chunk nor from one that has text.
+    chunks = [AIMessageChunk(content="", tool_call_chunks=calls)] if calls else []
+    last = AIMessageChunk(
+        content="",
+        additional_kwargs=kwargs,
+        response_metadata=message.response_metadata,
+        usage_metadata=message.usage_metadata,
+        chunk_position="last",
+    )
+    return [ChatGenerationChunk(message=chunk) for chunk in (*chunks, last)]
+
+
+def restore_invalid_calls(result: LLMResult) -> LLMResult:
+    """Give the invalid calls of messages that LangChain summed from chunks their text and reason back."""
+    for generations in result.generations:
+        for generation in generations:
+            message: Any = getattr(generation, "message", None)
+            for entry, call in zip(
+                getattr(message, "invalid_tool_calls", ()), invalid_calls(message), strict=True
+            ):
+                entry.update(args=call.raw, error=call.reason)
+    return result
