@@ -6,9 +6,7 @@ The model answers at once, so what is left is the cost of the graph, its hooks a
 import sqlite3
 import tempfile
 from contextlib import closing, contextmanager
-from functools import reduce
 from pathlib import Path
-from typing import Annotated
 
 from langchain.agents import create_agent as stock_agent
 from langchain.agents import middleware as stock
@@ -16,14 +14,13 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
-from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.graph import START, MessagesState, StateGraph, add_messages
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 
 import toolwire
 from benchmarks.measure import Row, cpu_seconds, show
-from toolwire.hooks import Trace
+from toolwire.hooks import LongThreadState, Trace
 
 STOCK = "langchain create_agent"
 BARE = "bare two-node graph"
@@ -51,14 +48,6 @@ class Caller(BaseChatModel):
         done = (len(messages) - 1) // 2
         calls = [{"name": "echo", "args": {"text": "hi"}, "id": f"call_{done}"}] if done < self.rounds else []
         return ChatResult(generations=[ChatGeneration(message=AIMessage("ok", tool_calls=calls))])
-
-
-def add_message_batches(history, batches):
-    return reduce(add_messages, batches, history)
-
-
-class DeltaState(stock.AgentState):
-    messages: Annotated[list, DeltaChannel(add_message_batches)]
 
 
 def ten(*, wrappers=False):
@@ -155,7 +144,12 @@ def run():
         *compare("six of LangChain's", sqlite=True, middleware=six_of_langchains()),
         *compare("ten middleware", rounds=200, sqlite=True, repeats=1, middleware=ten()),
         *compare(
-            "ten, DeltaChannel", rounds=200, sqlite=True, repeats=1, middleware=ten(), state_schema=DeltaState
+            "ten, DeltaChannel",
+            rounds=200,
+            sqlite=True,
+            repeats=1,
+            middleware=ten(),
+            state_schema=LongThreadState,
         ),
     ]
 

@@ -3,7 +3,8 @@
 from toolwire.hooks.agent import create_agent
 from toolwire.hooks.checks import HookWarning
 from toolwire.hooks.graph import Hooks
+from toolwire.hooks.long_thread import LongThreadState
 from toolwire.hooks.plan import pausing
 from toolwire.hooks.trace import HookRun, Trace
 
-__all__ = ["HookRun", "HookWarning", "Hooks", "Trace", "create_agent", "pausing"]
+__all__ = ["HookRun", "HookWarning", "Hooks", "LongThreadState", "Trace", "create_agent", "pausing"]

@@ -4,7 +4,9 @@ LangChain keeps the model call, structured output and all routing. It sees one s
 owner of nodes, and the first of them wraps the model and the tools for all.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from langchain.agents import create_agent
@@ -18,18 +20,17 @@ from langchain.agents.middleware import (
     omit_payload,
 )
 from langchain.agents.structured_output import ProviderStrategy
-from langgraph.graph.state import CompiledStateGraph
 from typing_extensions import TypedDict
 
 from toolwire.hooks.chain import Chain
 from toolwire.hooks.checks import Checks
+from toolwire.hooks.edges import Agent, trimmed
 from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.plan import WRAPPERS, Hook, Middleware, Plan
 from toolwire.hooks.results import as_model_result
 from toolwire.middleware.invalid_calls import AnswerInvalidCalls
 
-_Agent = CompiledStateGraph[Any, Any, Any, Any]
 _NO_PAYLOAD = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
 
 
@@ -58,16 +59,14 @@ class Engine:
         self._model_chain = Chain(plan.hooks["wrap_model_call"], self.checks)
         self._tool_chain = Chain(plan.hooks["wrap_tool_call"], self.checks)
 
-    def build(self, model: Any, **options: Any) -> _Agent:
+    def build(self, model: Any, **options: Any) -> Agent:
         """The agent's graph. `options` go to LangChain's `create_agent`."""
         stand_ins = [self._stand_in(name, middleware) for name, middleware in self._plan.owners]
-        agent: _Agent = create_agent(
+        agent: Agent = create_agent(
             model, self._tools, middleware=stand_ins, response_format=self._response_format, **options
         )
         self.checks.channels = agent.builder.channels
-        if self._only_tools_lead_back(model) and "tools" in agent.nodes:
-            return _without_edge_back(agent)
-        return agent
+        return trimmed(agent, only_tools_answer=self._only_tools_answer(model))
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
         def ask(request: ModelRequest[Any]) -> Any:
@@ -87,7 +86,7 @@ class Engine:
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         return (await self._tool_chain.arun(request, handler)).answer
 
-    def _only_tools_lead_back(self, model: object) -> bool:
+    def _only_tools_answer(self, model: object) -> bool:
         """Whether nothing but the tools node can answer the calls of a reply."""
         hooks = (*self._plan.hooks["wrap_model_call"], *self._plan.hooks["after_model"])
         is_plain_model = not isinstance(model, OwnStep) and not self._response_format
@@ -103,7 +102,7 @@ class Engine:
         if name == self._plan.shared_owner:
             members["state_schema"] = AgentState
             for kind in filter(self._plan.hooks.get, WRAPPERS):
-                members |= {method: staticmethod(getattr(self, method)) for method in (kind, f"a{kind}")}
+                members |= {method: _with_signature(getattr(self, method)) for method in (kind, f"a{kind}")}
                 hooks += self._plan.hooks[kind]
         if middleware is None:
             members["trace_policy"] = _shared_policy(hooks)
@@ -114,14 +113,6 @@ class Engine:
         return stand_in
 
 
-def _without_edge_back(agent: _Agent) -> _Agent:
-    """LangChain draws an edge from the model back to the loop's start for any wrapper, even ours."""
-    (branch,) = agent.builder.branches["model"].values()
-    assert branch.ends
-    branch.ends.popitem()
-    return agent.copy({"nodes": agent.builder.compile().nodes})
-
-
 def _node_methods(phase: Phase) -> dict[str, Any]:
     jumps: Any = phase.jumps
 
@@ -130,6 +121,13 @@ def _node_methods(phase: Phase) -> dict[str, Any]:
         return phase.run(state, runtime)
 
     return {phase.node.kind: run, f"a{phase.node.kind}": staticmethod(phase.arun)}
+
+
+def _with_signature(method: Callable[..., Any]) -> Callable[..., Any]:
+    """LangSmith's wrapper works out a hook's signature twice in each call, unless it is given."""
+    hook: Any = partial(method)
+    hook.__signature__ = inspect.signature(method)
+    return staticmethod(hook)
 
 
 def _shared_policy(hooks: Iterable[Hook]) -> TracePolicy | None:

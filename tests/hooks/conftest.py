@@ -1,0 +1,19 @@
+import pytest
+
+import toolwire
+from tests.hooks.support import ainvoke, hand_built, invoke
+
+
+@pytest.fixture(params=[toolwire.create_agent, hand_built])
+def build(request):
+    return request.param
+
+
+@pytest.fixture(params=[invoke, ainvoke])
+def run(request):
+    return request.param
+
+
+def pytest_itemcollected(item):
+    """A warning that a test does not expect is a false alarm."""
+    item.add_marker(pytest.mark.filterwarnings("error::toolwire.hooks.HookWarning"), append=False)
