@@ -126,6 +126,7 @@ KIMI_K3 = Format(
         separator="",
     ),
     silent=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+    before_calls=("<|open|>response<|sep|>", "<|close|>response<|sep|>"),
     trims=False,
 )
 

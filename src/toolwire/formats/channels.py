@@ -46,6 +46,10 @@ class ChannelReader(ReplyReader):
         while (yield from cursor.wait_for(1)):
             yield from self._read_message()
 
+    def latest_block(self) -> tuple[int, str]:
+        number, message = super().latest_block()
+        return (number, message) if "to=functions." in message else (0, "")
+
     def _read_plain(self) -> Reading[bool]:
         """Read text that has no header, as when a server has taken the messages apart already."""
         yield from self._read_start()
@@ -59,6 +63,7 @@ class ChannelReader(ReplyReader):
     def _read_message(self) -> Reading[None]:
         cursor, syntax = self._cursor, _syntax()
         tape = Tape(cursor, self._limits)
+        self._begin_block(tape, is_sure=True)
         hit = yield from cursor.until(syntax.header_end)
         header = tape.text()
         cursor.advance(hit.size if hit else 0)

@@ -80,6 +80,9 @@ class Cursor:
         """The next characters, as far as they have arrived."""
         return self._text[self._position : self._position + size]
 
+    def held_back(self) -> str:
+        return self._text[self._position :]
+
     def ends_within(self, markers: Markers) -> bool:
         """After a failed `peek`: whether the text ended before a marker could be ruled out."""
         return self.ended and markers.at(self._text, self._position, ended=False) is True

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -46,17 +46,17 @@ def _markers(format: Format) -> re.Pattern[str]:
     return re.compile(f"(?=(?:{'|'.join([*_SPECIAL_TOKENS, *own])})).", re.DOTALL)
 
 
-def _entity(char: re.Match[str]) -> str:
-    return "&lt;" if char[0] == "<" else f"&#{ord(char[0])};"
+def escape_first(marker: str) -> str:
+    """A marker with its first character as an HTML entity, which models read and tokenizers don't."""
+    return ("&lt;" if marker[0] == "<" else f"&#{ord(marker[0])};") + marker[1:]
 
 
 def defuse_text(format: Format, text: str, following: str = "") -> str:
-    """Write the first character of each marker as an HTML entity, which models read and tokenizers don't.
-
-    `following` is text that will be joined on, and so may complete a marker.
-    """
+    """Escape each marker. `following` is text that will be joined on, and so may complete one."""
     size = len(text)
-    defused = _markers(format).sub(lambda c: _entity(c) if c.start() < size else c[0], text + following)
+    defused = _markers(format).sub(
+        lambda c: escape_first(c[0]) if c.start() < size else c[0], text + following
+    )
     return defused[: len(defused) - len(following)]
 
 
@@ -69,14 +69,14 @@ def _json_escape(char: re.Match[str]) -> str:
     return f"\\u{ord(char[0]):04x}" if char[0].isascii() else json.dumps(char[0])[1:-1]
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of a JSON value with every string changed, keys too."""
+def defuse_strings(format: Format, value: Any) -> Any:
+    """A copy of a JSON value with every string defused, keys too."""
     if isinstance(value, str):
-        return change(value)
+        return defuse_text(format, value)
     if isinstance(value, Mapping):
-        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
+        return {defuse_strings(format, key): defuse_strings(format, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [map_strings(item, change) for item in value]
+        return [defuse_strings(format, item) for item in value]
     return value
 
 
@@ -118,13 +118,10 @@ def _defuse_message(format: Format, message: Mapping[str, Any]) -> Message:
 
 
 def _defuse_call(format: Format, call: Mapping[str, Any]) -> Message:
-    def change(text: str) -> str:
-        return defuse_text(format, text)
-
     function = call["function"]
-    defused: Message = map_strings(call, change)
+    defused: Message = defuse_strings(format, call)
     if isinstance(function.get("arguments"), str):
         # A template decodes the arguments first, so escapes in their text would hide a marker.
         arguments = json.loads(function["arguments"] or "{}")
-        defused["function"]["arguments"] = json.dumps(map_strings(arguments, change), ensure_ascii=False)
+        defused["function"]["arguments"] = json.dumps(defuse_strings(format, arguments), ensure_ascii=False)
     return defused

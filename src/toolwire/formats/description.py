@@ -125,6 +125,8 @@ class Format:
     prompt: Prompt = field(default=Prompt(), repr=False)
     # Markers that are neither content nor a call.
     silent: tuple[str, ...] = field(default=(), repr=False)
+    # Those of them that the model writes between its thinking and its calls.
+    before_calls: tuple[str, ...] = field(default=(), repr=False)
     # Whether white space at the ends of the content belongs to the markup.
     trims: bool = field(default=True, repr=False)
     call_ends_thinking: bool = field(default=False, repr=False)

@@ -79,6 +79,8 @@ class ReplyReader:
         self._saw_markup = False
         self._may_be_thinking = True
         self._thinking_left_open = False
+        self._block_tape: Tape | None = None
+        self._blocks_seen = 0
         if format.trims and not self._leaked:
             self._content.follow_markup()
 
@@ -102,6 +104,18 @@ class ReplyReader:
         self._cursor.flush()
         if self._leaked and not self.calls:
             self._cursor.events += self._content.release()
+
+    def latest_block(self) -> tuple[int, str]:
+        tape = self._block_tape
+        if not (tape and tape.holds_call):
+            return 0, ""
+        unread = self._cursor.held_back() if self._cursor.sink == tape.write else ""
+        return self._blocks_seen, (tape.text() + unread).lstrip()
+
+    def _begin_block(self, tape: Tape, *, is_sure: bool) -> None:
+        tape.holds_call = is_sure
+        self._block_tape = tape
+        self._blocks_seen += 1
 
     def _read_start(self) -> Reading[None]:
         """Read what counts only before the answer has begun."""
@@ -181,6 +195,7 @@ class ReplyReader:
         self._cursor.advance(hit.size)
         start = tape.mark()
         reader = BlockReader(tape, syntax, self._schemas, self._leaked, len(self.calls))
+        self._begin_block(tape, is_sure=not syntax.block.bare)
         yield from reader.read()
         if not hit.size and tape.mark() == start:
             self._cursor.advance(1)

@@ -66,10 +66,14 @@ class TextScanner:
         """Read what was held back. Any reason but a normal stop means that the text may be cut off."""
         cursor = self._cursor
         if not cursor.ended:
-            cursor.ended, cursor.cut = True, not ended_normally(finish_reason or "stop")
+            cursor.ended, cursor.cut = True, not ended_normally(finish_reason)
             self._resume("")
         events, cursor.events = cursor.events, []
         return events
+
+    def latest_block(self) -> tuple[int, str]:
+        """A number for the latest block of calls, and its text so far; (0, "") if it is not surely one."""
+        return self._reader.latest_block()
 
     def _resume(self, text: str) -> None:
         self._cursor.extend(text)

@@ -14,14 +14,15 @@ class Tape:
         self.cursor = cursor
         self.limits = limits
         self.announced = False
+        self.holds_call = False
         self._buffer = StringIO(newline="")
         self._size = 0
         self._index = 0
         self._name = ""
         self._ceiling = 0
-        cursor.send_to(self._write)
+        cursor.send_to(self.write)
 
-    def _write(self, text: str) -> list[Event]:
+    def write(self, text: str) -> list[Event]:
         self._size += self._buffer.write(text)
         if not self.announced:
             return []
@@ -51,7 +52,7 @@ class Tape:
         self.cursor.events.append(CallProgress(index, name, self.text(start)))
         self._index, self._name = index, name
         self._ceiling = self._size + self.limits.argument_chars
-        self.announced = True
+        self.announced = self.holds_call = True
 
     def fall_silent(self) -> None:
         self.cursor.flush()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from toolwire.formats.defusing import defuse_json, defuse_text, map_strings
+from toolwire.formats.defusing import defuse_json, defuse_strings, defuse_text
 from toolwire.formats.description import Call, Format
 from toolwire.formats.markers import fill
 from toolwire.formats.nested import GEMMA_QUOTE
@@ -44,7 +44,7 @@ def _write_call(format: Format, past: PastCall, defused: bool) -> str:
         body = dump({"name": past.name, call.arguments_key: args} if call.enveloped else args)
         body = defuse_json(format, body) if defused else body
     else:
-        args = map_strings(args, lambda text: defuse_text(format, text)) if defused else args
+        args = defuse_strings(format, args) if defused else args
         if call.grammar == "python":
             body = "(" + ", ".join(f"{key}={_python(value)}" for key, value in args.items()) + ")"
         elif call.grammar == "gemma":
@@ -81,7 +81,7 @@ def _tagged(call: Call, key: str, value: Any) -> str:
 
 def write_tools(format: Format, tools: Sequence[Schema]) -> str:
     """The tools' schemas. Their descriptions may come from a third party, so they are defused too."""
-    tools = map_strings(tools, lambda text: defuse_text(format, text))
+    tools = defuse_strings(format, tools)
     functions = [tool["function"] for tool in tools]
     match format.prompt.listing:
         case "lines":

@@ -1,6 +1,8 @@
 """Holding a reply's calls to the tools' schemas, token by token, with llguidance."""
 
-from collections.abc import Callable, Sequence
+import codecs
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,8 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 
 from toolwire.errors import UsageError
-from toolwire.formats import Format, TextScanner, call_grammar
+from toolwire.formats import Format, TextScanner
+from toolwire.formats.lark import answer_grammar, call_grammar
 
 
 class _PlainTokens:
@@ -25,12 +28,10 @@ class _PlainTokens:
         self.special_token_ids = sorted(end_tokens)
         self.tokens = [native.decode_bytes([token]) for token in range(len(tokenizer))]
         self.tokens += [b""] * (size - len(self.tokens))
-        self._tokenizer = tokenizer
+        self._native = native
 
-    def __call__(self, text: str | bytes) -> list[int]:
-        if isinstance(text, bytes):
-            raise TypeError("Only text is tokenized.")  # This is how TokenizerWrapper asks.
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+    def __call__(self, text: bytes) -> list[int]:
+        return self._native.tokenize_bytes(text, parse_special=True)
 
 
 class Vocabulary:
@@ -41,85 +42,85 @@ class Vocabulary:
         self.pieces = plain.tokens
         self.end_tokens = end_tokens
         self.tokenizer = LLTokenizer(TokenizerWrapper(plain), eos_token=sorted(end_tokens))
-        self._by_byte = {
-            piece[0]: token for token, piece in enumerate(plain.tokens) if len(piece) == 1 and token not in end_tokens
-        }
-
-    def spell(self, text: str) -> list[int]:
-        """Tokens for exactly this text. A tokenizer's own may add a leading space."""
-        return [self._by_byte[byte] for byte in text.encode()]
 
 
 class Constraint:
     """Leaves the model free until a call opens, and from there to the block's end allows only valid calls.
 
-    With `forced`, the reply has to be a block of calls, perhaps after thinking.
+    Args:
+        forced: The reply has to start with calls, perhaps after thinking.
+        answer_schema: The reply has to be a JSON value that fits this, perhaps after thinking.
     """
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         format: Format,
-        tools: Sequence[dict[str, Any]],
+        tools: Sequence[Mapping[str, Any]],
         prompt_tail: str,
         *,
-        forced: bool,
+        forced: bool = False,
+        answer_schema: Mapping[str, Any] | None = None,
     ) -> None:
         self._vocabulary = vocabulary
-        self._new_scanner = lambda: TextScanner(format, tools, prompt_tail)
+        self._new_scanner = partial(TextScanner, format, tools, prompt_tail)
         self._scanner = self._new_scanner()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text = ""
-        self._block_start = -1
-        self._block = self._compile(call_grammar(format, tools, forced=False))
+        self._block_number = 0
         self._matcher: LLMatcher | None = None
+        self._is_final = answer_schema is not None
+        if answer_schema is not None:
+            self._matcher = self._compile(answer_grammar(format, answer_schema, prompt_tail))
+            return
+        self._block = self._compile(call_grammar(format, tools, forced=False))
         if forced:
             self._matcher = self._compile(call_grammar(format, tools, forced=True, prompt_tail=prompt_tail))
 
     def choose(self, scores: torch.Tensor, pick: Callable[[torch.Tensor], int]) -> int:
         """The next token: what `pick` takes from those that are allowed."""
-        if self._matcher is None:
+        matcher = self._matcher
+        if matcher is None:
             token = pick(scores)
-            if self._follow_freely(token):
+            if (matcher := self._follow(token)) is None:
                 return token
-        assert self._matcher is not None
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
         token = pick(scores.masked_fill(allowed[: len(scores)] == 0, -torch.inf))
-        if not self._matcher.consume_token(token):
-            raise _unusable(self._matcher)
+        if not matcher.consume_token(token):
+            raise _unusable(matcher)
         self._feed(token)
-        if self._matcher.is_stopped():
-            self._matcher = None
-            self._block_start = len(self._text) - len(self._scanner.open_block())
+        self._matcher = matcher
+        if matcher.is_stopped() and not self._is_final:
+            self._matcher, self._block_number = None, self._scanner.latest_block()[0]
         return token
 
-    def _follow_freely(self, token: int) -> bool:
-        """Take a token that was chosen freely, unless it opens a call and spoils it at once."""
-        before = self._text
+    def _follow(self, token: int) -> LLMatcher | None:
+        """Take a free token. If it opens a call and spoils it at once, return a matcher for a new pick."""
+        before, undecoded = self._text, self._decoder.getstate()
         self._feed(token)
-        block = self._scanner.open_block()
-        start = len(self._text) - len(block)
-        if not block or start == self._block_start or token in self._vocabulary.end_tokens:
-            return True
-        self._block_start = start
-        if matcher := self._matcher_after(block):
+        number, block = self._scanner.latest_block()
+        if number <= self._block_number:
+            return None
+        self._block_number, start = number, self._text.rfind(block)
+        if matcher := self._matcher_after(self._text[start:]):
             self._matcher = None if matcher.is_stopped() else matcher
-            return True
-        if not (matcher := self._matcher_after(before[start:])):
-            return True  # Spelt in a way that is read but not written. The scanner will judge it.
-        self._matcher, self._text, self._scanner = matcher, before, self._new_scanner()
-        self._scanner.feed(before)
-        return False
+            return None
+        # Without a matcher, the block is spelt in a way that is only read. The scanner will judge it.
+        if matcher := self._matcher_after(before[start:]):
+            self._text, self._scanner = before, self._new_scanner()
+            self._scanner.feed(before)
+            self._decoder.setstate(undecoded)
+        return matcher
 
     def _feed(self, token: int) -> None:
         if token not in self._vocabulary.end_tokens:
-            # Markers are whole characters, but a tokenizer may spell one in several tokens.
-            text = self._decode(token)
+            text = self._decoder.decode(self._vocabulary.pieces[token])
             self._text += text
             self._scanner.feed(text)
 
     def _matcher_after(self, text: str) -> LLMatcher | None:
         matcher = self._block.deep_copy()
-        tokens = self._vocabulary.spell(text)
+        tokens = self._vocabulary.tokenizer.tokenize_str(text)
         return matcher if matcher.try_consume_tokens(tokens) == len(tokens) else None
 
     def _compile(self, grammar: str) -> LLMatcher:

@@ -1,6 +1,7 @@
 """A transformers model with its tokenizer, and the key-value cache of its last turn."""
 
 import threading
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from toolwire.errors import UsageError
 from toolwire.models.faults import NotFoundFault
+from toolwire.models.local.constraint import Vocabulary
 
 _WIDE_FROM_TOKENS = 16
 
@@ -43,8 +45,9 @@ class Engine:
         self._lock = threading.Lock()
         self._kept: tuple[list[int], Any] | None = None
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.model.config.get_text_config().vocab_size, self.end_tokens)
 
     def take_cache(self, prompt: list[int]) -> tuple[Any, int]:
         """A cache of the caller's own, and how many of the prompt's tokens it holds."""
@@ -69,7 +72,7 @@ class Engine:
         """The scores of the token after `tokens`, which the cache takes in."""
         with torch.inference_mode():
             ids = torch.tensor([tokens], device=self.model.device)
-            output = self.model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = self.model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
         scores: torch.Tensor = output.logits[0, -1].float().cpu().clone()
         return scores
 

@@ -8,6 +8,7 @@ from tokenizers.decoders import DecodeStream
 from tqdm.auto import tqdm
 
 from toolwire.models.faults import OverflowFault
+from toolwire.models.local.constraint import Constraint
 from toolwire.models.local.engine import Engine
 from toolwire.models.source import Request
 
@@ -17,7 +18,8 @@ _PROMPT_STEP_TOKENS = 256
 
 
 class Generation:
-    def __init__(self, engine: Engine, prompt: str, request: Request) -> None:
+    def __init__(self, engine: Engine, prompt: str, request: Request, constraint: Constraint | None) -> None:
+        self._constraint = constraint
         self._engine = engine
         self._options = request.options
         self._live = request.live
@@ -58,7 +60,9 @@ class Generation:
         # With disable=None a bar shows only on a terminal. A live reply is its own progress.
         with tqdm(desc="Writing", unit=" tokens", leave=False, disable=self._live or None) as bar:
             while True:
-                token = self._pick(scores)
+                token = (
+                    self._constraint.choose(scores, self._pick) if self._constraint else self._pick(scores)
+                )
                 self._written += 1
                 bar.update()
                 if token in engine.end_tokens:

@@ -6,16 +6,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from toolwire.formats import (
-    Format,
-    TextScanner,
-    defuse,
-    detect_format,
-    resolve_format,
-    write_prompt,
-)
-from toolwire.formats.defusing import escape_first, map_strings
+from toolwire.formats import Format, TextScanner, defuse, detect_format, resolve_format, write_prompt
+from toolwire.formats.defusing import defuse_strings, escape_first
 from toolwire.formats.prompts import demand_for_a_call, is_forced, offered_tools
+from toolwire.formats.writing import dump
 from toolwire.models.source import Request
 from toolwire.wire.content import text_of
 
@@ -62,6 +56,8 @@ class Prompter:
 
     def write(self, request: Request) -> str:
         messages = [self._plain(message) for message in request.messages]
+        if (schema := answer_schema(request)) is not None:
+            _add_to_question(messages, f"Answer with just a JSON value that fits this schema: {dump(schema)}")
         if self._template_handles_tools:
             try:
                 return self._write_by_template(messages, request)
@@ -72,10 +68,9 @@ class Prompter:
     def _write_by_template(self, messages: list[Message], request: Request) -> str:
         tools = offered_tools(request.tools or (), request.tool_choice)
         messages = defuse(self.format, messages)
-        questions = [message for message in messages if message["role"] == "user"]
-        if tools and questions and is_forced(request.tool_choice):
-            questions[-1]["content"] += "\n\n" + demand_for_a_call(tools)
-        return self._render(messages, defuse_tools(self.format, tools) or None)
+        if tools and is_forced(request.tool_choice):
+            _add_to_question(messages, demand_for_a_call(tools))
+        return self._render(messages, defuse_strings(self.format, tools) or None)
 
     def _plain(self, message: Message) -> Message:
         """A message with text for content, and none of this tokenizer's special tokens in it."""
@@ -99,7 +94,23 @@ class Prompter:
             return ""
         if "probe description" not in question or "probe result" not in result:
             return ""
-        return call[len(commonprefix([question, call])) :]
+        # The prompt may go on to open thinking, whose tag starts as a call's does.
+        pairs = enumerate(zip(question, call, strict=False))
+        shared = call[: next((at for at, (ours, theirs) in pairs if ours != theirs), len(question))]
+        return call[len(re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)) :]
+
+
+def answer_schema(request: Request) -> dict[str, Any] | None:
+    """The schema that `response_format` sets for the answer, if any."""
+    wanted = request.options.get("response_format") or {}
+    if wanted.get("type") not in ("json_object", "json_schema"):
+        return None
+    return wanted.get("json_schema", {}).get("schema") or {"type": "object"}
+
+
+def _add_to_question(messages: list[Message], text: str) -> None:
+    if questions := [message for message in messages if message["role"] == "user"]:
+        questions[-1]["content"] += "\n\n" + text
 
 
 def _with_decoded_arguments(message: Message) -> Message:

@@ -2,18 +2,21 @@
 
 import threading
 from collections.abc import Generator
+from copy import copy
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from toolwire.errors import UsageError
-from toolwire.formats import Format, format_for, resolve_format, write_prompt
+from toolwire.formats import Format, format_for, resolve_format
+from toolwire.formats.prompts import is_forced, offered_tools
 from toolwire.models.source import Reading, Request, Source
 from toolwire.wire.catalog import UNKNOWN
-from toolwire.wire.content import text_of
 
 if TYPE_CHECKING:
+    from toolwire.models.local.constraint import Constraint
     from toolwire.models.local.engine import Engine
+    from toolwire.models.local.prompting import Prompter
 
 _PACKAGES = ("torch", "transformers", "llguidance")
 _PROMPT_TAIL_CHARS = 200
@@ -30,30 +33,51 @@ class Local(Source):
                 'run `uv run --extra local ...` or `pip install ".[local]"` in the checkout.'
             )
         self._model = model
-        self._format = resolve_format(format or format_for(model) or "hermes")
+        self._format = resolve_format(format) if format else format_for(model)
         self._constrain = constrain
         self._loading = threading.Lock()
-        self._engine: Engine | None = None
+        self._parts: tuple[Engine, Prompter] | None = None
 
     def identity(self) -> dict[str, Any]:
         return {"provider": "local", "constrain": self._constrain}
 
+    def with_constraint(self, constrain: bool) -> "Local":
+        """A source that shares this one's loaded model and cache."""
+        self._loaded()
+        twin = copy(self)
+        twin._constrain = constrain
+        return twin
+
     def stream(self, request: Request) -> Generator[Any, None, None]:
         from toolwire.models.local.generation import Generation
 
-        engine = self._loaded()
-        messages = write_prompt(self._format, request.messages, request.tools, request.tool_choice)
-        prompt = engine.render([{**message, "content": text_of(message["content"])} for message in messages])
-        yield Reading(self._format, prompt[-_PROMPT_TAIL_CHARS:])
+        engine, prompter = self._loaded()
+        prompt = prompter.write(request)
+        tail = prompt[-_PROMPT_TAIL_CHARS:]
+        constraint = _constraint(engine, prompter.format, request, tail) if self._constrain else None
+        yield Reading(prompter.format, tail)
 
-        generation = Generation(engine, prompt, request)
+        generation = Generation(engine, prompt, request, constraint)
         yield from generation.texts()
         yield {"choices": [{"finish_reason": generation.finish_reason}], "usage": generation.usage()}
 
-    def _loaded(self) -> "Engine":
+    def _loaded(self) -> "tuple[Engine, Prompter]":
         with self._loading:
-            if self._engine is None:
+            if self._parts is None:
                 from toolwire.models.local.engine import Engine
+                from toolwire.models.local.prompting import Prompter
 
-                self._engine = Engine(self._model)
-            return self._engine
+                engine = Engine(self._model)
+                self._parts = engine, Prompter(engine.tokenizer, self._format)
+            return self._parts
+
+
+def _constraint(engine: "Engine", format: Format, request: Request, tail: str) -> "Constraint | None":
+    from toolwire.models.local.constraint import Constraint
+    from toolwire.models.local.prompting import answer_schema
+
+    if tools := offered_tools(request.tools, request.tool_choice):
+        return Constraint(engine.vocabulary, format, tools, tail, forced=is_forced(request.tool_choice))
+    if (schema := answer_schema(request)) is not None:
+        return Constraint(engine.vocabulary, format, [], tail, answer_schema=schema)
+    return None
