@@ -56,7 +56,9 @@ def route_tools(
 
 def add_messages(left: Any, right: Any) -> Any:
     """LangGraph's `add_messages`, with dicts converted by `to_langchain`: nothing of a reply is lost."""
-    return add_langchain_messages([*to_langchain(left)], [*to_langchain(right)])
+    old: Any = to_langchain(left)
+    new: Any = to_langchain(right)
+    return add_langchain_messages(old, new)
 
 
 def _messages(state: Any, key: str) -> Sequence[Any]:

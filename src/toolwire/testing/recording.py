@@ -57,7 +57,7 @@ def replay(path: str | PathLike[str], **settings: Any) -> ChatToolwire:
         headers = {"content-type": exchange.content_type, "retry-after-ms": "1"}
         return httpx2.Response(exchange.status, headers=headers, content=_played(exchange))
 
-    recorded = {
+    recorded: dict[str, Any] = {
         "model": exchanges[0].request.get("model"),
         "base_url": exchanges[0].url,
         "api_key": "replayed",

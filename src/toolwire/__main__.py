@@ -1,0 +1,5 @@
+"""`python -m toolwire`."""
+
+from toolwire.cli.app import main
+
+main()

@@ -1,0 +1,159 @@
+"""The commands. Each imports its work only when it runs, so that `--help` is instant."""
+
+import os
+import sys
+from enum import IntEnum, StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from toolwire.cli import options as opt
+from toolwire.cli.terminal import print_error
+from toolwire.errors import UsageError
+
+app = Typer(help="Reliable tool calls from any model.", no_args_is_help=True, add_completion=False)
+
+
+class Status(IntEnum):
+    FAILED = 1
+    MISUSED = 2
+    PAUSED = 3
+    INTERRUPTED = 130
+
+
+class Decision(StrEnum):
+    approve = "approve"
+    reject = "reject"
+
+
+@app.command()
+def demo(
+    question: Annotated[
+        str, Argument(help="About the shop's orders or products.")
+    ] = "Which city is order 1042 going to?",
+    model: opt.Model = None,
+    base_url: opt.BaseUrl = None,
+    provider: opt.ProviderName = None,
+    format: opt.FormatName = None,
+    key_variable: opt.KeyVariable = None,
+    trace: Annotated[
+        bool, Option("--trace", help="Add a guard and a tool retry, and show the hooks.")
+    ] = False,
+) -> None:
+    """Let a model answer from a small SQLite database, through LangGraph's ToolNode."""
+    from toolwire.cli.demo import run_demo
+
+    run_demo(question, opt.ModelChoice(model, base_url, provider, format, key_variable), trace=trace)
+
+
+@app.command()
+def parse(
+    file: Annotated[Path | None, Argument(help="Standard input by default.", show_default=False)] = None,
+    format: Annotated[str | None, Option(help="A text format, or the id of a model that writes it.")] = None,
+    tools: Annotated[Path | None, Option(help="A JSON file of tool schemas, to type arguments by.")] = None,
+    prompt_tail: Annotated[str, Option(help="How the prompt ended, such as '<think>'.")] = "",
+) -> None:
+    """Turn a saved stream, a recording or raw text into the reply, as JSON."""
+    from toolwire.cli.parse import run_parse
+
+    run_parse(file, format, tools, prompt_tail)
+
+
+@app.command()
+def probe(
+    address: Annotated[str | None, Argument(metavar="[BASE_URL]", show_default=False)] = None,
+    name: Annotated[str | None, Argument(metavar="[MODEL]", show_default=False)] = None,
+    model: Annotated[str | None, Option("--model", "-m", help="The same as MODEL.")] = None,
+    base_url: Annotated[str | None, Option(help="The same as BASE_URL.")] = None,
+    provider: opt.ProviderName = None,
+    key_variable: opt.KeyVariable = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Find out how an endpoint handles tools, and print the line that works with it."""
+    from toolwire.cli.probe_report import run_probe
+
+    choice = opt.ModelChoice(name or model, address or base_url, provider, None, key_variable)
+    if not run_probe(choice, as_json=as_json):
+        raise Exit(Status.FAILED)
+
+
+@app.command()
+def chat(
+    model: opt.Model = None,
+    base_url: opt.BaseUrl = None,
+    provider: opt.ProviderName = None,
+    format: opt.FormatName = None,
+    key_variable: opt.KeyVariable = None,
+    tools: opt.Tools = None,
+    middleware: opt.Middleware = None,
+    approve: opt.Approve = None,
+    system: opt.System = None,
+    thread: opt.Thread = None,
+    database: opt.Database = None,
+    trace: opt.ShowTrace = False,
+) -> None:
+    """Talk to an agent. Ctrl+C stops a turn, and Ctrl+D leaves."""
+    from toolwire.cli.chat import run_chat
+
+    chosen = opt.ModelChoice(model, base_url, provider, format, key_variable)
+    run_chat(
+        opt.AgentChoice(chosen, tools or [], middleware or [], approve or [], system, thread, database, trace)
+    )
+
+
+@app.command()
+def run(
+    question: Annotated[str | None, Argument(help="Standard input by default.", show_default=False)] = None,
+    model: opt.Model = None,
+    base_url: opt.BaseUrl = None,
+    provider: opt.ProviderName = None,
+    format: opt.FormatName = None,
+    key_variable: opt.KeyVariable = None,
+    tools: opt.Tools = None,
+    middleware: opt.Middleware = None,
+    approve: opt.Approve = None,
+    decide: Annotated[Decision | None, Option(help="Answer the approval that --thread waits for.")] = None,
+    system: opt.System = None,
+    thread: opt.Thread = None,
+    database: opt.Database = None,
+    trace: opt.ShowTrace = False,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Ask an agent one question. Exits with 0 (answered), 1 (failed), 2 (misused) or 3 (paused)."""
+    from toolwire.cli.run import run_once
+
+    chosen = opt.ModelChoice(model, base_url, provider, format, key_variable)
+    agent = opt.AgentChoice(
+        chosen, tools or [], middleware or [], approve or [], system, thread, database, trace
+    )
+    if not run_once(agent, question, decide and decide.value, as_json=as_json):
+        raise Exit(Status.PAUSED)
+
+
+@app.command()
+def threads(
+    thread: Annotated[str | None, Argument(help="Show this one.", show_default=False)] = None,
+    database: opt.Database = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """List the stored conversations, or show one."""
+    from toolwire.cli.threads import run_threads
+
+    run_threads(thread, database, as_json=as_json)
+
+
+def main() -> None:
+    try:
+        app(prog_name="toolwire")
+    except SystemExit as stop:
+        if stop.code == Status.INTERRUPTED:
+            # An orderly exit would wait for the threads of a download or a tool.
+            sys.stdout.flush()
+            os._exit(Status.INTERRUPTED)
+        raise
+    except Exception as error:
+        if os.environ.get("TOOLWIRE_DEBUG"):
+            raise
+        print_error(error)
+        sys.exit(Status.MISUSED if isinstance(error, UsageError) else Status.FAILED)

@@ -1,0 +1,73 @@
+"""Asks a person about the calls that a paused thread waits on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from langgraph.types import Command, Interrupt
+
+from toolwire.arguments import Unreadable, read_arguments
+from toolwire.cli.terminal import as_json, console, safe
+from toolwire.errors import UsageError
+
+_CHOICES = ("approve", "edit", "reject")
+
+
+def waiting_calls(pauses: list[Interrupt]) -> list[dict[str, Any]]:
+    """The calls, each with `name` and `args`, that `HumanInTheLoopMiddleware` has paused on."""
+    return [call for pause in pauses for call in _calls(pause.value)]
+
+
+def decide_all(pauses: list[Interrupt], decision: str) -> Command[Any]:
+    if not all(_calls(pause.value) for pause in pauses):
+        raise UsageError("This thread waits for an answer that is no approval. Go on with `toolwire chat`.")
+    return Command(resume={pause.id: _resume(pause, lambda call: {"type": decision}) for pause in pauses})
+
+
+def ask(pauses: list[Interrupt]) -> Command[Any]:
+    """Raises `EOFError` or `KeyboardInterrupt` if the person leaves; the thread then stays paused."""
+    return Command(
+        resume={
+            pause.id: _resume(pause, _ask_about) if _calls(pause.value) else _ask_freely(pause)
+            for pause in pauses
+        }
+    )
+
+
+def _calls(request: Any) -> list[dict[str, Any]]:
+    if not isinstance(request, dict):
+        return []
+    return [request] if request.get("type") == "tool_approval" else list(request.get("action_requests", ()))
+
+
+def _resume(pause: Interrupt, decide: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+    decisions = [decide(call) for call in _calls(pause.value)]
+    return {"decisions": decisions} if "action_requests" in pause.value else decisions[0]
+
+
+def _ask_about(call: dict[str, Any]) -> dict[str, Any]:
+    # Never shortened: the person has to see all that they approve.
+    console(stderr=True).print(f"Run {as_json(call['name'])} with {as_json(call['args'])}?", style="yellow")
+    while True:
+        typed = _input("[a]pprove, [e]dit or [r]eject: ").strip().lower()
+        choice = next((choice for choice in _CHOICES if typed and choice.startswith(typed)), None)
+        if choice == "approve" or typed in ("y", "yes"):
+            return {"type": "approve"}
+        if choice == "reject" or typed in ("n", "no"):
+            return {"type": "reject"}
+        if choice == "edit":
+            try:
+                args, _ = read_arguments(_input("New arguments, as JSON: "))
+                return {"type": "edit", "edited_action": {"name": call["name"], "args": args}}
+            except Unreadable as reason:
+                console(stderr=True).print(safe(f"Not changed: {reason}."), style="red")
+
+
+def _ask_freely(pause: Interrupt) -> str:
+    console(stderr=True).print(as_json(pause.value), style="yellow")
+    return _input("Your answer: ")
+
+
+def _input(prompt: str) -> str:
+    """The prompt goes to standard error, so that standard output holds only the answer."""
+    console(stderr=True).print(prompt, end="")
+    return input()

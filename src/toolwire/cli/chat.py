@@ -1,0 +1,50 @@
+"""`toolwire chat`."""
+
+import importlib
+import sys
+from contextlib import suppress
+from typing import Any
+
+from toolwire.cli.approval import ask
+from toolwire.cli.conversation import Conversation, open_conversation
+from toolwire.cli.options import AgentChoice
+from toolwire.cli.terminal import console, one_line, print_error
+from toolwire.cli.transcript import Transcript
+
+_WAYS_OUT = ("/exit", "/quit")
+_RECALLED_MESSAGES = 6
+
+
+def run_chat(choice: AgentChoice) -> None:
+    with suppress(ImportError):  # Line editing, where Python has it.
+        importlib.import_module("readline")
+    transcript = Transcript(console())
+    with open_conversation(choice, transcript) as conversation:
+        notice = f"Thread {one_line(conversation.thread)}. Ctrl+C stops a turn; Ctrl+D or /exit leaves."
+        transcript.console.print(notice, style="dim")
+        for message in conversation.messages[-_RECALLED_MESSAGES:]:
+            transcript.show(message)
+        while (said := _listen(conversation)) is not None:
+            try:
+                conversation.send(said)
+            except KeyboardInterrupt:
+                transcript.console.print("Stopped.", style="yellow")
+            except Exception as error:
+                print_error(error)
+
+
+def _listen(conversation: Conversation) -> Any:
+    """The person's next line or decision; None once they leave."""
+    while True:
+        try:
+            if conversation.pauses:
+                return ask(conversation.pauses)
+            line = input("you      " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            print()
+            return None
+        except KeyboardInterrupt:
+            print()
+            continue
+        if line:
+            return None if line in _WAYS_OUT else line

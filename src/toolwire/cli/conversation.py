@@ -1,0 +1,94 @@
+"""An agent on one stored thread, for `chat` and `run`."""
+
+import asyncio
+import secrets
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from typing import Any
+
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.messages import BaseMessage
+from langgraph.types import Interrupt
+
+from toolwire.cli.approval import waiting_calls
+from toolwire.cli.loading import load_middleware, load_tools
+from toolwire.cli.options import AgentChoice
+from toolwire.cli.storage import Saver, open_saver, read_thread
+from toolwire.cli.transcript import Transcript
+from toolwire.errors import UsageError
+from toolwire.hooks import Trace, create_agent
+
+
+class Conversation:
+    """Turns run on an event loop, where Ctrl+C cancels them cleanly; prompts happen between turns."""
+
+    def __init__(
+        self, choice: AgentChoice, transcript: Transcript, runner: asyncio.Runner, saver: Saver
+    ) -> None:
+        self.thread = choice.thread or secrets.token_hex(4)
+        self.trace = Trace()
+        self._choice = choice
+        self._transcript = transcript
+        self._runner = runner
+        self._saver = saver
+        self.messages: list[BaseMessage] = []
+        self.pauses: list[Interrupt] = []
+        self._reread()
+        self._agent = self._build_agent()
+
+    def send(self, input: Any) -> None:
+        """Run until the agent answers or pauses. `input` is the user's text or a resuming `Command`."""
+        self.trace = Trace()
+        self._transcript.pass_over(self.messages)
+        config: Any = {"configurable": {"thread_id": self.thread}}
+        if self._choice.trace:
+            config["callbacks"] = [self.trace]
+        try:
+            asked = {"messages": [("user", input)]} if isinstance(input, str) else input
+            self._runner.run(self._transcript.follow(self._agent, asked, config, durability="sync"))
+        finally:
+            self._reread()
+            if self._choice.trace:
+                self._transcript.console.print(self.trace)
+
+    def _reread(self) -> None:
+        if stored := self._runner.run(read_thread(self._saver, self.thread)):
+            self.messages, self.pauses = stored.messages, stored.pauses
+
+    def _build_agent(self) -> Any:
+        choice = self._choice
+        tools, middleware = load_tools(choice.tools), load_middleware(choice.middleware)
+        known = [
+            tool.name
+            for tool in (*tools, *(tool for item in middleware for tool in getattr(item, "tools", ())))
+        ]
+        if unknown := [name for name in choice.approve if name not in known]:
+            raise UsageError(f"--approve names {unknown[0]!r}, which is none of the tools {known}.")
+        waiting = [call["name"] for call in waiting_calls(self.pauses)]
+        if missing := [name for name in waiting if name not in known]:
+            raise UsageError(
+                f"Thread {self.thread} waits to run {missing[0]!r}: load that tool with --tools."
+            )
+        if any(isinstance(item, HumanInTheLoopMiddleware) for item in middleware):
+            if choice.approve:
+                raise UsageError(
+                    "Your middleware asks for approval already: name the tools there, not in --approve."
+                )
+        elif watched := [*choice.approve, *waiting]:
+            # First in the list, it is the last to see a reply, so a person approves what will really run.
+            middleware.insert(0, HumanInTheLoopMiddleware(dict.fromkeys(watched, True)))
+        model = choice.model.build(on_progress=self._transcript.show_progress)
+        return create_agent(
+            model, tools, system_prompt=choice.system, middleware=middleware, checkpointer=self._saver
+        )
+
+
+@contextmanager
+def open_conversation(choice: AgentChoice, transcript: Transcript) -> Iterator[Conversation]:
+    with asyncio.Runner() as runner:
+        stack = AsyncExitStack()
+        try:
+            saver = runner.run(stack.enter_async_context(open_saver(choice.database)))
+            yield Conversation(choice, transcript, runner, saver)
+        finally:
+            runner.run(stack.aclose())

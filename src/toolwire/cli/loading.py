@@ -1,0 +1,93 @@
+"""The user's own tools and middleware, from `FILE`, `MODULE` or either with `:NAME`."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from langchain.agents.middleware import AgentMiddleware
+from langchain_core.tools import BaseTool, tool
+
+from toolwire.errors import UsageError
+
+
+def load_tools(places: list[str]) -> list[BaseTool]:
+    """The list `tools`; or else every `@tool`; or else every public function that has a docstring."""
+    found = [item for place in places for item in _load(place, "tools", _is_tool, _is_own_function)]
+    if wrong := [item for item in found if not (isinstance(item, BaseTool) or inspect.isfunction(item))]:
+        raise UsageError(f"--tools found {wrong[0]!r:.80}, which is neither a tool nor a function.")
+    return [item if isinstance(item, BaseTool) else tool(item) for item in found]
+
+
+def load_middleware(places: list[str]) -> list[Any]:
+    """The list `middleware`; or else every instance; or else an instance of every class defined there."""
+    found = [item for place in places for item in _load(place, "middleware", _is_middleware, _is_own_class)]
+    made = [item() if inspect.isclass(item) else item for item in found]
+    if wrong := [item for item in made if not isinstance(item, AgentMiddleware)]:
+        raise UsageError(f"--middleware found {wrong[0]!r:.80}, which is no AgentMiddleware.")
+    return made
+
+
+def _load(place: str, what: str, *tests: Callable[[Any, ModuleType], bool]) -> list[Any]:
+    location, _, name = place.rpartition(":")
+    if not (location and name.isidentifier()):  # The colon of C:\tools.py names nothing.
+        location, name = place, ""
+    module = _import(location)
+    if name:
+        if not hasattr(module, name):
+            raise UsageError(f"{location} has no {name!r}.")
+        chosen = getattr(module, name)
+        return list(chosen) if isinstance(chosen, (list, tuple)) else [chosen]
+    members = {key: value for key, value in vars(module).items() if not key.startswith("_")}
+    if isinstance(listed := members.get(what, members.get(what.upper())), (list, tuple)):
+        return list(listed)
+    for test in tests:
+        if found := [value for value in members.values() if test(value, module)]:
+            return found
+    raise UsageError(
+        f"{location} holds no {what}. Give it a list named `{what}`, or name one: {location}:NAME."
+    )
+
+
+@functools.cache
+def _import(location: str) -> ModuleType:
+    path = Path(location).expanduser()
+    if path.suffix != ".py":
+        sys.path.append(str(Path.cwd()))
+        try:
+            return importlib.import_module(location)
+        except (ModuleNotFoundError, TypeError, ValueError) as error:
+            raise UsageError(f"Cannot import {location!r} ({error}). Give a module or a .py file.") from error
+    spec = importlib.util.spec_from_file_location(f"toolwire_user_{path.stem}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise UsageError(f"There is no file {location}.")
+    sys.path.append(str(path.resolve().parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UsageError(f"{location} failed as it loaded: {type(error).__name__}: {error}") from error
+    return module
+
+
+def _is_tool(value: Any, module: ModuleType) -> bool:
+    return isinstance(value, BaseTool)
+
+
+def _is_own_function(value: Any, module: ModuleType) -> bool:
+    return inspect.isfunction(value) and value.__module__ == module.__name__ and bool(value.__doc__)
+
+
+def _is_middleware(value: Any, module: ModuleType) -> bool:
+    return isinstance(value, AgentMiddleware)
+
+
+def _is_own_class(value: Any, module: ModuleType) -> bool:
+    return (
+        inspect.isclass(value) and issubclass(value, AgentMiddleware) and value.__module__ == module.__name__
+    )

@@ -1,0 +1,94 @@
+"""The options that commands share, and the model that they describe."""
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from toolwire.errors import UsageError
+
+if TYPE_CHECKING:
+    from toolwire.models.chat import ChatToolwire
+
+_MODEL = "Model"
+Model = Annotated[
+    str | None,
+    Option(
+        "--model",
+        "-m",
+        help="A server's model; alone, a hub name or folder to run here.",
+        rich_help_panel=_MODEL,
+    ),
+]
+BaseUrl = Annotated[str | None, Option(help="An OpenAI-compatible server.", rich_help_panel=_MODEL)]
+ProviderName = Annotated[
+    str | None, Option("--provider", help="deepseek, dashscope, ollama, vllm, ...", rich_help_panel=_MODEL)
+]
+FormatName = Annotated[
+    str | None,
+    Option("--format", help="Write tools into the prompt, in this text format.", rich_help_panel=_MODEL),
+]
+KeyVariable = Annotated[
+    str | None,
+    Option("--key-env", metavar="VAR", help="The variable that holds the key.", rich_help_panel=_MODEL),
+]
+Tools = Annotated[
+    list[str] | None, Option("--tools", metavar="FILE|MODULE[:NAME]", help="Load tools. Repeatable.")
+]
+Middleware = Annotated[
+    list[str] | None,
+    Option("--middleware", metavar="FILE|MODULE[:NAME]", help="Load middleware. Repeatable."),
+]
+Approve = Annotated[list[str] | None, Option(metavar="NAME", help="Ask before this tool runs. Repeatable.")]
+System = Annotated[str | None, Option(help="The system prompt.")]
+Thread = Annotated[str | None, Option(help="Go on with this stored conversation, or start it.")]
+Database = Annotated[
+    str | None,
+    Option(
+        "--db",
+        envvar="TOOLWIRE_DB",
+        metavar="FILE|URL",
+        help="A SQLite file or a postgresql:// URL. By default, a file in your data folder.",
+    ),
+]
+ShowTrace = Annotated[bool, Option("--trace", help="Show the hooks that ran.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@dataclass
+class ModelChoice:
+    model: str | None = None
+    base_url: str | None = None
+    provider: str | None = None
+    format: str | None = None
+    key_variable: str | None = None
+
+    def build(self, **settings: Any) -> "ChatToolwire":
+        from toolwire.models.chat import DEFAULT_LOCAL_MODEL, ChatToolwire
+
+        settings = {"format": self.format, **settings}
+        if not (self.base_url or self.provider):
+            return ChatToolwire.local(self.model or DEFAULT_LOCAL_MODEL, **settings)
+        if not self.model:
+            raise UsageError("Name the server's model with --model.")
+        if self.key_variable:
+            if not os.environ.get(self.key_variable):
+                # The value is not repeated: it may be the key itself, given by mistake.
+                raise UsageError("The variable that --key-env names is not set.")
+            settings["api_key"] = os.environ[self.key_variable]
+        return ChatToolwire(
+            **{"model": self.model, "base_url": self.base_url, "provider": self.provider, **settings}
+        )
+
+
+@dataclass
+class AgentChoice:
+    model: ModelChoice
+    tools: list[str] = field(default_factory=list)
+    middleware: list[str] = field(default_factory=list)
+    approve: list[str] = field(default_factory=list)
+    system: str | None = None
+    thread: str | None = None
+    database: str | None = None
+    trace: bool = False

@@ -1,0 +1,94 @@
+"""`toolwire parse`: a saved stream, a recording or raw text, as the reply."""
+
+import io
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from toolwire.cli.terminal import print_json
+from toolwire.errors import StreamError, UsageError
+from toolwire.formats import Format, format_for, format_names, resolve_format
+from toolwire.wire.chunks import error_text
+from toolwire.wire.parser import parse_stream
+from toolwire.wire.recordings import Recorded, is_recording, read_recording
+from toolwire.wire.reply import Reply
+from toolwire.wire.saved import DONE, is_event_stream, read_chunks, without_http_head
+
+# JSON that is a server's, and not a call that a model wrote as bare JSON.
+_SERVER_JSON = re.compile(
+    r'\s*\[?\s*\{\s*"(id|object|choices|created|model|delta|role|content|tool_calls|reasoning\w*|error|usage'
+    r'|system_fingerprint|service_tier|prompt_filter_results)"\s*:'
+)
+_STRAY_EVENT = re.compile(r'^\s*data: ?\{.*"choices"', re.MULTILINE)
+
+
+def run_parse(file: Path | None, format_name: str | None, tools_file: Path | None, prompt_tail: str) -> None:
+    format = _format(format_name) if format_name else None
+    tools = read_chunks(_read(tools_file)) if tools_file else None
+    text = without_http_head(_read(file))
+    if not text.strip():
+        raise UsageError("There is nothing to parse: give a file, or pipe a stream in.")
+    if is_recording(text):
+        for exchange in read_recording(text):
+            print_json(_recorded(exchange, format, tools, prompt_tail))
+    elif is_event_stream(text) or (_SERVER_JSON.match(text) and (not format or '"choices"' in text)):
+        print_json(_plain(_from_server(text, format, tools, prompt_tail)))
+    elif stray := _STRAY_EVENT.search(text):
+        line = text.count("\n", 0, stray.end()) + 1
+        raise UsageError(f"A stream starts on line {line}, after other text. Remove what stands before it.")
+    else:
+        print_json(_plain(parse_stream([text], tools, format or "hermes", prompt_tail)))
+
+
+def _format(name: str) -> Format:
+    return (None if name in format_names() else format_for(name)) or resolve_format(name)
+
+
+def _read(file: Path | None) -> str:
+    name = "Standard input" if file is None or str(file) == "-" else str(file)
+    try:
+        data = sys.stdin.buffer.read() if file is None or str(file) == "-" else file.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except OSError as error:
+        raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{name} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise UsageError(f"{name} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
+    return text
+
+
+def _from_server(
+    text: str, format: Format | None, tools: Any, prompt_tail: str, leaked: bool = False
+) -> Reply:
+    chunks = read_chunks(text)
+    saw_done = bool(chunks) and chunks[-1] is DONE
+    deltas = [chunk for chunk in chunks if chunk is not DONE]
+    reply = parse_stream(deltas, tools, format, prompt_tail, "stop" if saw_done else None, leaked=leaked)
+    if is_event_stream(text) and not reply.finish_reason:
+        raise StreamError("The stream ends without a finish_reason or [DONE]: it was cut off.")
+    return reply
+
+
+def _recorded(exchange: Recorded, format: Format | None, tools: Any, prompt_tail: str) -> dict[str, Any]:
+    """A recording is often of a fault, so a fault is one of its results."""
+    body = exchange.body.replace("\r\n", "\n")
+    if exchange.status >= 400:
+        return {"error": error_text(body), "status": exchange.status}
+    own_format = format_for(str(exchange.request.get("model"))) or resolve_format("think")
+    try:
+        tools = tools or exchange.request.get("tools")
+        return _plain(_from_server(body, format or own_format, tools, prompt_tail, leaked=format is None))
+    except StreamError as error:
+        return {"error": str(error), "status": exchange.status}
+
+
+def _plain(reply: Reply) -> dict[str, Any]:
+    fields = asdict(reply)
+    del fields["reasoning_field"]
+    for holder in (fields, *fields["tool_calls"], *fields["invalid_tool_calls"]):
+        if not holder["provider_fields"]:
+            del holder["provider_fields"]
+    return fields

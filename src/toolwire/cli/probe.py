@@ -1,0 +1,145 @@
+"""The endpoint doctor: a handful of small requests, and what their replies say about a server."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from langchain_core.exceptions import ModelAPIError, ModelInvalidRequestError
+from langchain_core.messages import AIMessage, ToolMessage
+
+from toolwire.cli.options import ModelChoice
+from toolwire.formats import detect_format, format_for
+from toolwire.models.address import locate
+from toolwire.wire.catalog import for_model
+from toolwire.wire.messages import read_message
+from toolwire.wire.parser import LEAKED
+
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Get the current weather in a city.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}
+_ONE_CALL = "What is the weather in Oslo?"
+_TWO_CALLS = "What is the weather in Oslo and in Lima? Look up both at once."
+_NO_CALL = "Say hello."
+_MAX_TOKENS = 2048
+# A server that refuses a request's shape often does so with a 500.
+_REFUSALS = (ModelInvalidRequestError, ModelAPIError)
+
+
+@dataclass
+class Findings:
+    """None stands for "could not be tried"."""
+
+    native_calls: bool = False
+    parallel_calls: bool | None = None
+    leaked_format: str | None = None
+    prompted_format: str | None = None
+    reasoning_field: str | None = None
+    reasoning_accepted_back: bool | None = None
+    forced_choice: bool | None = None
+    usage: bool = False
+    quirks_mended: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    works: bool = False
+
+
+class Probe:
+    """Probes one model.
+
+    Attributes:
+        settings: The arguments of `ChatToolwire` that were found to be needed.
+        overrides: The fields of its provider that were found to be wrong.
+    """
+
+    def __init__(self, choice: ModelChoice) -> None:
+        self._choice = choice
+        self.provider, self.address = locate(choice.provider, choice.base_url)
+        self.findings = Findings()
+        self.settings: dict[str, Any] = {}
+        self.overrides: dict[str, Any] = {}
+
+    def run(self) -> Findings:
+        found = self.findings
+        reply = self._native_call() or self._prompted_call()
+        if reply is None:
+            return found
+        found.works = self._result_goes_back(reply)
+        if both := self._ask([_TWO_CALLS]):
+            found.parallel_calls = len(both.tool_calls) > 1
+        if not found.prompted_format:
+            self._try_forcing()
+        return found
+
+    def _native_call(self) -> AIMessage | None:
+        reply = self._ask([_ONE_CALL], leaked_calls=False)
+        if reply is None and any("stream_options" in refusal for refusal in self.findings.refusals):
+            self.overrides["ask_for_usage"] = False
+            reply = self._ask([_ONE_CALL], leaked_calls=False)
+        if reply is None or reply.tool_calls:
+            self.findings.native_calls = reply is not None
+            return reply
+        leak = detect_format(reply.text, [_TOOL])
+        if leak is None:
+            return None
+        self.findings.leaked_format = leak.name
+        if leak != format_for(self._choice.model or ""):
+            self.settings["leaked_calls"] = leak.name
+        return self._with_call(self._ask([_ONE_CALL]))
+
+    def _prompted_call(self) -> AIMessage | None:
+        self.settings.clear()
+        own = format_for(self._choice.model or "")
+        for name in dict.fromkeys([*([own.name] if own else []), "hermes", "smollm2"]):
+            if reply := self._with_call(self._ask([_ONE_CALL], format=name)):
+                self.findings.prompted_format = self.settings["format"] = name
+                return reply
+        return None
+
+    def _result_goes_back(self, reply: AIMessage) -> bool:
+        results = [ToolMessage("4 degrees, rain", tool_call_id=call["id"]) for call in reply.tool_calls]
+        history = [_ONE_CALL, reply, *results]
+        accepted = self._ask(history) is not None
+        if not reply.additional_kwargs.get("reasoning_content") or self.provider.reasoning_field is None:
+            return accepted
+        self.findings.reasoning_accepted_back = accepted
+        if not accepted:
+            self.overrides.update(reasoning_field=None, opaque_fields=())
+        return accepted or self._ask(history) is not None
+
+    def _try_forcing(self) -> None:
+        """`extra_body` takes the choice to the server as it is, where `ChatToolwire` would emulate it."""
+        reply = self._ask([_NO_CALL], extra_body={"tool_choice": "required"})
+        self.findings.forced_choice = self._with_call(reply) is not None
+        if not self.findings.forced_choice and "required" in self.provider.tool_choices:
+            self.overrides["tool_choices"] = ()
+
+    def _with_call(self, reply: AIMessage | None) -> AIMessage | None:
+        is_right = reply and any(call["name"] == "get_weather" for call in reply.tool_calls)
+        return reply if is_right else None
+
+    def _ask(self, history: list[Any], **settings: Any) -> AIMessage | None:
+        """The reply, or None if the server refuses this request. Faults that no setting cures are raised."""
+        provider = replace(for_model(self.provider, self._choice.model or ""), **self.overrides)
+        model = self._choice.build(
+            provider=provider, max_tokens=_MAX_TOKENS, max_retries=1, **self.settings | settings
+        )
+        try:
+            reply = model.bind_tools([_TOOL]).invoke(history)
+        except _REFUSALS as refusal:
+            self.findings.refusals.append(str(refusal))
+            return None
+        self._note(reply)
+        return reply
+
+    def _note(self, reply: AIMessage) -> None:
+        found, message = self.findings, read_message(reply)
+        found.usage |= reply.usage_metadata is not None
+        if reply.text.lstrip().startswith("<think>"):
+            found.reasoning_field = "<think> in content"
+        elif message.reasoning and not found.reasoning_field:
+            found.reasoning_field = message.reasoning_field
+        repairs = (repair for made in reply.response_metadata.get("repairs", {}).values() for repair in made)
+        found.quirks_mended = sorted({*found.quirks_mended, *repairs} - {LEAKED})

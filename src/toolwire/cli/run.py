@@ -1,0 +1,85 @@
+"""`toolwire run`: one question. Standard output holds the answer and nothing else."""
+
+import shlex
+import sys
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+
+from toolwire.arguments import ended_normally
+from toolwire.cli.approval import ask, decide_all, waiting_calls
+from toolwire.cli.conversation import Conversation, open_conversation
+from toolwire.cli.options import AgentChoice
+from toolwire.cli.terminal import console, print_json, safe
+from toolwire.cli.transcript import Transcript
+from toolwire.errors import ToolwireError, UsageError
+
+
+def run_once(choice: AgentChoice, question: str | None, decision: str | None, *, as_json: bool) -> bool:
+    """Return whether the agent answered; if not, it is paused."""
+    transcript = Transcript(console(stderr=True))
+    thread = choice.thread
+    try:
+        with open_conversation(choice, transcript) as conversation:
+            thread = conversation.thread
+            conversation.send(_first_input(conversation, question, decision))
+            while conversation.pauses and sys.stdin.isatty() and not as_json:
+                conversation.send(ask(conversation.pauses))
+        report = _report(conversation)
+    except Exception as error:
+        if as_json:
+            print_json({"status": "failed", "thread": thread, "error": str(error)})
+        raise
+    if as_json:
+        print_json(report | ({"trace": conversation.trace.runs} if choice.trace else {}))
+    elif conversation.pauses:
+        again = f"Paused. Run again with --thread {shlex.quote(thread)} --decide approve (or reject)."
+        transcript.console.print(safe(again), style="yellow")
+    elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # There it has just been shown.
+        print(safe(report["answer"]))
+    return not conversation.pauses
+
+
+def _first_input(conversation: Conversation, question: str | None, decision: str | None) -> Any:
+    if decision:
+        if question or not conversation.pauses:
+            raise UsageError("--decide takes no question, and needs a --thread that is paused.")
+        return decide_all(conversation.pauses, decision)
+    if conversation.pauses:
+        raise UsageError(f"Thread {conversation.thread} is paused: pass --decide approve or --decide reject.")
+    if question is None and not sys.stdin.isatty():
+        question = sys.stdin.read()
+    if not (question and question.strip()):
+        raise UsageError("Give a question, as an argument or on standard input.")
+    return question.strip()
+
+
+def _report(conversation: Conversation) -> dict[str, Any]:
+    turn = _last_turn(conversation.messages)
+    replies = [message for message in turn if isinstance(message, AIMessage)]
+    results = {message.tool_call_id: message.text for message in turn if isinstance(message, ToolMessage)}
+    finish_reason = replies[-1].response_metadata.get("finish_reason") if replies else None
+    if finish_reason and not ended_normally(finish_reason) and not conversation.pauses:
+        raise ToolwireError(
+            f"The answer was cut short ({finish_reason}). It is kept in thread {conversation.thread}."
+        )
+    counts: list[Any] = [reply.usage_metadata for reply in replies if reply.usage_metadata]
+    return {
+        "status": "paused" if conversation.pauses else "answered",
+        "thread": conversation.thread,
+        "answer": None if conversation.pauses else turn[-1].text if turn else "",
+        "tool_calls": [
+            {"name": call["name"], "args": call["args"], "result": results.get(call["id"] or "")}
+            for reply in replies
+            for call in reply.tool_calls
+        ],
+        "waiting": [
+            {"name": call["name"], "args": call["args"]} for call in waiting_calls(conversation.pauses)
+        ],
+        "usage": {name: sum(count[name] for count in counts) for name in ("input_tokens", "output_tokens")},
+    }
+
+
+def _last_turn(messages: list[BaseMessage]) -> list[BaseMessage]:
+    asked_at = max((at for at, message in enumerate(messages) if message.type == "human"), default=-1)
+    return messages[asked_at + 1 :]

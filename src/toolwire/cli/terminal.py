@@ -1,0 +1,40 @@
+"""Printing. Text from a model, a tool or a server is shown as text, never as markup or escapes."""
+
+import json
+import re
+import sys
+from typing import Any
+
+from rich.console import Console
+
+# Control characters but tab and newline, halves of surrogate pairs, and marks that reorder text.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def safe(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int = 1000) -> str:
+    line = " ".join(text.split())
+    return safe(line if len(line) <= width else f"{line[:width]}…")
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    text = json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def print_json(value: Any) -> None:
+    sys.stdout.write(as_json(value, indent=2) + "\n")
+
+
+def print_error(error: BaseException) -> None:
+    from toolwire.errors import ToolwireError
+
+    kind = "" if isinstance(error, ToolwireError) else f"{type(error).__name__}: "
+    console(stderr=True).print(f"error: {kind}{one_line(str(error))}", style="red")

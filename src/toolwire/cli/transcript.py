@@ -1,0 +1,105 @@
+"""Shows reasoning, calls, results and the answer as they come."""
+
+from typing import Any
+
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from toolwire.cli.terminal import as_json, one_line, safe
+from toolwire.events import CallProgress
+from toolwire.wire.invalid import invalid_calls
+
+_STYLES = {"thinking": "dim italic", "call": "cyan", "result": "green", "invalid": "red", "answer": "bold"}
+_PROGRESS_CHARS = 60
+
+
+class Transcript:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self._open_label = ""
+        self._shown: set[str | None] = set()
+        self._streamed: set[str | None] = set()
+        self._status: Status | None = None
+        self._progress = ""
+
+    async def follow(self, graph: Any, input: Any, config: RunnableConfig, **options: Any) -> None:
+        """Run a graph, and show it."""
+        try:
+            async for mode, item in graph.astream(
+                input, config, stream_mode=["messages", "updates"], **options
+            ):
+                if mode == "updates":
+                    self._show_updates(item)
+                elif isinstance(item[0], AIMessageChunk) and item[1].get("langgraph_node") == "model":
+                    self._streamed.add(item[0].id)
+                    self._show_texts(item[0])
+        finally:
+            self._close_line()
+
+    def show_progress(self, progress: CallProgress) -> None:
+        """A call that is still being written shows only until it is whole."""
+        if self._status is None:
+            self._close_line()
+            self._status, self._progress = self.console.status(""), ""
+            self._status.start()
+        self._progress = (self._progress + progress.text)[-_PROGRESS_CHARS:]
+        self._status.update(Text(f"writing a call: {one_line(self._progress)}", style="dim"))
+
+    def show(self, message: BaseMessage) -> None:
+        if isinstance(message, ToolMessage):
+            self.line("result", message.text)
+        elif isinstance(message, AIMessage):
+            if message.id not in self._streamed:
+                self._show_texts(message)
+            for call in message.tool_calls:
+                self.line("call", f"{call['name']} {as_json(call['args'])}")
+            for invalid in invalid_calls(message):
+                self.line("invalid", f"{invalid.name} {invalid.raw[:200]} ({invalid.reason})")
+        else:
+            self._write("you" if message.type == "human" else message.type, message.text)
+        self._close_line()
+
+    def line(self, label: str, text: str) -> None:
+        self._close_line()
+        self._write(label, one_line(text) or "(empty)")
+        self._close_line()
+
+    def pass_over(self, messages: list[BaseMessage]) -> None:
+        """Hooks return messages again that were there before; these are not news."""
+        self._shown.update(message.id for message in messages)
+
+    def _show_updates(self, by_node: dict[str, Any]) -> None:
+        for updates in by_node.values():
+            for update in updates if isinstance(updates, list) else [updates]:
+                messages = update.get("messages") if isinstance(update, dict) else None
+                for message in messages if isinstance(messages, list) else [messages]:
+                    if isinstance(message, (AIMessage, ToolMessage)) and (
+                        not message.id or message.id not in self._shown
+                    ):
+                        self._shown.add(message.id)
+                        self.show(message)
+
+    def _show_texts(self, message: AIMessage) -> None:
+        self._write("thinking", message.additional_kwargs.get("reasoning_content") or "")
+        self._write("answer", message.text)
+
+    def _write(self, label: str, text: str) -> None:
+        if label != self._open_label:
+            if not (text := text.lstrip()):
+                return
+            self._close_line()
+            self.console.print(f"{label:<9}", style="dim", end="")
+            self._open_label = label
+        # Indented, so that no text can pass for a line of another kind.
+        self.console.print(safe(text).replace("\n", "\n" + " " * 9), style=_STYLES.get(label), end="")
+
+    def _close_line(self) -> None:
+        if self._status:
+            self._status.stop()
+            self._status = None
+        if self._open_label:
+            self.console.print()
+            self._open_label = ""
