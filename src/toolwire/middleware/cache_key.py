@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from uuid import uuid4
 
 from langchain.agents.middleware import ModelRequest
 from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
@@ -20,6 +22,7 @@ _SENT_FIELDS = (
     *("type", "role", "name", "content", "additional_kwargs"),
     *("tool_calls", "invalid_tool_calls", "tool_call_id", "status"),
 )
+_tokens: dict[int, str] = {}  # by address, since a model cannot be hashed
 
 
 def request_key(request: ModelRequest[Any]) -> str:
@@ -81,7 +84,17 @@ def _model(model: object) -> object:
         raise TypeError(f"a {type(model).__name__} does not say which model it will call")
     # The identifying parameters often leave out the endpoint, which the serialised form has.
     serialised = _without_live_objects(dumpd(model)) if model.is_lc_serializable() else None
-    return [type(model).__module__, type(model).__qualname__, model.asdict(), serialised]
+    identifying = model.asdict()
+    if not serialised and identifying.keys() == {"_type"}:
+        return _instance_token(model)
+    return [type(model).__module__, type(model).__qualname__, identifying, serialised]
+
+
+def _instance_token(model: BaseChatModel) -> str:
+    """A model that says nothing about itself shares its entries with no other."""
+    if id(model) not in _tokens:
+        weakref.finalize(model, _tokens.pop, id(model), None)
+    return _tokens.setdefault(id(model), uuid4().hex)
 
 
 def _without_live_objects(serialised: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,67 @@
+"""An agent that notes each model and tool call in a file, for tests to run in other processes."""
+
+import json
+import threading
+from pathlib import Path
+
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelCallLimitMiddleware
+from langchain.tools import ToolRuntime
+from langgraph.checkpoint.sqlite import SqliteSaver
+
+from toolwire import ChatToolwire, create_agent
+from toolwire.hooks import LongThreadState
+from toolwire.middleware import MessageQuota, WordGuard
+
+START = {"messages": [("user", "pay them all")]}
+
+
+def open_saver(location):
+    if location.startswith("postgres"):
+        from langgraph.checkpoint.postgres import PostgresSaver
+
+        return PostgresSaver.from_conn_string(location)
+    return SqliteSaver.from_conn_string(location)
+
+
+def config(thread):
+    return {"configurable": {"thread_id": thread}}
+
+
+def build(saver, ledger, *, rounds=1, approval=False, long_thread=False):
+    def note(line):
+        with Path(ledger).open("a") as file:
+            file.write(f"{line}\n")
+
+    def pay(number: int, runtime: ToolRuntime) -> str:
+        """Pay an invoice."""
+        note(f"tool {number} {runtime.tool_call_id}")
+        return f"paid {number}"
+
+    def model(messages, tools):
+        number = sum(message["role"] == "tool" for message in messages)
+        note(f"model {number}")
+        if number == rounds:
+            yield "all paid"
+            return
+        call = {"index": 0, "function": {"name": "pay", "arguments": json.dumps({"number": number})}}
+        yield {"choices": [{"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]}
+
+    middleware = [WordGuard(["password"]), MessageQuota(100), ModelCallLimitMiddleware(thread_limit=100)]
+    return create_agent(
+        ChatToolwire.from_stream(model),
+        [pay],
+        middleware=[*middleware, HumanInTheLoopMiddleware({"pay": approval})],
+        state_schema=LongThreadState if long_thread else None,
+        checkpointer=saver,
+    )
+
+
+def work(database, ledger, thread, given, *, linger=False, **options):
+    with open_saver(database) as saver:
+        build(saver, ledger, **options).invoke(given, config(thread), durability="sync")
+        if linger:
+            threading.Event().wait(60)
+
+
+def entries(ledger):
+    return Path(ledger).read_text().splitlines() if Path(ledger).exists() else []

@@ -1,0 +1,171 @@
+import asyncio
+import os
+import threading
+from datetime import timedelta
+from uuid import uuid4
+
+import pytest
+from langchain.agents.middleware import ModelRequest
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_openai import ChatOpenAI
+from langgraph.cache.memory import InMemoryCache
+from langgraph.cache.redis import RedisCache
+from langgraph.cache.sqlite import SqliteCache
+from pydantic import BaseModel
+from redis import Redis
+
+from tests.hooks.support import HELLO, broken_reply, echo, texts
+from toolwire import ChatToolwire, UsageError
+from toolwire.middleware import AnswerInvalidCalls, ResponseCache
+from toolwire.middleware.cache_key import request_key
+from toolwire.testing import ScriptedModel, call
+
+
+class City(BaseModel):
+    name: str
+
+
+@pytest.fixture
+def redis():
+    with Redis.from_url(os.environ.get("TOOLWIRE_TEST_REDIS_URL") or pytest.skip("no Redis")) as client:
+        yield client
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def cache(request, tmp_path):
+    if request.param == "redis":
+        return RedisCache(request.getfixturevalue("redis"), prefix=uuid4().hex)
+    return SqliteCache(path=str(tmp_path / "cache.db")) if request.param == "sqlite" else InMemoryCache()
+
+
+def test_a_hit_skips_the_model_and_has_fresh_ids(build, run, cache):
+    done = AIMessage("done", usage_metadata={"input_tokens": 1, "output_tokens": 1, "total_tokens": 2})
+    model = ScriptedModel([call("echo", text="x"), done])
+    agent = build(model, [echo], middleware=[ResponseCache(cache)])
+    runs = [run(agent, HELLO)["messages"] for _ in range(3)]
+    assert len(model.requests) == 2
+    assert {tuple(message.text for message in messages) for messages in runs} == {("hello", "", "x", "done")}
+    assert len({message.id for messages in runs for message in messages}) == 12
+    assert len({messages[2].tool_call_id for messages in runs}) == 3
+    assert [messages[-1].usage_metadata is None for messages in runs] == [False, True, True]
+
+
+def test_scopes_share_nothing(build, cache):
+    scoped = ResponseCache(cache, scope=lambda request: request.runtime.context["user"])
+    agent = build(ScriptedModel(list("12345")), middleware=[scoped])
+    users = ["a:b", "a,b", "a:b", None, None, "a,b"]
+    assert [texts(agent.invoke(HELLO, context={"user": user}))[-1] for user in users] == list("121342")
+
+
+def test_an_entry_has_its_lifetime(build, redis):
+    prefix = uuid4().hex
+    cached = ResponseCache(RedisCache(redis, prefix=prefix), ttl=timedelta(minutes=1.51))
+    build(ScriptedModel(["hi"]), middleware=[cached]).invoke(HELLO)
+    assert [60 < redis.ttl(key) <= 91 for key in redis.keys(f"{prefix}*")] == [True]
+
+
+@pytest.mark.parametrize(
+    "replies",
+    [[AIMessage("cut", response_metadata={"finish_reason": "length"})], [""], [broken_reply(), "then"]],
+)
+def test_a_flawed_reply_is_not_stored(build, replies):
+    agent = build(
+        ScriptedModel([*replies, "fresh"]), middleware=[AnswerInvalidCalls(), ResponseCache(InMemoryCache())]
+    )
+    agent.invoke(HELLO)
+    assert texts(agent.invoke(HELLO)) == ["hello", "fresh"]
+
+
+def test_structured_output_is_replayed(build):
+    model = ScriptedModel([call("City", name="Oslo")])
+    agent = build(model, middleware=[ResponseCache(InMemoryCache())], response_format=City)
+    first, second = agent.invoke(HELLO), agent.invoke(HELLO)
+    _, asked, answer = second["messages"]
+    assert second["structured_response"] == City(name="Oslo")
+    assert answer.tool_call_id == asked.tool_calls[0]["id"] != first["messages"][2].tool_call_id
+
+
+def test_the_run_goes_on_without_the_cache(build, run, tmp_path, caplog):
+    class Down(InMemoryCache):
+        def get(self, keys):
+            raise ConnectionError
+
+        set = get
+
+    for down in (Down(), RedisCache(Redis(unix_socket_path=str(tmp_path / "none"), retry=None))):
+        assert texts(run(build(ScriptedModel(["hi"]), middleware=[ResponseCache(down)]), HELLO))[-1] == "hi"
+    assert len(caplog.records) == 2
+
+
+async def test_the_cache_is_never_called_on_the_loop(build):
+    threads = []
+
+    class Noting(InMemoryCache):
+        def get(self, keys):
+            threads.append(threading.current_thread())
+            return {}
+
+        set = get
+
+    await asyncio.create_task(
+        build(ScriptedModel(["hi"]), middleware=[ResponseCache(Noting())]).ainvoke(HELLO)
+    )
+    assert len(threads) == 2
+    assert threading.current_thread() not in threads
+
+
+def history(call_id="a", text="x", result="y"):
+    asked = AIMessage(
+        [{"type": "tool_use", "id": call_id, "input": {}}],
+        tool_calls=[{"name": "echo", "args": {"id": text}, "id": call_id}],
+        additional_kwargs={"toolwire": {"call_fields": {call_id: {"signature": "s"}}}},
+        id=uuid4().hex,
+    )
+    return [HumanMessage("hi", id=uuid4().hex), asked, ToolMessage(result, tool_call_id=call_id)]
+
+
+def openai_model(**settings):
+    return ChatOpenAI(**{"model": "m", "api_key": "k", "base_url": "http://127.0.0.1:1"} | settings)
+
+
+def key(**changes):
+    return request_key(ModelRequest(**{"model": openai_model(), "messages": history()} | changes))
+
+
+def test_the_key_leaves_out_ids():
+    assert key() == key(messages=history(call_id="b")) == key(messages=history(call_id="x"))
+
+
+def test_the_key_covers_all_that_decides_the_reply():
+    def streaming(text):
+        return ChatToolwire.from_stream(lambda messages, tools: [text])
+
+    models = [
+        *(
+            openai_model(model="other"),
+            openai_model(temperature=0.5),
+            openai_model(base_url="http://127.0.0.1:2"),
+        ),
+        *(openai_model().bind(seed=1), streaming("a"), streaming("b")),
+        *(GenericFakeChatModel(messages=iter("a")), GenericFakeChatModel(messages=iter("b"))),
+    ]
+    keys = [
+        key(),
+        *(key(model=model) for model in models),
+        key(model_settings={"seed": 1}),
+        key(system_message=SystemMessage("be brief")),
+        key(tools=[echo]),
+        key(tools=[echo.model_copy(update={"description": "other"})]),
+        key(tools=[echo], tool_choice="any"),
+        key(response_format=City),
+        key(messages=history(text="other")),
+        key(messages=history(result="other")),
+    ]
+    assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.parametrize("options", [{"cache": {}}, {"cache": InMemoryCache(), "ttl": 0}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(UsageError):
+        ResponseCache(**options)

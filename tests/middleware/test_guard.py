@@ -1,0 +1,132 @@
+import re
+
+import pytest
+from langchain.agents.middleware import ModelFallbackMiddleware, before_model
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from pydantic import BaseModel
+
+from tests.hooks.support import HELLO, THREAD, echo, texts
+from toolwire import UsageError
+from toolwire.middleware import WordGuard
+from toolwire.middleware.words import WordList
+from toolwire.testing import ScriptedModel, call
+
+WORDS = ["hack", "top secret", "密码", "Straße", "c++", "ガス", re.compile(r"\b\d{3}-\d{4}\b")]
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("HACK it", "* it"),
+        ("ｈａｃｋ　ｉｔ！", "*　ｉｔ！"),
+        ("ha\u200bck", "*"),
+        ("我要hack系统", "我要*系统"),
+        ("我的密码是", "我的*是"),
+        ("ﬁne: Top\n Secret.", "ﬁne: *."),
+        ("STRASSE, straße", "*, *"),
+        ("in c++20", "in *20"),
+        ("ｶﾞｽです", "*です"),
+        ("call ５５５-１２３４ or 555-1234", "call * or *"),
+        ("a_hack_b", "a_*_b"),
+        ("shack hackney c+", None),
+        ("", None),
+    ],
+)
+def test_words_are_found_and_masked(text, masked):
+    words = WordList(WORDS, whole_words=True)
+    assert words.found_in(text) == (masked is not None)
+    assert words.masked(text, "*") == (masked or text)
+
+
+def test_part_of_a_word_is_found_on_request():
+    assert WordList("hack", whole_words=False).masked("a hacker", "*") == "a *er"
+    assert not WordList([], whole_words=True).found_in("anything")
+
+
+@pytest.mark.parametrize("options", [{"words": [" "]}, {"words": [3]}, {"words": ["x"], "output": True}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(UsageError):
+        WordGuard(**options)
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "private: hack",
+        ["private", "hack"],
+        [IMAGE, {"type": "text", "text": "private ha"}, {"type": "text", "text": "ck"}],
+    ],
+)
+def test_a_blocked_message_never_reaches_the_model(build, run, content):
+    model = ScriptedModel(["hi"])
+    agent = build(model, middleware=[WordGuard(WORDS, reply="no")], checkpointer=InMemorySaver())
+    assert texts(run(agent, {"messages": [HumanMessage(content)]}, THREAD))[-1] == "no"
+    assert texts(run(agent, HELLO, THREAD))[-1] == "hi"
+    (request,) = model.requests
+    assert [m["content"] for m in request.messages] == ["[This message was withheld.]", "no", "hello"]
+
+
+def test_a_history_that_the_client_sends_again_is_cleaned_and_goes_on(build):
+    model, original = ScriptedModel(["hi"]), HumanMessage("hack")
+    agent = build(model, middleware=[WordGuard(["hack", "withheld"])])
+    assert texts(agent.invoke({"messages": [original, ("ai", "no"), "hello"]}))[-1] == "hi"
+    assert "hack" not in str(model.requests[0].messages)
+    assert original.content == "hack"
+
+
+def test_input_that_arrives_during_a_run_is_checked(build):
+    steer = before_model(
+        lambda state, runtime: {"messages": "hack"} if state["messages"][1:] else None, name="steer"
+    )
+    agent = build(
+        ScriptedModel([call("echo", text="x")]), [echo], middleware=[steer, WordGuard(WORDS, reply="no")]
+    )
+    assert texts(agent.invoke(HELLO))[-2:] == ["[This message was withheld.]", "no"]
+
+
+@pytest.mark.parametrize(("output", "shown"), [("block", "no"), ("mask", "just *** it")])
+async def test_guarded_output_is_not_streamed_first(build, output, shown):
+    def agent():
+        spare = ModelFallbackMiddleware(ScriptedModel(["just hack it"]))
+        return build(
+            ScriptedModel([OSError()]), middleware=[WordGuard(WORDS, output=output, reply="no"), spare]
+        )
+
+    assert [m.text for m, _ in agent().stream(HELLO, stream_mode="messages")] == [shown]
+    assert [m.text async for m, _ in agent().astream(HELLO, stream_mode="messages")] == [shown]
+
+
+def test_a_guard_on_input_alone_lets_tokens_stream(build):
+    agent = build(ScriptedModel(["a b"]), middleware=[WordGuard(WORDS)])
+    assert [m.text for m, _ in agent.stream(HELLO, stream_mode="messages") if m.text] == ["a", " b"]
+
+
+def test_the_calls_of_a_blocked_reply_do_not_run(build):
+    model = ScriptedModel([["hack", call("echo", text="x")]])
+    agent = build(model, [echo], middleware=[WordGuard(WORDS, output="block", reply="no")])
+    assert texts(agent.invoke(HELLO)) == ["hello", "no"]
+
+
+def test_reasoning_is_masked_and_a_split_word_blocks(build):
+    replies = [AIMessage("fine", additional_kwargs={"reasoning_content": "a hack"}), AIMessage(["ha", "ck"])]
+    agent = build(
+        GenericFakeChatModel(messages=iter(replies)), middleware=[WordGuard(WORDS, output="mask", reply="no")]
+    )
+    assert agent.invoke(HELLO)["messages"][-1].additional_kwargs == {"reasoning_content": "a ***"}
+    assert texts(agent.invoke(HELLO))[-1] == "no"
+
+
+def test_blocked_structured_output_ends_the_run(build):
+    class Plan(BaseModel):
+        step: str
+
+    guard = WordGuard(WORDS, output="mask", reply="no")
+    result = build(
+        ScriptedModel([call("Plan", step="hack")]), middleware=[guard], response_format=Plan
+    ).invoke(HELLO)
+    assert (texts(result), result["structured_response"]) == (["hello", "no"], None)
