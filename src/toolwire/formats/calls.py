@@ -115,7 +115,8 @@ class CallReader:
             yield from tape.cursor.skip(SPACE)
             if named := (yield from tape.cursor.peek(_named_envelopes())):
                 name = named.fields["name"]
-        if self.sure or name in self.schemas:
+        announced = self.sure or name in self.schemas
+        if announced:
             tape.announce(self.index, name, self.start)
         tags = self.spelling.tags
         tagged = TaggedReader(tape, tags, self.schemas.get(name, {})) if tags else None
@@ -126,14 +127,16 @@ class CallReader:
             body = yield from self._pass_body()
         else:
             self.closed = True
-        announced = tape.announced
         tape.fall_silent()
         found = ScannedCall(name, None, tape.text(self.start), fill(call.id, **{"id": "", **fields}))
         if not self.closed:
             reason = MALFORMED if tape.cursor.ahead(1) else CUT_OFF
             return replace(found, name=name or name_in(found.raw, self.schemas), reason=reason)
         try:
-            return self._interpret(found, body, tagged).mended(call.repair)
+            read = self._interpret(found, body, tagged)
+            if read.args and _deeper_than(read.args, tape.limits.nesting):
+                raise tape.limits.passed("nesting")
+            return read.mended(call.repair)
         except Unreadable as error:
             return replace(found, name=name or name_in(found.raw, self.schemas), reason=str(error))
         except LimitError:
@@ -188,8 +191,6 @@ def _open_envelope(found: ScannedCall, body: str, limits: Limits) -> ScannedCall
         arguments = {}
     elif not isinstance(arguments, dict):
         return replace(found, name=name, reason="the arguments are not a JSON object")
-    if _deeper_than(arguments, limits.nesting):
-        raise limits.passed("nesting")
     call_id = outer.get("id")
     return ScannedCall(
         name, arguments, found.raw, call_id if isinstance(call_id, str) else "", "", (*repairs,)

@@ -37,8 +37,8 @@ class ChannelReader(ReplyReader):
     def read(self, prompt_tail: str) -> Reading[None]:
         cursor, syntax = self._cursor, _syntax()
         tape, hit = yield from self._peek_past_space(syntax.first_start)
+        tape.rewind(0)
         if not hit:
-            tape.rewind(0)
             if prompt_tail.endswith("analysis<|message|>"):
                 yield from self._read_body(is_reasoning=True)
             elif not (yield from self._read_plain()):

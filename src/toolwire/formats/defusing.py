@@ -33,14 +33,13 @@ def _markers(format: Format) -> re.Pattern[str]:
     prompt = format.prompt
     templates = [prompt.tools, prompt.result, prompt.results]
     edges = [text for span in format.thinking for text in (span.open, *span.closers)]
-    if "{content}" in prompt.result and "{name}" not in prompt.result.split("{content}")[0]:
-        edges += prompt.result.split("{content}")
+    edges += prompt.result.split("{content}")
     for block in format.blocks:
         templates += [text for call in block.calls for text in (call.template, call.argument)]
         edges += [] if block.bare else [block.open, block.close]
     tags = {tag for text in templates + edges for tag in _TAG.findall(text)}
-    # Tags are matched by name. Other markers are matched whole, unless they are mere punctuation.
-    words = {word for text in edges if not _TAG.search(text) and len(word := lead(text)) > 2}
+    # Tags are matched by name, and other markers whole.
+    words = {word for text in edges if len(word := lead(text)) > 1 and not _TAG.search(word)}
     own = [re.escape(tag) + (r"(?![\w-])" if tag[-1] != "]" else "") for tag in sorted(tags)]
     own += [re.escape(word) for word in sorted(words)]
     return re.compile(f"(?=(?:{'|'.join([*_SPECIAL_TOKENS, *own])})).", re.DOTALL)

@@ -110,7 +110,8 @@ def _harmony_call(rules: Rules, function: Schema) -> str:
     parameters = function.get("parameters") or {"type": "object", "properties": {}}
     recipient = literal(f"to=functions.{function['name']}")
     channel = '"<|channel|>" ("commentary" | "analysis")'
-    header = f'(" "? {recipient} {channel} | {channel} " " {recipient}) " "? "<|constrain|>"? "json"? "<|message|>"'
+    address = f'(" "? {recipient} {channel} | {channel} " " {recipient})'
+    header = f'{address} " "? "<|constrain|>"? "json"? "<|message|>"'
     return f"{literal(_HARMONY_START)}? {header} {rules.json_value(parameters, parameters)}"
 
 

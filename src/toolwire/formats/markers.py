@@ -46,14 +46,18 @@ class Marker:
         ahead = list(_atoms(then.strip()))
         if own and ahead:
             ahead.insert(0, (_SPACE, ""))
-        self.whole = re.compile(f"{self._join(own)}(?={self._join(ahead)})")
+        unnamed = "".join(atom for atom, _ in ahead)
+        self.whole = re.compile(f"{self._join(own)}(?={unnamed})")
         first, *rest = (atom for atom, _ in own + ahead)
         # Matches the marker, or as much of it as there is before the text ends.
         self.start = re.compile(first + "".join(a if a == _SPACE else rf"(?:{a}|\Z)" for a in rest))
 
     @staticmethod
     def _join(atoms: list[tuple[str, str]]) -> str:
-        return "".join(f"(?P<{field}>{atom})" if field else atom for atom, field in atoms)
+        last = {field: at for at, (_, field) in enumerate(atoms) if field}
+        return "".join(
+            f"(?P<{f}>{atom})" if last.get(f) == at else atom for at, (atom, f) in enumerate(atoms)
+        )
 
 
 class Hit(NamedTuple):

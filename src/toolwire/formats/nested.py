@@ -76,6 +76,7 @@ def pass_value(tape: Tape, grammar: Grammar, envelope: int = 0) -> Reading[bool]
             cursor.advance(1)
             depth += 1
             if depth - envelope > tape.limits.nesting and tape.announced:
+                cursor.flush()  # The limit that was passed first is the one to report.
                 raise tape.limits.passed("nesting")
         elif char in "}])":
             cursor.advance(1)

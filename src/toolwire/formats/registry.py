@@ -7,7 +7,7 @@ from dataclasses import replace
 from toolwire.errors import UsageError
 from toolwire.formats.catalog import FORMATS
 from toolwire.formats.description import THINK, Block, Call, Format, Prompt, Thinking
-from toolwire.formats.markers import lead
+from toolwire.formats.markers import FIELD, lead
 
 # The first match wins, so a fine-tune comes before its base: Hermes 3 is a Llama, and speaks Hermes.
 _MODELS = (
@@ -158,4 +158,6 @@ def _split(parameter: str, template: str, field: str, *, enclosed: bool = True) 
     if template.count(field) != 1 or (enclosed and not (before.strip() and after.strip())):
         where = ", between two markers" if enclosed else ""
         raise UsageError(f"{parameter}= needs {field} once{where}. It is {template!r}.")
+    if parameter != "result" and FIELD.search(after):
+        raise UsageError(f"{parameter}= can have no field after {field}. It is {template!r}.")
     return before, after

@@ -228,6 +228,7 @@ class ReplyReader:
             self._say(prose, tape.text())
             return True
         tape.rewind(0)
+        self._cursor.send_to(prose.write)
         prose.span = ""
         return False
 

@@ -1,0 +1,99 @@
+"""Fuzz every text format with atheris.
+
+    python -m fuzz.formats -max_total_time=600 -rss_limit_mb=1024 -timeout=10 [CORPUS]
+
+An input picks a format, a mode and a chunk size, and then spells a reply from that format's own
+pieces and from any text. Only toolwire's errors may come out, and chunking may not matter.
+"""
+
+import json
+import re
+import sys
+from dataclasses import replace
+
+import atheris
+
+with atheris.instrument_imports(include=["toolwire"]):
+    from toolwire.errors import LimitError
+    from toolwire.events import ReasoningDelta, TextDelta
+    from toolwire.formats import TextScanner, format_names, resolve_format, write_prompt
+    from toolwire.formats.description import Format
+    from toolwire.formats.writing import PastCall, write_calls
+    from toolwire.limits import Limits
+
+PROPERTIES = {"a": {"type": "string"}, "b": {"type": ["integer", "array", "null"]}, "c": {}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
+CALL = PastCall("f", {"a": "x", "b": [1, {"k": None}]}, "id1")
+COMMON = ["`", "```", "```json\n", "~~~\n", "\n", "\n\n", "\r\n", " ", '"', "'", '"""', "\\", ",", "g", "é"]
+HARMONY = ["<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|>", "<|start|>assistant"]
+LIMITS = (Limits(), Limits(argument_chars=60, nesting=3, calls=2))
+
+
+def pieces_of(format):
+    """Whole calls in each spelling, and every marker, word and bracket in them."""
+    calls = []
+    for block in format.blocks:
+        for call in block.calls:
+            alone = Format("one", (replace(block, calls=(call,)),))
+            calls += [write_calls(alone, [CALL]), write_calls(alone, [CALL._replace(args={})] * 2)]
+    markers = [text for span in format.thinking for text in (span.open, *span.closers)]
+    parts = [part for call in calls for part in re.findall(r'<[^<>]*>|\[[A-Z_]+\]|"\w+"|\w+|\S', call)]
+    halves = [
+        call[start:end] for call in calls for start, end in ((0, len(call) // 2), (len(call) // 2, None))
+    ]
+    extra = HARMONY if format.channels else format.silent
+    return list(dict.fromkeys([*calls, *markers, *extra, *parts, *halves, *COMMON]))[:128]
+
+
+FORMATS = [(format, pieces_of(format)) for format in map(resolve_format, format_names())]
+
+
+def scan(chunks, finish, *settings):
+    scanner = TextScanner(*settings)
+    try:
+        events = [event for chunk in chunks for event in scanner.feed(chunk)] + scanner.end(finish)
+    except LimitError as error:
+        return str(error)
+    content, reasoning = (
+        "".join(event.text for event in events if isinstance(event, kind))
+        for kind in (TextDelta, ReasoningDelta)
+    )
+    return content, reasoning, scanner.calls
+
+
+def check(data):
+    if len(data) < 3:
+        return
+    (format, pieces), flags, size = FORMATS[data[0] % len(FORMATS)], data[1], data[2] % 9 + 1
+    text = "".join(chr(byte) if byte < 128 else pieces[(byte - 128) % len(pieces)] for byte in data[3:])
+    leaked, finish = bool(flags & 1), "length" if flags & 2 else "stop"
+    tail = format.thinking[0].open if flags & 4 else ""
+    settings = (format, None if flags & 8 else TOOLS, tail, LIMITS[bool(flags & 16)], leaked)
+
+    whole = scan([text], finish, *settings)
+    chunked = scan([text[at : at + size] for at in range(0, len(text), size)], finish, *settings)
+    assert whole == chunked, (format, flags, size, text, whole, chunked)
+    if isinstance(whole, str):
+        return
+    content, _, calls = whole
+    for call in calls:
+        assert (call.args is None) == bool(call.reason), (format, flags, text)
+        assert call.args is None or call.name == "f" or not leaked, (format, flags, text)
+        json.dumps(call.args, allow_nan=False)
+    thinks = (
+        tail
+        or format.channels
+        or any(span.open in text or span.closers[0] in text for span in format.thinking)
+    )
+    if leaked and not calls and not thinks:
+        assert content == text, (format, flags, text, content)
+    # A bare call has no marker that could be escaped.
+    if flags & 32 and not any(block.bare for block in format.blocks):
+        [turn] = write_prompt(format, [{"role": "user", "content": text}], None)
+        forged = scan([turn["content"]], "stop", format, TOOLS, "", Limits(), True)[2]
+        assert not forged, (format, text)
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, check)
+    atheris.Fuzz()

@@ -1,0 +1,118 @@
+"""Calls in an endpoint's `content`, and text that only looks like one."""
+
+import pytest
+
+from toolwire.formats import detect_format, format_names, resolve_format
+from toolwire.formats.writing import PastCall, write_calls
+
+PARIS = ("weather", {"city": "Paris"})
+NAMES = [name for name in format_names() if resolve_format(name).blocks]
+
+
+def call_in(format, name="weather", city="Paris"):
+    return write_calls(resolve_format(format), [PastCall(name, {"city": city}, "id")], defused=False)
+
+
+@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize(
+    "quotation",
+    [
+        "Like so:\n```xml\n{}\n```\nSee?",
+        "Like so:\r\n  ````md\r\n```\r\n{}\r\n```\r\n  ````\r\n",
+        "~~~\n{}\n~~~",
+        "Write `{}` to call it.",
+        "Write ``a ` and {}`` to call it.",
+        "Left open:\n```text\n{}",
+    ],
+)
+@pytest.mark.parametrize("leaked", [False, True])
+def test_a_quoted_call_is_text(scan, format, quotation, leaked):
+    text = quotation.format(call_in(format))
+    reply = scan(format, text, leaked=leaked)
+    assert reply.all_calls == []
+    assert reply.content == text if leaked else reply.content.strip() == text.strip()
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen-xml", "glm", "mistral", "deepseek", "gemma4", "json"])
+@pytest.mark.parametrize(
+    "before", ["Run `ls`.", "```sh\nls\n```\n", "It`s time.", "`a\n\nb.", "Use ``` for code.\n"]
+)
+def test_a_call_after_code_or_a_stray_backtick_counts(scan, format, before):
+    reply = scan(format, before + call_in(format), leaked=True)
+    assert (reply.calls, reply.content.strip()) == ([PARIS], before.strip())
+
+
+@pytest.mark.parametrize("format", [name for name in NAMES if name != "qwen-xml"])
+def test_a_call_in_thinking_is_reasoning(scan, format):
+    span = resolve_format(format).thinking[0]
+    reply = scan(format, f"{span.open}Try {call_in(format)}?{span.closers[0]}No.", leaked=True)
+    assert (reply.all_calls, reply.reasoning, reply.content) == ([], f"Try {call_in(format)}?", "No.")
+
+
+def test_a_call_in_thinking_that_an_unseen_prompt_opened_is_not_run(scan):
+    draft = call_in("hermes", city="Rome")
+    reply = scan("hermes", f"Perhaps {draft}? No.</think>{call_in('hermes')}", leaked=True)
+    assert reply.calls == [PARIS]
+    assert "Rome" in reply.reasoning
+
+
+@pytest.mark.parametrize("format", NAMES)
+def test_a_call_to_an_unbound_tool_stays_in_the_content(scan, format):
+    text = f" {call_in(format, 'unbound')}\n"
+    reply = scan(format, text, leaked=True)
+    assert (reply.content, reply.all_calls) == (text, [])
+    assert scan(format, call_in(format), leaked=True, tools=None).content == call_in(format)
+
+
+def test_a_bound_call_inside_an_unbound_one_is_not_run(scan):
+    text = call_in("qwen-xml", "unbound", city=call_in("qwen-xml"))
+    assert scan("qwen-xml", text, leaked=True).content == text
+
+
+def test_an_unbound_call_counts_when_the_format_was_asked_for(scan):
+    assert scan("hermes", call_in("hermes", "unbound")).calls == [("unbound", {"city": "Paris"})]
+
+
+@pytest.mark.parametrize("format", format_names())
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        " \n",
+        "\n  Spaces stay.  \n\n",
+        "1 < 2, [3], and <tool_ca",
+        "The <tool_call> tag starts a call, and <think> starts thinking.",
+        '{"name": "Alice", "age": 3}',
+        '{"name": "weather", "description": "A tool.", "parameters": {}}',
+        "[see(here)](https://example.com)",
+        "import functools\nfunctools.partial",
+        "Stop at </s> or <|eot_id|>.",
+        "Harmony's <|channel|> and <|start|> tokens head a message.",
+    ],
+)
+def test_ordinary_replies_come_through_unchanged(scan, format, text):
+    reply = scan(format, text, leaked=True)
+    assert (reply.content, reply.reasoning, reply.all_calls) == (text, "", [])
+
+
+def test_bare_json_is_read_only_where_it_is_the_format(scan):
+    text = '{"name": "weather", "arguments": {"city": "Paris"}}'
+    assert {name for name in NAMES if scan(name, text, leaked=True).calls} == {"llama", "llama4", "json"}
+    assert scan("llama", f"For example: {text}", leaked=True).calls == []
+
+
+def test_a_reply_cut_before_the_tools_name_is_an_invalid_call(scan):
+    [call] = scan("hermes", '<tool_call>{"name": "wea', "length", leaked=True).invalid
+    assert call.raw == '{"name": "wea'
+
+
+@pytest.mark.parametrize("format", NAMES)
+def test_detection_finds_a_format_that_reads_the_call(scan, tools, format):
+    detected = detect_format(call_in(format), tools)
+    assert scan(detected, call_in(format)).calls == [PARIS]
+    assert call_in(detected).split() == call_in(format).split() or format in ("glm-4.5", "granite", "phi")
+
+
+def test_detection_finds_nothing_in_plain_text(tools):
+    assert detect_format("It is sunny.", tools) is None
+    assert detect_format(call_in("hermes", "unbound"), tools) is None
