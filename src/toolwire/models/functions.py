@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 
@@ -20,7 +21,7 @@ from toolwire.wire.langchain import to_langchain
 from toolwire.wire.parser import as_chunks
 
 # The inner model's raw text, markup and all, must not reach the graph's stream or be counted twice.
-_UNWATCHED: RunnableConfig = {"callbacks": [], "tags": ["nostream"]}
+_UNWATCHED: RunnableConfig = {"callbacks": BaseCallbackManager([]), "tags": ["nostream"]}
 
 
 class Function(Source):

@@ -23,7 +23,7 @@ def split_parts(parts: list[Any]) -> tuple[list[dict[str, Any]], str]:
             kept.append({"type": "text", "text": part})
             continue
         if not isinstance(part, Mapping):
-            raise HistoryError(f"A content part must be a string or a dict, not {type(part).__name__}.")
+            raise TypeError(f"a content part is {type(part).__name__}, not a string or a dict")
         kind = str(part.get("type"))
         if kind in _THINKING_PARTS:
             thinking.append(text_of(part.get("thinking") or part.get("reasoning") or part.get("text")))

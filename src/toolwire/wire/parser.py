@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
-from toolwire.arguments import fit_to_schema
+from toolwire.arguments import ended_normally, fit_to_schema
 from toolwire.arguments.finish import normalize_finish
 from toolwire.errors import StreamError, ToolwireError, UsageError
 from toolwire.events import Event
@@ -180,14 +180,18 @@ class StreamParser:
             events = self._reasoning_and_fields(delta)
             if not entries and delta.get("function_call"):
                 entries = [{"index": 0, "function": delta["function_call"]}]
-        if content := delta.get("content"):
-            if not isinstance(content, str):
+        if (content := delta.get("content")) is not None:
+            if type(content) is int:  # A gateway that decodes a token of digits as JSON.
+                content = str(content)
+            elif not isinstance(content, str):
                 parts, thinking = split_parts(content if isinstance(content, list) else [content])
                 events += self._reasoning(thinking, "content")
                 content = text_of(parts)
             self._size += len(content)
             events += self._texts.add_content(content)
         if entries:
+            if self._reply.finish_reason and ended_normally(self._reply.finish_reason):
+                self._reply.finish_reason = None  # It said nothing about calls that come after it.
             for entry in [entries] if isinstance(entries, dict) else entries:
                 if progress := self._calls.add(entry, whole=whole):
                     events.append(progress)

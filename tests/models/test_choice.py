@@ -1,0 +1,91 @@
+import json
+
+import httpx2
+import pytest
+from langchain_core.exceptions import ModelError, OutputParserException
+from pydantic import BaseModel
+
+from tests.support.streams import TOOLS, call_reply, made, mock_model, text_reply
+from toolwire import UsageError
+
+CALL = call_reply("book", {"room": "a"})
+
+
+class Booking(BaseModel):
+    room: str
+
+
+def sent(requests):
+    return [json.loads(request.content) for request in requests]
+
+
+@pytest.mark.parametrize(
+    ("provider", "choice", "sent_choice", "tools"),
+    [
+        ("vllm", "any", "required", 4),
+        ("vllm", "book", {"type": "function", "function": {"name": "book"}}, 4),
+        ("vllm", "none", "none", 4),
+        ("lmstudio", "book", "required", 1),
+        ("ollama", "book", None, 1),
+        ("ollama", "none", None, 0),
+    ],
+)
+def test_a_choice_goes_out_as_the_provider_takes_it(provider, choice, sent_choice, tools):
+    requests = []
+    mock_model(CALL, requests=requests, provider=provider).bind_tools(TOOLS, tool_choice=choice).invoke("Go")
+    [body] = sent(requests)
+    assert (body.get("tool_choice"), len(body.get("tools", ()))) == (sent_choice, tools)
+
+
+def test_a_choice_of_no_bound_tool_is_refused():
+    with pytest.raises(UsageError, match="'cancel'"):
+        mock_model(CALL).bind_tools(TOOLS, tool_choice="bok")
+
+
+def test_an_emulated_choice_is_insisted_on_and_the_ignored_text_is_not_streamed():
+    requests = []
+    model = mock_model(text_reply("No."), CALL, requests=requests, provider="ollama")
+    chunks = list(model.bind_tools(TOOLS, tool_choice="book").stream("Go"))
+    assert ("".join(chunk.text for chunk in chunks), made(chunks[0])) == ("", [("book", {"room": "a"})])
+    assert [message["role"] for message in sent(requests)[1]["messages"]] == [
+        "system",
+        "user",
+        "assistant",
+        "user",
+    ]
+
+
+def test_a_model_that_never_obeys_raises():
+    with pytest.raises(ModelError, match=r"3 times.*'No\.'"):
+        mock_model(text_reply("No."), provider="ollama").bind_tools(TOOLS, tool_choice="any").invoke("Go")
+
+
+def test_an_unknown_server_that_refuses_a_forced_choice_gets_it_in_words():
+    requests = []
+    refusal = httpx2.Response(400, json={"error": {"message": "tool_choice is not supported while thinking"}})
+    model = mock_model(refusal, call_reply("Booking", {"room": "a"}), requests=requests)
+    assert model.with_structured_output(Booking).invoke("Go") == Booking(room="a")
+    assert ["tool_choice" in body for body in sent(requests)] == [True, False]
+
+
+def test_a_text_model_gives_structured_output_and_obeys_none():
+    reply = text_reply('<tool_call>{"name": "Booking", "arguments": {"room": "a"}}</tool_call>')
+    model = mock_model(reply, format="hermes")
+    assert model.with_structured_output(Booking).invoke("Go") == Booking(room="a")
+    assert model.bind_tools([Booking], tool_choice="none").invoke("Go").tool_calls == []
+
+
+@pytest.mark.parametrize(
+    ("method", "reply", "reason"),
+    [
+        ("function_calling", call_reply("Booking", '{"room": "a', "length"), "cut off"),
+        ("function_calling", call_reply("Booking", {"other": 1}), "does not fit Booking"),
+        ("function_calling", text_reply("No."), "did not call"),
+        ("json_schema", text_reply('{"room": "a'), "cut off"),
+    ],
+)
+def test_structured_output_is_whole_or_an_error(method, reply, reason):
+    with pytest.raises(OutputParserException, match=reason):
+        mock_model(reply).with_structured_output(Booking, method=method).invoke("Go")
+    result = mock_model(reply).with_structured_output(Booking, method=method, include_raw=True).invoke("Go")
+    assert (result["parsed"], reason in str(result["parsing_error"])) == (None, True)

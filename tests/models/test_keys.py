@@ -1,0 +1,103 @@
+import logging
+import traceback
+
+import pytest
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import ModelAuthenticationError, ModelError
+from langchain_core.load import dumps
+
+from tests.support.server import Answer, json_answer
+from tests.support.streams import mock_model, text_reply
+from toolwire import ChatToolwire
+
+KEY = "sk-very-secret-0123456789"
+
+
+def headers_sent(**settings):
+    requests = []
+    mock_model(text_reply("Hi"), requests=requests, **settings).invoke("Go")
+    return requests[0].headers
+
+
+@pytest.fixture
+def openai_account(monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway: {KEY}\nauthorization: Bearer {KEY}")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"api_key": "own"},
+        {"provider": "deepseek", "api_key": "own"},
+        {"provider": "vllm"},
+        {"provider": "openai", "base_url": "https://other.test/v1"},
+        {"base_url": "https://api.openai.com.other.test/v1"},
+        {"base_url": "http://api.openai.com/v1"},
+    ],
+)
+def test_nothing_of_openais_goes_to_another_address(openai_account, settings):
+    headers = headers_sent(**settings)
+    assert KEY not in str(headers.raw)
+    assert headers.get("authorization") == ("Bearer own" if "api_key" in settings else None)
+
+
+def test_each_provider_gets_its_own_key(openai_account, monkeypatch):
+    monkeypatch.setenv("DEEPSEEK_API_KEY", "deep")
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", "blue")
+    assert headers_sent(provider="openai")["openai-organization"] == KEY
+    assert headers_sent(provider="openai")["authorization"] == f"Bearer {KEY}"
+    assert headers_sent(base_url="https://api.deepseek.com")["authorization"] == "Bearer deep"
+    assert headers_sent(base_url="https://x.openai.azure.com/openai/v1")["api-key"] == "blue"
+
+
+def test_a_missing_or_mangled_key_says_what_to_do(openai_account):
+    with pytest.raises(
+        ModelAuthenticationError, match=r"^No key for deepseek: set DEEPSEEK_API_KEY, or pass api_key=\.$"
+    ):
+        headers_sent(provider="deepseek")
+    with pytest.raises(ModelAuthenticationError, match="Copy it again") as raised:
+        headers_sent(api_key=f"{KEY}\r\nX-Other: 1")
+    assert KEY not in str(raised.value)
+
+
+def test_a_redirect_is_reported_and_not_followed(server):
+    server.replies = [Answer([], 307, headers={"location": f"{server.url}/moved"})]
+    with pytest.raises(ModelError, match="redirects to"):
+        ChatToolwire(model="m", base_url=server.url, max_retries=0).invoke("Go")
+    assert len(server.bodies) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda url: {"base_url": url, "api_key": KEY},
+        lambda url: {"base_url": url, "default_headers": {"X-Api-Key": KEY}},
+        lambda url: {"base_url": url.replace("//", f"//user:{KEY}@")},
+    ],
+)
+def test_a_key_shows_nowhere(server, caplog, settings):
+    caplog.set_level(logging.DEBUG)
+    shown = []
+
+    class Tracer(BaseCallbackHandler):
+        def on_chat_model_start(self, *args, **kwargs):
+            shown.append((args, kwargs))
+
+    model = ChatToolwire(model="m", max_retries=0, callbacks=[Tracer()], **settings(server.url))
+    echo = {"error": {"message": f"Incorrect key {KEY}"}}
+    server.replies = [text_reply("Hi"), json_answer(echo, 401), [echo], Answer([f"data: {KEY}\n\n".encode()])]
+    shown += [repr(model), str(model), dumps(model), model.model_dump(), model.invoke("Go")]
+    for _ in range(3):
+        with pytest.raises(ModelError, match=r"\[key\]") as raised:
+            model.invoke("Go")
+        shown += traceback.format_exception(raised.value)
+    assert KEY not in str(shown) + caplog.text
+
+
+def test_a_misspelt_setting_is_named_without_its_value():
+    with pytest.raises(ValueError, match="apikey") as raised:
+        ChatToolwire(model="m", apikey=KEY)
+    assert KEY not in str(raised.value)

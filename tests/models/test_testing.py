@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+from langchain_core.exceptions import ModelAuthenticationError, ModelConnectionError, ModelError
+from langchain_core.messages import AIMessage
+
+from tests.support.server import Answer, json_answer
+from tests.support.streams import TOOLS, call_reply, delta, events, made
+from toolwire import ChatToolwire, UsageError
+from toolwire.testing import ScriptedModel, call, record, replay
+
+KEY = "sk-very-secret-0123456789"
+FORMAT_1 = Path(__file__).with_name("recording-v1.jsonl")
+
+
+def test_a_script_is_played_in_order_and_requests_are_recorded():
+    invalid = AIMessage("", invalid_tool_calls=[{"id": "1", "name": "rooms", "args": "{}", "error": None}])
+    model = ScriptedModel([["Sure.", call("book", room="a"), call("rooms")], invalid, KeyError("x")])
+    first = model.bind_tools(TOOLS, tool_choice="any").invoke("Go")
+    assert (first.text, made(first)) == ("Sure.", [("book", {"room": "a"}), ("rooms", {})])
+    assert (model.requests[0].tools, model.requests[0].tool_choice) == (TOOLS, "required")
+    assert made(model.invoke("Go")) == []
+    with pytest.raises(KeyError):
+        model.invoke("Go")
+    with pytest.raises(UsageError, match="3 replies"):
+        model.invoke("Go")
+
+
+def play_through(model):
+    reply = model.bind_tools(TOOLS).invoke("订房")
+    assert (reply.additional_kwargs["reasoning_content"], made(reply)) == ("想", [("book", {"room": "a"})])
+    for kind in (ModelAuthenticationError, ModelConnectionError):
+        with pytest.raises(kind):
+            model.invoke("Again")
+
+
+def record_to(path, server):
+    server.replies = [
+        [delta(reasoning_content="想"), *call_reply("book", '{"room": "a",}')],
+        json_answer({"error": {"message": f"Incorrect key {KEY}"}}, 401),
+        Answer([events([delta(content="Hi")], done=False), b"data: \xe6\x83"], broken=True),
+    ]
+    play_through(ChatToolwire(model="m", base_url=server.url, api_key=KEY, http_client=record(path)))
+
+
+def test_a_recording_replays_replies_and_faults_and_holds_no_key(server, tmp_path):
+    record_to(tmp_path / "bug.jsonl", server)
+    model = replay(tmp_path / "bug.jsonl")
+    play_through(model)
+    assert KEY not in (tmp_path / "bug.jsonl").read_text("utf-8")
+    with pytest.raises(ModelError, match="only 3 replies"):
+        model.invoke("More")
+
+
+def test_a_recording_of_format_1_still_opens():
+    play_through(replay(FORMAT_1))
+
+
+def test_a_recording_of_a_later_format_says_so(tmp_path):
+    (tmp_path / "new.jsonl").write_text('{"toolwire_recording": 99}')
+    with pytest.raises(UsageError, match="upgrade"):
+        replay(tmp_path / "new.jsonl")

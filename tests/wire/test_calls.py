@@ -1,0 +1,157 @@
+"""However a server numbers, repeats, splits or re-sends calls."""
+
+import pytest
+
+from tests.support.streams import TOOLS, delta, entry, made, part
+from toolwire import parse_stream
+
+A, B = '{"room": "a"}', '{"room": "b"}'
+BOOK_A, BOOK_B, CANCEL_B = ("book", {"room": "a"}), ("book", {"room": "b"}), ("cancel", {"room": "b"})
+
+
+def more(text, index=0):
+    return part(index, arguments=text)
+
+
+def message(*entries):
+    return {"choices": [{"message": {"role": "assistant", "tool_calls": list(entries)}}]}
+
+
+WHOLE = {
+    "interleaved": (
+        [part(0, "1", "book"), part(1, "2", "cancel"), more(A[:5]), more(B, 1), more(A[5:])],
+        [BOOK_A, CANCEL_B],
+    ),
+    "interleaved by id at one index": (
+        [
+            part(0, "1", "book", A[:5]),
+            part(0, "2", "cancel", B[:5]),
+            part(0, "1", None, A[5:]),
+            part(0, "2", None, B[5:]),
+        ],
+        [BOOK_A, CANCEL_B],
+    ),
+    "no index": (
+        [part(None, "1", "book", A[:5]), more(A[5:], None), part(None, "2", "book", B)],
+        [BOOK_A, BOOK_B],
+    ),
+    "neither index nor id": ([part(None, "", "book", A), part(None, "", "book", B)], [BOOK_A, BOOK_B]),
+    "index always 0": ([part(0, "1", "book"), more(A), part(0, "2", "book"), more(B)], [BOOK_A, BOOK_B]),
+    "one index and one id": ([part(0, "1", "book", A), part(0, "1", "cancel", B)], [BOOK_A, CANCEL_B]),
+    "index from 3": ([part(3, "1", "book"), more(A, 3)], [BOOK_A]),
+    "index rises with each fragment": ([part(0, "1", "book"), more(A[:5], 1), more(A[5:], 2)], [BOOK_A]),
+    "two entries of a call in a chunk": (
+        [delta(tool_calls=[entry(0, "1", "book"), entry(0, arguments=A)])],
+        [BOOK_A],
+    ),
+    "shared id": ([part(0, "1", "book", A), part(1, "1", "book", A)], [BOOK_A, BOOK_A]),
+    "the id null": ([part(0, "null", "book", A), part(1, "null", "book", B)], [BOOK_A, BOOK_B]),
+    "a new id on each fragment": (
+        [part(0, "1", "book"), part(0, "2", None, A[:5]), part(0, "3", "book", A[5:])],
+        [BOOK_A],
+    ),
+    "blank id and name later": ([part(0, "1", "book"), part(0, "", "", A), part(0, "", "", "")], [BOOK_A]),
+    "name repeated": (
+        [part(0, "1", "book", A[:5]), part(0, None, "book", A[5:]), part(0, "1", "book", "")],
+        [BOOK_A],
+    ),
+    "name split": ([part(0, "1", "bo"), part(0, None, "ok"), more(A)], [BOOK_A]),
+    "name cumulative": ([part(0, "1", "bo"), part(0, None, "book"), more(A)], [BOOK_A]),
+    "name late": ([part(0, "1", "", A[:5]), part(0, None, "book", A[5:])], [BOOK_A]),
+    "arguments as an object": ([part(0, "1", "book", {"room": "a"})], [BOOK_A]),
+    "no arguments": (
+        [part(0, "1", "rooms"), part(1, "2", "rooms", "null"), part(2, "3", "search", "")],
+        [("rooms", {}), ("rooms", {}), ("search", {})],
+    ),
+    "placeholder first": ([part(0, "1", "book", "{}"), part(0, None, "book", A)], [BOOK_A]),
+    "cumulative": ([part(0, "1", "book"), *(more(A[:end]) for end in range(1, len(A) + 1))], [BOOK_A]),
+    "cumulative from a value's place": ([part(0, "1", "book", A[:9]), more(A)], [BOOK_A]),
+    "sent again": ([part(0, "1", "book", A[:5]), more(A[5:]), more(A)], [BOOK_A]),
+    "sent again in fragments": (
+        [part(0, "1", "book", A), part(0, "1", "book", A[:5]), more(A[5:])],
+        [BOOK_A],
+    ),
+    "sent again with other spacing": ([part(0, "1", "book", A), more(A.replace(" ", ""))], [BOOK_A]),
+    "sent again as a message": ([part(0, "1", "book", A), message(entry(None, "1", "book", A))], [BOOK_A]),
+    "a real repeat": (
+        [part(0, "1", "search", '{"filter": '), more('{"filter": '), more("1}"), more("}")],
+        [("search", {"filter": {"filter": 1}})],
+    ),
+    "an emoji in halves": (
+        [part(0, "1", "book", '{"room": "\ud83d'), more('\ude00"}')],
+        [("book", {"room": "😀"})],
+    ),
+    "not streamed, blank ids": (
+        [message(entry(0, "", "book", A), entry(0, "", "book", A))],
+        [BOOK_A, BOOK_A],
+    ),
+    "function_call": (
+        [delta(function_call={"name": "book"}), delta(function_call={"arguments": A})],
+        [BOOK_A],
+    ),
+    "a bare delta": ([{"tool_calls": [entry(0, "1", "book", A)]}], [BOOK_A]),
+    "another choice": (
+        [
+            part(0, "1", "book", A),
+            {"choices": [{"index": 1, "delta": {"tool_calls": [entry(0, "2", "book", B)]}}]},
+        ],
+        [BOOK_A],
+    ),
+}
+
+
+@pytest.mark.parametrize(("chunks", "calls"), WHOLE.values(), ids=WHOLE)
+@pytest.mark.parametrize("finish", ["tool_calls", "stop"])
+def test_whole_calls_come_out_with_distinct_ids(chunks, calls, finish):
+    reply = parse_stream([*chunks, delta(finish), delta(finish)], TOOLS)
+    assert (made(reply), reply.invalid_tool_calls, reply.finish_reason) == (calls, [], finish)
+    assert len({call.id for call in reply.tool_calls if call.id}) == len(calls)
+
+
+INVALID = {
+    "cut in a string": ([part(0, "1", "book", A[:-2])], "length", "cut off"),
+    "cut, though called complete": ([part(0, "1", "book", A[:-1])], "tool_calls", "cut off"),
+    "cut after the name": ([part(0, "1", "search", "")], "length", "cut off"),
+    "cut after a name that may go on": ([part(0, "1", "rooms", "")], "length", "cut off"),
+    "no finish after the name": ([part(0, "1", "search", "")], None, "cut off"),
+    "cut after an early finish": ([delta("stop"), part(0, "1", "search", "")], None, "cut off"),
+    "cut after a placeholder": ([part(0, "1", "search", "{}")], "content_filter", "content_filter"),
+    "nothing for a tool that needs something": ([part(0, "1", "book", "")], "tool_calls", "needs some"),
+    "cut where it looks re-sent": (
+        [part(0, "1", "search", '{"filter": '), more('{"filter": {}}')],
+        "stop",
+        "cut off",
+    ),
+    "two different objects": ([part(0, "1", "book", A), more(B)], "stop", "several"),
+    "an array": ([part(0, "1", "book", [1])], "stop", "array"),
+    "no name": ([part(0, "1", None, A)], "stop", "names no tool"),
+    "a copy of a replayed invalid call": (
+        [part(0, "1", "search", '{"__invalid__": "{"}')],
+        "stop",
+        "did not arrive whole",
+    ),
+}
+
+
+@pytest.mark.parametrize(("chunks", "finish", "reason"), INVALID.values(), ids=INVALID)
+def test_other_calls_are_invalid_and_say_why(chunks, finish, reason):
+    reply = parse_stream([*chunks, delta(finish)], TOOLS)
+    [invalid] = reply.invalid_tool_calls
+    assert reply.tool_calls == []
+    assert invalid.id
+    assert reason in invalid.reason
+
+
+def test_a_whole_call_survives_its_cut_sibling_which_keeps_its_text():
+    reply = parse_stream([part(0, "1", "book", A), part(1, "2", "book", B[:7]), delta("length")], TOOLS)
+    assert made(reply) == [BOOK_A]
+    assert [call.raw for call in reply.invalid_tool_calls] == [B[:7]]
+    assert [call["id"] for call in reply.to_dict()["tool_calls"]] == ["1"]
+
+
+def test_repairs_are_recorded_on_the_call_and_the_message():
+    reply = parse_stream([part(0, "1", "book", '{"room": "a", "nights": "3",}'), delta("stop")], TOOLS)
+    assert made(reply) == [("book", {"room": "a", "nights": 3})]
+    assert reply.to_message().response_metadata["repairs"] == {
+        "1": ["removed a trailing comma", "read nights as integer, as its schema says"]
+    }
