@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import threading
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from typing import Any
@@ -17,6 +18,8 @@ from toolwire.cli.storage import Saver, open_saver, read_thread
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
 from toolwire.hooks import Trace, create_agent
+
+_STILL_RUNNING = "Waiting for a tool that is still running. Ctrl+C leaves at once."
 
 
 class Conversation:
@@ -85,10 +88,17 @@ class Conversation:
 
 @contextmanager
 def open_conversation(choice: AgentChoice, transcript: Transcript) -> Iterator[Conversation]:
-    with asyncio.Runner() as runner:
-        stack = AsyncExitStack()
-        try:
-            saver = runner.run(stack.enter_async_context(open_saver(choice.database)))
-            yield Conversation(choice, transcript, runner, saver)
-        finally:
-            runner.run(stack.aclose())
+    # A thread cannot be cancelled, and ending a tool half-way is for the person to decide.
+    notice = threading.Timer(1, transcript.console.print, [_STILL_RUNNING])
+    notice.daemon = True
+    try:
+        with asyncio.Runner() as runner:
+            stack = AsyncExitStack()
+            try:
+                saver = runner.run(stack.enter_async_context(open_saver(choice.database)))
+                yield Conversation(choice, transcript, runner, saver)
+            finally:
+                runner.run(stack.aclose())
+                notice.start()
+    finally:
+        notice.cancel()

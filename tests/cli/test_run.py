@@ -1,0 +1,109 @@
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import json_answer
+from tests.support.streams import call_reply, delta, text_reply
+
+GUARD = "from toolwire.middleware import WordGuard\nguard = WordGuard(['secret'], reply='Not that.')\n"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def stored(request):
+    """The options that name a new thread in a database."""
+    database = "other.sqlite" if request.param == "sqlite" else os.environ.get("TOOLWIRE_TEST_POSTGRES_URL")
+    if not database:
+        pytest.skip("needs TOOLWIRE_TEST_POSTGRES_URL")
+    return ["--db", database, "--thread", uuid.uuid4().hex]
+
+
+def test_standard_output_holds_only_the_answer(toolwire, server, at, notes):
+    server.replies = [call_reply("note", {"text": "milk"}), text_reply("Done.")]
+    result = toolwire("run", "--tools", notes.tools, *at, stdin=b"Note milk.\n")
+    assert (result.code, result.out, notes.written()) == (0, "Done.\n", ["milk"])
+    assert "noted milk" in result.err
+
+
+def test_json_reports_calls_answer_and_trace(toolwire, server, at, notes):
+    Path("guards.py").write_text(GUARD)
+    server.replies = [call_reply("note", {"text": "milk"}), text_reply("Done.")]
+    report = toolwire(
+        "run", "Go", "--tools", notes.tools, "--middleware", "guards.py", "--json", "--trace", *at
+    ).json
+    assert (report["status"], report["answer"]) == ("answered", "Done.")
+    assert report["tool_calls"] == [{"name": "note", "args": {"text": "milk"}, "result": "noted milk"}]
+    assert "WordGuard" in {run["middleware"] for run in report["trace"]}
+
+
+def test_middleware_loads_from_a_module(toolwire, server, at):
+    Path("own_guards.py").write_text(GUARD)
+    result = toolwire("run", "A secret?", "--middleware", "own_guards:guard", *at)
+    assert (result.out, server.bodies) == ("Not that.\n", [])
+
+
+def test_a_thread_goes_on_and_is_listed_and_shown(toolwire, server, at, stored):
+    server.replies = [text_reply("Hello [b]Ann."), text_reply("Ann.")]
+    toolwire("run", "I am Ann.", *at, *stored)
+    toolwire("run", "Who am I?", *at, *stored)
+    assert [message["content"] for message in server.bodies[1]["messages"]] == [
+        "I am Ann.",
+        "Hello [b]Ann.",
+        "Who am I?",
+    ]
+    listed = {thread["thread"]: thread for thread in toolwire("threads", "--json", *stored[:2]).json}
+    assert (listed[stored[3]]["messages"], listed[stored[3]]["first"]) == (4, "I am Ann.")
+    assert "I am Ann." in toolwire("threads", *stored[:2]).out
+    assert "answer   Hello [b]Ann." in toolwire("threads", stored[3], *stored[:2]).out
+
+
+@pytest.mark.parametrize(("decision", "written"), [("approve", ["milk"]), ("reject", [])])
+def test_a_paused_run_exits_with_3_and_is_decided_later(
+    toolwire, server, at, notes, stored, decision, written
+):
+    server.replies = [call_reply("note", {"text": "milk"}), text_reply("Done.")]
+    options = ["--tools", notes.tools, "--json", *at, *stored]
+    paused = toolwire("run", "Go", "--approve", "note", *options)
+    assert (paused.code, paused.json["waiting"]) == (3, [{"name": "note", "args": {"text": "milk"}}])
+    assert toolwire("threads", stored[3], "--json", *stored[:2]).json["paused"]
+    assert (toolwire("run", "Never mind", *options).code, notes.written()) == (2, [])
+    decided = toolwire("run", "--decide", decision, *options)
+    assert (decided.code, decided.json["answer"], notes.written()) == (0, "Done.", written)
+    assert (toolwire("run", "--decide", decision, *options).code, notes.written()) == (2, written)
+
+
+def test_a_failure_exits_with_1_and_leaves_the_thread_usable(toolwire, server, at):
+    server.replies = [json_answer({"error": {"message": "No."}}, 400), text_reply("Yes.")]
+    failed = toolwire("run", "One", "--json", "--thread", "t", *at)
+    assert (failed.code, failed.json["status"]) == (1, "failed")
+    assert toolwire("run", "Two", "--thread", "t", *at).out == "Yes.\n"
+
+
+def test_an_answer_that_was_cut_short_is_a_failure(toolwire, server, at):
+    server.replies = [[delta(content="The answer is"), delta("length")]]
+    result = toolwire("run", "Go", *at)
+    assert (result.code, result.out) == (1, "")
+    assert "cut short (length)" in result.err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--tools", "nowhere.py"], "no file nowhere.py"),
+        (["--tools", "no_such_module"], "Cannot import"),
+        (["--tools", "broken.py"], "ZeroDivisionError"),
+        (["--tools", "empty.py"], "holds no tools"),
+        (["--middleware", "empty.py:guard"], "has no 'guard'"),
+        (["--approve", "nope"], "none of the tools"),
+        (["--db", "mysql://x"], "SQLite file or a postgresql"),
+        (["--db", "broken.py"], "not a database"),
+        (["--format", "nope"], "hermes"),
+    ],
+)
+def test_a_mistake_is_one_line_and_asks_no_model(toolwire, server, at, options, cause):
+    Path("broken.py").write_text("1 / 0\n" * 100)
+    Path("empty.py").write_text("")
+    result = toolwire("run", "Go", *options, *at)
+    assert (result.code != 0, server.bodies, len(result.err.splitlines())) == (True, [], 1)
+    assert cause in result.err
