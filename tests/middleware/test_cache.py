@@ -169,3 +169,9 @@ def test_the_key_covers_all_that_decides_the_reply():
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError):
         ResponseCache(**options)
+
+
+def test_a_reply_never_carries_another_agents_name(build, run):
+    model, stack = ScriptedModel(["1", "2"]), [ResponseCache(InMemoryCache())]
+    replies = [run(build(model, middleware=stack, name=name), HELLO)["messages"][-1] for name in "aba"]
+    assert [(reply.name, reply.text) for reply in replies] == [("a", "1"), ("b", "2"), ("a", "1")]

@@ -1,15 +1,15 @@
 import re
 
 import pytest
-from langchain.agents.middleware import ModelFallbackMiddleware, before_model
+from langchain.agents.middleware import ModelFallbackMiddleware, SummarizationMiddleware, before_model
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, ChatMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel
 
 from tests.hooks.support import HELLO, THREAD, echo, texts
 from toolwire import UsageError
-from toolwire.middleware import WordGuard
+from toolwire.middleware import MessageQuota, Reask, WordGuard
 from toolwire.middleware.words import WordList
 from toolwire.testing import ScriptedModel, call
 
@@ -130,3 +130,39 @@ def test_blocked_structured_output_ends_the_run(build):
         ScriptedModel([call("Plan", step="hack")]), middleware=[guard], response_format=Plan
     ).invoke(HELLO)
     assert (texts(result), result["structured_response"]) == (["hello", "no"], None)
+
+
+@pytest.mark.parametrize("role", ["user", "human"])
+def test_a_message_with_a_role_of_its_own_is_input_too(build, role):
+    agent = build(ScriptedModel(), middleware=[WordGuard(WORDS, reply="no")])
+    assert texts(agent.invoke({"messages": [ChatMessage("hack", role=role)]}))[-1] == "no"
+
+
+def test_a_word_in_a_summary_is_masked_and_the_user_is_not_refused(build, run):
+    summary = SummarizationMiddleware(
+        ScriptedModel(["a hack"]), trigger=("messages", 3), keep=("messages", 1)
+    )
+    model = ScriptedModel(["one", "two"])
+    agent = build(model, middleware=[summary, WordGuard(WORDS)], checkpointer=InMemorySaver())
+    run(agent, HELLO, THREAD)
+    assert texts(run(agent, HELLO, THREAD))[1:] == ["hello", "two"]
+    assert model.requests[1].messages[0]["content"].endswith("a ***")
+
+
+def test_a_word_in_feedback_is_masked(build):
+    reask = Reask(lambda answer: "do not say hack" if answer.text == "one" else None)
+    model = ScriptedModel(["one", "two", "three"])
+    agent = build(model, middleware=[WordGuard(WORDS), reask], checkpointer=InMemorySaver())
+    agent.invoke(HELLO, THREAD)
+    assert texts(agent.invoke(HELLO, THREAD))[2:] == ["do not say ***", "two", "hello", "three"]
+
+
+@pytest.mark.parametrize("stop", [WordGuard(WORDS), MessageQuota(4)])
+def test_a_stopped_turn_does_not_give_the_last_turns_structured_output(build, run, stop):
+    class City(BaseModel):
+        name: str
+
+    model = ScriptedModel([call("City", name="Rome")])
+    agent = build(model, middleware=[stop], response_format=City, checkpointer=InMemorySaver())
+    assert run(agent, HELLO, THREAD)["structured_response"] == City(name="Rome")
+    assert run(agent, {"messages": "hack"}, THREAD)["structured_response"] is None

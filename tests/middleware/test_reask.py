@@ -43,3 +43,10 @@ async def test_an_async_check_and_a_fallback(build):
 def test_a_check_that_returns_a_bool_is_told_what_to_return(build):
     with pytest.raises(UsageError, match="the feedback or None"):
         build(ScriptedModel(["a"]), middleware=[Reask(lambda answer: False)]).invoke(HELLO)
+
+
+def test_a_fallback_is_refused_where_a_failed_structured_answer_would_stand(build):
+    schema = {"title": "Count", "type": "object", "properties": {}}
+    agent = build(ScriptedModel(), middleware=[Reask(wants_a_number, fallback="?")], response_format=schema)
+    with pytest.raises(UsageError, match="cannot stand for structured output"):
+        agent.invoke(HELLO)

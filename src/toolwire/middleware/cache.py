@@ -28,6 +28,8 @@ class ResponseCache(ModelWrapper):
     A hit has fresh ids, no token usage and `response_metadata["cache_hit"]`. Its tool calls run anew.
     A cache that fails is logged, and the model is asked.
 
+    List it last: the key cannot cover what a later middleware changes in the request.
+
     Args:
         cache: One of LangGraph's caches: `InMemoryCache`, `SqliteCache` or `RedisCache`.
         ttl: The lifetime of an entry, in seconds. By default it has no end.

@@ -12,7 +12,7 @@ from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, T
 from langchain_core.language_models import BaseChatModel
 from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, convert_to_messages
-from langchain_core.runnables import RunnableBinding
+from langchain_core.runnables import RunnableBinding, ensure_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel
 
@@ -30,6 +30,7 @@ def request_key(request: ModelRequest[Any]) -> str:
     system = [request.system_message] if request.system_message else []
     return digest(
         {
+            "agent": ensure_config()["metadata"].get("lc_agent_name"),  # a reply carries its agent's name
             "model": _model(request.model),
             "settings": request.model_settings,
             "tools": [

@@ -12,7 +12,7 @@ from langchain_core.runnables.config import ensure_config, patch_config, var_chi
 from langgraph.constants import TAG_NOSTREAM
 
 from toolwire.errors import UsageError
-from toolwire.middleware.messages import is_from_user, last_reply
+from toolwire.middleware.messages import ending, is_from_user, last_reply
 from toolwire.middleware.steps import ModelWrapper, Steps
 from toolwire.middleware.words import WordList
 
@@ -63,25 +63,32 @@ class WordGuard(ModelWrapper):
     @hook_config(can_jump_to=["end"])
     def before_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         # The whole history, since a client that keeps it may send a blocked message again.
-        return self._screen(state["messages"])
+        return self._screen(state, state["messages"])
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         reply, new = last_reply(state["messages"])
         if reply and not new and reply.response_metadata.get("blocked_by") == self.name:
             return {"jump_to": "end"}  # an agent that wants structured output would ask for ever
-        return self._screen(new)
+        return self._screen(state, new)
 
-    def _screen(self, messages: Sequence[Any]) -> dict[str, Any] | None:
+    def _screen(self, state: Any, messages: Sequence[Any]) -> dict[str, Any] | None:
         if not self._check_input:
             return None
-        blocked = [m for m in messages if is_from_user(m) and m.content != _WITHHELD and self._holds_word(m)]
-        if not blocked:
+        found = [m for m in messages if is_from_user(m) and m.content != _WITHHELD and self._holds_word(m)]
+        if not found:
             return None
-        stand_ins = [m.model_copy(update={"content": _WITHHELD, "additional_kwargs": {}}) for m in blocked]
-        if any(message is blocked[-1] for message in last_reply(messages)[1]):
-            return {"messages": [*stand_ins, self._refusal()], "jump_to": "end"}
-        return {"messages": stand_ins}
+        stand_ins = list(map(self._stand_in, found))
+        unanswered = {id(m) for m in last_reply(messages)[1] if not _is_from_middleware(m)}
+        if unanswered.isdisjoint(map(id, found)):
+            return {"messages": stand_ins}
+        return ending(state, [*stand_ins, self._refusal()])
+
+    def _stand_in(self, message: BaseMessage) -> BaseMessage:
+        # Masked and not skipped, because a client can put the same marks on a message of its own.
+        if _is_from_middleware(message) and not self._holds_word(masked := self._masked(message)):
+            return masked
+        return message.model_copy(update={"content": _WITHHELD, "additional_kwargs": {}})
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         if self._output is None:
@@ -125,6 +132,11 @@ class WordGuard(ModelWrapper):
                 "additional_kwargs": masked(message.additional_kwargs, ["reasoning_content"]),
             }
         )
+
+
+def _is_from_middleware(message: BaseMessage) -> bool:
+    """A summary, or the feedback of a `Reask`: in the user's role, but not the user's input."""
+    return "lc_source" in message.additional_kwargs or "feedback_from" in message.response_metadata
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Small readings of a history that several middleware share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
@@ -20,7 +20,7 @@ def last_reply(messages: Sequence[Any]) -> tuple[AIMessage | None, Sequence[Any]
 
 
 def is_from_user(message: object) -> bool:
-    return isinstance(message, HumanMessage) or getattr(message, "role", None) == "user"
+    return isinstance(message, HumanMessage) or getattr(message, "role", None) in ("user", "human")
 
 
 def stopped_short(reply: BaseMessage) -> bool:
@@ -35,3 +35,11 @@ def answered_ids(messages: Sequence[Any]) -> set[str]:
 def refusal(call_id: str | None, name: str | None, text: str) -> ToolMessage:
     """The answer to a call that did not run."""
     return ToolMessage(text, tool_call_id=call_id, name=name, status="error")
+
+
+def ending(state: Mapping[str, Any], messages: list[Any]) -> dict[str, Any]:
+    """The update that ends a run before the model is asked."""
+    update: dict[str, Any] = {"messages": messages, "jump_to": "end"}
+    if state.get("structured_response") is not None:
+        update["structured_response"] = None  # or the last turn's would pass for this one's
+    return update

@@ -6,7 +6,7 @@ from langchain.agents.middleware import ModelRequest, ModelResponse, hook_config
 from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 
 from toolwire.errors import UsageError
-from toolwire.middleware.messages import answered_ids, last_reply, refusal
+from toolwire.middleware.messages import answered_ids, ending, last_reply, refusal
 from toolwire.middleware.steps import ModelWrapper, Steps
 
 
@@ -41,7 +41,7 @@ class MessageQuota(ModelWrapper):
     def before_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         if len(state["messages"]) < self.max_messages:
             return None
-        return {"messages": [*_close_open_calls(state["messages"]), AIMessage(self._reply)], "jump_to": "end"}
+        return ending(state, [*_close_open_calls(state["messages"]), AIMessage(self._reply)])
 
     async def abefore_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         return self.before_model(state, runtime)

@@ -44,6 +44,11 @@ class Reask(ModelWrapper):
         return self._name or super().name
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
+        if self._fallback is not None and request.response_format is not None:
+            raise UsageError(
+                f"The fallback of {self.name} is text, which cannot stand for structured output. "
+                "Leave it out, and look for 'failed_check' in the reply's response_metadata."
+            )
         added: list[Any] = []
         while True:
             response = yield request.override(messages=[*request.messages, *added])
