@@ -12,13 +12,15 @@ from langchain.agents.middleware import (
     wrap_model_call,
     wrap_tool_call,
 )
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.cache.memory import InMemoryCache
 from langgraph.graph import END
 from langgraph.types import Command
 
 from tests.hooks.support import HELLO, echo, idle, middleware, texts
 from toolwire import UsageError
 from toolwire.hooks import HookWarning, pausing
+from toolwire.middleware import Audit, ResponseCache
 from toolwire.testing import ScriptedModel, call
 
 WHOLE_RUN = ["hello", "", "x", "done"]
@@ -61,6 +63,10 @@ AT_RUN_TIME = [
     (forgetting(wrap_model_call), r"wrap_model_call returned None.*handler\(request\)"),
     (forgetting(wrap_tool_call), r"wrap_tool_call returned None.*handler\(request\)"),
     (wrap_tool_call(lambda request, handler: AIMessage("x"), name="mine"), r"wrap_tool_call .* AIMessage"),
+    (
+        wrap_tool_call(lambda request, handler: ToolMessage("x", tool_call_id="old"), name="mine"),
+        r"wrap_tool_call answered the call 'old'.*tool_call_id",
+    ),
 ]
 
 
@@ -100,6 +106,11 @@ AT_BUILD_TIME = [
     ([returning(before_model, None, can_jump_to=["tools"]), APPROVAL], [echo], "skips the approval of Human"),
     ([APPROVAL, returning(after_model, None, can_jump_to=["tools"])], [echo], "list it before Human"),
     ([middleware("mine", before_model=misnamed)], [], "Name it abefore_model"),
+    (
+        [ResponseCache(InMemoryCache()), Audit(), forgetting(wrap_model_call)],
+        [],
+        "List ResponseCache after it",
+    ),
 ]
 
 

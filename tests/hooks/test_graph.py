@@ -1,7 +1,9 @@
 """Hooks in a graph of the user's own."""
 
 import operator
+import runpy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, NotRequired, TypedDict
 
 import pytest
@@ -15,6 +17,7 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from pydantic import BaseModel
 
 import toolwire
@@ -193,3 +196,15 @@ def test_a_state_that_middleware_cannot_use_is_named():
         hand_built(ScriptedModel(), state_schema=Appended)
     with pytest.raises(UsageError, match="TypedDict"):
         Hooks(state_schema=Model)
+
+
+def test_a_ready_tool_node_is_refused():
+    with pytest.raises(UsageError, match="tool_options"):
+        hand_built(ScriptedModel(), ToolNode([echo]))
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/hooks_in_a_graph.py"), run_name="__main__")
+    shown = capsys.readouterr().out
+    assert shown.startswith("Approving: {'order': 'A7'}\nClosed after 4 messages.\n")
+    assert "ToolRetryMiddleware.wrap_tool_call  refund" in shown

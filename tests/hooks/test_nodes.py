@@ -205,3 +205,32 @@ def test_a_long_thread_keeps_a_change_to_a_message_that_came_without_an_id(build
     stored = agent.get_state(THREAD).values
     assert texts(stored) == ["[This message was withheld.]", "no", "again", "one", "again", "two"]
     assert stored == agent.get_state(THREAD).values
+
+
+def test_a_message_reducer_of_the_users_gets_a_dict_as_a_dict(build):
+    class State(AgentState):
+        messages: Annotated[list, toolwire.add_messages]
+
+    reply, seen = {"role": "assistant", "content": "hi", "reasoning": "why"}, []
+    stack = [
+        before_model(lambda state, runtime: {"messages": [reply]}, name="writer"),
+        before_model(lambda state, runtime: seen.append(state["messages"][-1]), name="reader"),
+    ]
+    stored = build(ScriptedModel(["done"]), middleware=stack, state_schema=State).invoke(HELLO)["messages"][1]
+    assert stored.additional_kwargs == toolwire.to_langchain([reply])[0].additional_kwargs
+    assert seen == [stored]
+
+
+def test_an_agent_pauses_and_resumes_as_a_tool_of_another(build, run):
+    approval = HumanInTheLoopMiddleware({"echo": True})
+    inner = build(ScriptedModel([call("echo", text="x"), "inner"]), [echo], middleware=[approval])
+
+    def delegate() -> str:
+        """Ask the other agent."""
+        return inner.invoke(HELLO)["messages"][-1].text
+
+    passing = wrap_tool_call(lambda request, handler: handler(request), name="passing")
+    model = ScriptedModel([call("delegate"), "done"])
+    outer = build(model, [delegate], middleware=[passing], checkpointer=InMemorySaver())
+    assert "__interrupt__" in run(outer, HELLO, THREAD)
+    assert texts(run(outer, APPROVE, THREAD)) == ["hello", "", "inner", "done"]

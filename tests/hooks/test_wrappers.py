@@ -5,8 +5,13 @@ import threading
 from contextvars import ContextVar
 
 import pytest
-from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_model_call, wrap_tool_call
-from langchain_core.messages import ToolMessage
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelResponse,
+    wrap_model_call,
+    wrap_tool_call,
+)
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
@@ -155,3 +160,8 @@ async def test_cancelling_a_run_cancels_the_tool_behind_a_sync_hook(build):
     await asyncio.wait_for(cancelled.wait(), 5)
     assert await asyncio.to_thread(hook_ended.wait, 5)
     assert caught == []
+
+
+def test_a_response_may_hold_one_message_in_the_place_of_a_list(build, run):
+    canned = wrap_model_call(lambda request, handler: ModelResponse(AIMessage("hi")), name="canned")
+    assert texts(run(build(ScriptedModel(), middleware=[canned]), HELLO)) == ["hello", "hi"]

@@ -4,15 +4,20 @@ import inspect
 import operator
 import warnings
 from collections.abc import Iterable, Mapping
+from itertools import dropwhile
 from typing import Any
 
+from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware
 from langgraph.channels import BaseChannel, LastValue
 
 from toolwire.errors import UsageError
 from toolwire.hooks.plan import PHASES, Hook, Plan
+from toolwire.middleware.cache import ResponseCache
 from toolwire.middleware.messages import answered_ids, last_reply
+from toolwire.middleware.steps import ModelWrapper
 
 _TARGETS = ("end", "model", "tools")
+_SAME_FOR_EVERY_CALLER = (ModelWrapper, ModelFallbackMiddleware, ModelRetryMiddleware)
 
 
 class HookWarning(UserWarning):
@@ -46,6 +51,7 @@ class Checks:
                     self.report(hook, f"is `async def`, so nothing awaits it. Name it a{hook.kind}.")
                 if hook.kind in PHASES:
                     self._check_declared_jumps(hook)
+        self._check_cache_order()
 
     def check_message_reducer(self) -> None:
         channel = self.channels["messages"]
@@ -112,6 +118,18 @@ class Checks:
                     hook,
                     f"can jump to 'tools', which skips the approval of {approval}. "
                     f"Return the call from wrap_model_call instead{order}.",
+                )
+
+    def _check_cache_order(self) -> None:
+        wrappers = self._plan.hooks["wrap_model_call"]
+        inside = list(dropwhile(lambda hook: not isinstance(hook.middleware, ResponseCache), wrappers))
+        for hook in inside[1:]:
+            if not isinstance(hook.middleware, _SAME_FOR_EVERY_CALLER):
+                cache = inside[0].middleware.name
+                self.report(
+                    hook,
+                    f"runs inside {cache}, whose key cannot cover a change that it makes to the request. "
+                    f"List {cache} after it.",
                 )
 
     def _obstacle(self, hook: Hook, target: object) -> str | None:

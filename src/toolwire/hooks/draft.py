@@ -5,7 +5,7 @@ for the next hook to see, and then hands over writes that bring LangGraph to the
 """
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 from uuid import uuid4
 
@@ -73,7 +73,7 @@ class Draft:
             self._replaced.add(key)
             return
         if key == "messages" or _adds_messages(channel):
-            value = _with_ids(value)
+            value = _with_ids(value, keep_dicts=not _adds_messages(channel))
         written.append(value)
         if _adds_messages(channel):
             self.state[key] = add_messages(self.state.get(key, []), value)
@@ -118,16 +118,23 @@ def _as_overwrite(value: object) -> Overwrite | None:
     return None
 
 
-def _with_ids(value: Any) -> Any:
-    """Fix the ids now, or the next hook would see other ids than the ones that get stored."""
-    items: Iterable[Any] = value if isinstance(value, list) else [value]
-    try:
-        messages = convert_to_messages(items)
-    except (ValueError, NotImplementedError):
-        return value  # not messages: the reducer's own to take or refuse
-    for message in messages:
+def _with_ids(value: Any, *, keep_dicts: bool) -> Any:
+    """Fix the ids now, or the next hook would see other ids than the ones that get stored.
+
+    `keep_dicts` is for a reducer of the user's, which may read a dict in a way of its own.
+    """
+    messages: list[Any] = []
+    for item in value if isinstance(value, list) else [value]:
+        if keep_dicts and isinstance(item, dict):
+            messages.append(item if item.get("id") else item | {"id": str(uuid4())})
+            continue
+        try:
+            (message,) = convert_to_messages([item])
+        except (ValueError, NotImplementedError):
+            return value  # not messages: the reducer's own to take or refuse
         if message.id is None:
             message.id = str(uuid4())
+        messages.append(message)
     return messages
 
 

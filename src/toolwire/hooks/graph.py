@@ -89,6 +89,8 @@ class Hooks:
             prefix: Put before the name of each node, so that a graph can hold several loops.
         """
         _require_typed_dict(graph.state_schema)
+        if isinstance(tools, ToolNode):
+            raise UsageError("add_loop builds the ToolNode. Pass its tools, and its options as tool_options.")
         if callable(model) and not isinstance(model, Runnable):
             if response_format is not None:
                 raise UsageError("response_format needs a chat model. Parse the reply in your own step.")

@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage
 from pydantic import Field
 
 from toolwire.errors import HistoryError, UsageError
+from toolwire.hooks.results import with_listed_result
 from toolwire.middleware.steps import Call
 from toolwire.wire.langchain import to_langchain
 
@@ -44,7 +45,7 @@ class OwnStep(BaseChatModel):
 
 def _as_response(reply: Any) -> ModelResponse[Any]:
     if isinstance(reply, ModelResponse):
-        return reply
+        return with_listed_result(reply)
     if isinstance(reply, str):
         return ModelResponse([AIMessage(reply)])
     with suppress(HistoryError):

@@ -49,15 +49,15 @@ def read_update(hook: Hook, result: object, checks: Checks) -> tuple[Writes, lis
 def read_model_result(hook: Hook, result: object, inner: Wrapped | None, checks: Checks) -> Wrapped:
     """What `wrap_model_call` returned. `inner` is what its handler last gave it."""
     commands = inner.commands if inner else ()
-    if isinstance(result, ModelResponse):
-        return Wrapped(result, commands)
-    if isinstance(result, AIMessage):
-        return Wrapped(ModelResponse([result]), commands)
     if isinstance(result, ExtendedModelResponse):
         if result.command is not None:
             checks.declared(hook, _pairs(result.command.update) or ())
             commands += (result.command,)
-        return Wrapped(result.model_response, commands)
+        result = result.model_response
+    if isinstance(result, AIMessage):
+        result = ModelResponse([result])
+    if isinstance(result, ModelResponse):
+        return Wrapped(with_listed_result(result), commands)
 
     wanted = "handler(request), a ModelResponse or an AIMessage"
     if isinstance(result, str):
@@ -66,25 +66,37 @@ def read_model_result(hook: Hook, result: object, inner: Wrapped | None, checks:
     return _fall_back(hook, result, inner, checks, wanted)
 
 
+def with_listed_result(response: ModelResponse[Any]) -> ModelResponse[Any]:
+    """LangChain lets `ModelResponse(message)` through, but the wrappers around it expect a list."""
+    messages: Any = response.result
+    return response if isinstance(messages, list) else dataclasses.replace(response, result=[messages])
+
+
 def read_tool_result(
     hook: Hook, result: object, inner: Wrapped | None, checks: Checks, request: ToolCallRequest
 ) -> Wrapped:
     """What `wrap_tool_call` returned. `inner` is what its handler last gave it."""
+    call = request.tool_call
+    if isinstance(result, dict) and "tool_call_id" in result:
+        result = convert_to_messages([result])[0]
+    if isinstance(result, ToolMessage) and result.tool_call_id != call["id"]:
+        checks.report(
+            hook,
+            f"answered the call {result.tool_call_id!r}, which leaves {call['id']!r} unanswered. "
+            "Set tool_call_id to request.tool_call['id'], or return a string.",
+        )
     items = result if isinstance(result, list) else [result]
     if items and all(isinstance(item, ToolMessage | Command) for item in items):
         for item in items:
             if isinstance(item, Command) and item.graph is None:
                 checks.declared(hook, _pairs(item.update) or ())
         return Wrapped(result)
-    if isinstance(result, dict) and "tool_call_id" in result:
-        return Wrapped(convert_to_messages([result])[0])
 
     wanted = "handler(request), a ToolMessage, a Command or a string"
     if result is None or inspect.iscoroutine(result):
         return _fall_back(hook, result, inner, checks, wanted)
     if not isinstance(result, str):
         _report_type(hook, result, checks, "answers the call as text", wanted)
-    call = request.tool_call
     return Wrapped(ToolMessage(_as_text(result), tool_call_id=call["id"], name=call["name"]))
 
 
