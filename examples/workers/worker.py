@@ -1,5 +1,7 @@
 """Serves one turn of a thread and exits. Any worker, on any machine, can serve the next.
 
+It needs toolwire's postgres extra, and the redis package.
+
 export POSTGRES_URL=postgresql://... REDIS_URL=redis://...
 python worker.py ticket-1 --user ada --say "refund A7"
 python worker.py ticket-1 --user ada --decide approve
@@ -9,6 +11,7 @@ python worker.py ticket-1 --user ada     # goes on where a dead worker stopped
 import argparse
 import json
 import os
+import sys
 
 from agent import Context, build
 from langgraph.cache.redis import RedisCache
@@ -24,9 +27,13 @@ def serve(thread, user, given):
         # LangGraph lets two workers run one thread at once. This lock ends with the connection.
         saver.conn.execute("SELECT pg_advisory_lock(hashtextextended(%s, 0))", [thread])
         config = {"configurable": {"thread_id": thread}}
-        state = build(saver, RedisCache(redis)).invoke(
-            given, config, context=Context(user), durability="sync"
-        )
+        agent = build(saver, RedisCache(redis))
+        stored = agent.get_state(config)
+        if isinstance(given, Command) and not stored.interrupts:
+            sys.exit("Nothing in this thread waits for a decision.")
+        if given is None and not stored.values:
+            sys.exit("This thread is new. Start it with --say.")
+        state = agent.invoke(given, config, context=Context(user), durability="sync")
     if pauses := state.get("__interrupt__"):
         return {
             "needs_approval": [(call["name"], call["args"]) for call in pauses[0].value["action_requests"]]
@@ -42,6 +49,8 @@ def main():
     action.add_argument("--say")
     action.add_argument("--decide", nargs="+", choices=["approve", "reject"], help="one for each call")
     options = parser.parse_args()
+    if not {"POSTGRES_URL", "REDIS_URL"} <= os.environ.keys():
+        parser.error("set POSTGRES_URL and REDIS_URL")
 
     given = None
     if options.say:

@@ -13,6 +13,7 @@ def server_url(name):
 
 @pytest.fixture
 def postgres_url():
+    pytest.importorskip("langgraph.checkpoint.postgres", reason="the postgres extra is not installed")
     return server_url("POSTGRES")
 
 
@@ -23,7 +24,8 @@ def redis_url():
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def database(request, tmp_path):
-    location = server_url("POSTGRES") if request.param == "postgres" else str(tmp_path / "threads.db")
+    is_postgres = request.param == "postgres"
+    location = request.getfixturevalue("postgres_url") if is_postgres else str(tmp_path / "threads.db")
     with open_saver(location) as saver:
         saver.setup()
     return location

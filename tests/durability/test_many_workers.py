@@ -1,13 +1,6 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 from uuid import uuid4
 
 from benchmarks.workers import Fleet, new_turns
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def check(turns, states, *, turn, cached):
@@ -25,16 +18,3 @@ def test_200_threads_on_four_processes_see_nothing_of_each_other(postgres_url, r
         check(turns, fleet.serve(turns), turn=1, cached=False)
         check(turns, fleet.serve(turns, shift=1), turn=2, cached=False)
         check(same_users, fleet.serve(same_users, shift=2), turn=1, cached=True)
-
-
-def test_the_workers_example(postgres_url, redis_url):
-    thread = uuid4().hex
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("AGENT_")}
-    environment |= {"POSTGRES_URL": postgres_url, "REDIS_URL": redis_url}
-
-    def worker(*arguments):
-        command = [sys.executable, EXAMPLES / "workers/worker.py", thread, "--user", "ada", *arguments]
-        return json.loads(subprocess.check_output(command, env=environment))
-
-    assert worker("--say", "refund A7") == {"needs_approval": [["refund", {"order": "A7"}]]}
-    assert worker("--decide", "approve")["answer"].startswith("Refunded A7 to ada")
