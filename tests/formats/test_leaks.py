@@ -23,6 +23,15 @@ def call_in(format, name="weather", city="Paris"):
         "Write `{}` to call it.",
         "Write ``a ` and {}`` to call it.",
         "Left open:\n```text\n{}",
+        "- ~~~\n  One.\n\n  {}\n  ~~~",
+        "12. ```\n    One.\n\n    {}\n    ```",
+        "Like so: ```\nOne.\n\n{}\n```",
+        "```md\nA fence is ```\n{}\n```",
+        "```md\n    ```\n{}\n```",
+        "```md\n``` is a fence\n{}\n```",
+        "Escape it as \\` and write `{}`.",
+        "It`s written `{}`.",
+        "A ` is stray, but `{}` is code.",
     ],
 )
 @pytest.mark.parametrize("leaked", [False, True])
@@ -35,11 +44,38 @@ def test_a_quoted_call_is_text(scan, format, quotation, leaked):
 
 @pytest.mark.parametrize("format", ["hermes", "qwen-xml", "glm", "mistral", "deepseek", "gemma4", "json"])
 @pytest.mark.parametrize(
-    "before", ["Run `ls`.", "```sh\nls\n```\n", "It`s time.", "`a\n\nb.", "Use ``` for code.\n"]
+    "before",
+    [
+        "Run `ls`.",
+        "```sh\nls\n```\n",
+        "```sh\nls```\n",
+        "```sh\nls\n```",
+        "1. ```sh\n   ls\n   ```\n",
+        "It`s time.",
+        "`a\n\nb.",
+        "Use ``` for code.\n",
+        "好的~~~马上查\n",
+    ],
 )
 def test_a_call_after_code_or_a_stray_backtick_counts(scan, format, before):
     reply = scan(format, before + call_in(format), leaked=True)
     assert (reply.calls, reply.content.strip()) == ([PARIS], before.strip())
+
+
+def test_a_backtick_for_an_apostrophe_does_not_pair_with_one_in_the_call(scan):
+    reply = scan("hermes", "I`ll look.\n" + call_in("hermes", city="`Paris`"), leaked=True)
+    assert reply.calls == [("weather", {"city": "`Paris`"})]
+
+
+def test_messages_quoted_in_harmonys_answer_are_text(scan):
+    answer = f"Like so:\n```\nHm.<|end|><|start|>assistant{call_in('harmony')}<|start|>user\n```"
+    reply = scan("harmony", f"<|channel|>final<|message|>{answer}<|return|>", leaked=True)
+    assert (reply.content, reply.all_calls) == (answer, [])
+
+
+def test_code_left_open_in_harmonys_thinking_does_not_hide_a_call(scan):
+    text = f"<|channel|>analysis<|message|>```sh\nls<|end|><|start|>assistant{call_in('harmony')}"
+    assert scan("harmony", text, leaked=True).calls == [PARIS]
 
 
 @pytest.mark.parametrize("format", [name for name in NAMES if name != "qwen-xml"])
@@ -54,6 +90,25 @@ def test_a_call_in_thinking_that_an_unseen_prompt_opened_is_not_run(scan):
     reply = scan("hermes", f"Perhaps {draft}? No.</think>{call_in('hermes')}", leaked=True)
     assert reply.calls == [PARIS]
     assert "Rome" in reply.reasoning
+
+
+@pytest.mark.parametrize("start", ["", "Well.", "<think>Hm.</think>Well."])
+def test_later_thinking_takes_back_only_its_own_calls(scan, start):
+    text = f"{start}{call_in('hermes')}<think>Or {call_in('hermes', city='Rome')}?</think>"
+    assert scan("hermes", text, leaked=True).calls == [PARIS]
+
+
+def test_thinking_can_quote_its_own_end(scan):
+    thought = f"After `</think>` I could write {call_in('hermes')}, or `ls`"
+    reply = scan("hermes", f"<think>{thought}</think>`ls` it is.", leaked=True)
+    assert (reply.reasoning, reply.content, reply.all_calls) == (thought, "`ls` it is.", [])
+
+
+@pytest.mark.parametrize("data", ['{"example": CALL}', 'See [{"steps": [CALL, CALL]}].'])
+def test_a_call_inside_other_json_is_part_of_it(scan, data):
+    text = data.replace("CALL", call_in("json", city="Rome"))
+    reply = scan("json", f"{text}\n{call_in('json')}", leaked=True)
+    assert (reply.content, reply.calls) == (text, [PARIS])
 
 
 @pytest.mark.parametrize("format", NAMES)
@@ -110,7 +165,7 @@ def test_a_reply_cut_before_the_tools_name_is_an_invalid_call(scan):
 def test_detection_finds_a_format_that_reads_the_call(scan, tools, format):
     detected = detect_format(call_in(format), tools)
     assert scan(detected, call_in(format)).calls == [PARIS]
-    assert call_in(detected).split() == call_in(format).split() or format in ("glm-4.5", "granite", "phi")
+    assert call_in(detected) == call_in(format)
 
 
 def test_detection_finds_nothing_in_plain_text(tools):

@@ -181,6 +181,11 @@ def test_a_format_without_calls_cannot_be_given_tools(tools):
         write_prompt("think", history(), tools)
 
 
+def test_a_providers_built_in_tool_cannot_be_prompted(tools):
+    with pytest.raises(UsageError, match="leave 'web_search' out"):
+        write_prompt("hermes", history(), [*tools, {"type": "web_search"}])
+
+
 @every_format
 def test_the_example_in_the_prompt_is_a_call_that_can_be_read(scan, tools, format):
     example = write_calls(format, [PastCall("function_name", {"argument_name": "value"}, "", 1)])

@@ -66,6 +66,7 @@ SPELLINGS = [
     ("json", f"[{JSON}]"),
     ("json", f"```json\n{JSON}\n```"),
     ("json", f'{{"type": "function", "function": {JSON}}}'),
+    ("json", f'{{"tool_calls": [{JSON}]}}'),
     ("lfm2", '<|tool_call_start|>[weather(city="Paris")]<|tool_call_end|>'),
     ("lfm2", f"<|tool_call_start|>\n{JSON}\n<|tool_call_end|>"),
     (
@@ -103,6 +104,7 @@ def test_ids_that_the_model_wrote_are_kept(scan):
         ("hermes", "<tool_call>{'name': 'weather', 'arguments': {'city': 'Paris',}}</tool_call>"),
         ("hermes", r'<tool_call>{"name": "weather", "arguments": "{\"city\": \"Paris\"}"}</tool_call>'),
         ("smollm2", f"<tool_call>[{JSON}</tool_call>"),
+        ("mistral", '[TOOL_CALLS]weather{"city": "Paris"}'),
         ("qwen-xml", FUNCTION),
         ("qwen-xml", QWEN.replace("</parameter>\n", "")),
         ("qwen-xml", QWEN.replace("</function>\n", "")),

@@ -146,7 +146,13 @@ HARMONY = Format(
     channels=True,
 )
 
-_MISTRAL_CALLS = (Call("{name}[ARGS]{arguments}"), Call("{name}[CALL_ID]{id}[ARGS]{arguments}"), _JSON)
+_MISTRAL_CALLS = (
+    Call("{name}[ARGS]{arguments}"),
+    Call("{name}[CALL_ID]{id}[ARGS]{arguments}"),
+    # What is left where a server drops [ARGS], which is a special token.
+    Call("{name}{arguments}", repair="added the missing [ARGS]"),
+    _JSON,
+)
 MISTRAL = Format(
     "mistral",
     (Block("[TOOL_CALLS]", _MISTRAL_CALLS),),
@@ -213,6 +219,7 @@ JSON = Format(
         Block("", (_JSON,), separator="\n", bare=True),
         Block("```json", (_JSON,), "```", bare=True),
         Block("```", (_JSON,), "```", bare=True),
+        Block('{ "tool_calls" :', (_JSON,), "}", holds="list", bare=True),
     ),
 )
 

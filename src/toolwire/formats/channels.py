@@ -40,7 +40,7 @@ class ChannelReader(ReplyReader):
         tape.rewind(0)
         if not hit:
             if prompt_tail.endswith("analysis<|message|>"):
-                yield from self._read_body(is_reasoning=True)
+                yield from self._read_body("analysis")
             elif not (yield from self._read_plain()):
                 return
         while (yield from cursor.wait_for(1)):
@@ -73,14 +73,14 @@ class ChannelReader(ReplyReader):
         if recipient:
             yield from self._read_call(tape, recipient, has_body)
         elif has_body:
-            yield from self._read_body(is_reasoning=_CHANNEL.findall(header)[-1:] == ["analysis"])
+            yield from self._read_body("".join(_CHANNEL.findall(header)[-1:]))
         elif not cursor.cut or hit or (self._leaked and not self._saw_markup):
             # A garbled header may well hold the answer.
             self._say(self._content, tape.text())
 
-    def _read_body(self, is_reasoning: bool) -> Reading[None]:
+    def _read_body(self, channel: str) -> Reading[None]:
         self._saw_markup = True
-        if is_reasoning:
+        if is_reasoning := channel == "analysis":
             self._begin_thinking()
         prose = self._reasoning if is_reasoning else self._content
         while True:
@@ -90,7 +90,10 @@ class ChannelReader(ReplyReader):
             tape = Tape(self._cursor, self._limits)
             self._cursor.advance(hit.size)
             if (yield from self._next_message_follows()):
-                return
+                # Other channels may leave code unclosed before a real call. The answer has no such need.
+                prose.catch_up()
+                if not (channel == "final" and (prose.fence or prose.span) and self._cursor.ahead(1)):
+                    return
             self._say(prose, tape.text())
 
     def _next_message_follows(self) -> Reading[bool]:

@@ -19,7 +19,7 @@ _SPECIAL_TOKENS = (
     r"<\w{1,40}\|>",
     r"</?(?:s|bos|eos|sop|think|tools?|tool_call|tool_response|(?:start|end)_of_\w{1,20})>",
     r"</?seed:",
-    r"\[/?(?:INST|SYSTEM_PROMPT|TOOL_[A-Z]{1,20}|AVAILABLE_TOOLS|THINK|gMASK)\]",
+    r"\[/?(?:INST|SYSTEM_PROMPT|TOOL_[A-Z]{1,20}|AVAILABLE_TOOLS|MODEL_SETTINGS|THINK|gMASK)\]",
     r"<</?SYS>>",
     r"\]~!?b[\[\]]|\[e~\[",
 )
@@ -42,20 +42,23 @@ def _markers(format: Format) -> re.Pattern[str]:
     words = {word for text in edges if len(word := lead(text)) > 1 and not _TAG.search(word)}
     own = [re.escape(tag) + (r"(?![\w-])" if tag[-1] != "]" else "") for tag in sorted(tags)]
     own += [re.escape(word) for word in sorted(words)]
-    return re.compile(f"(?=(?:{'|'.join([*_SPECIAL_TOKENS, *own])})).", re.DOTALL)
+    known = "|".join([*_SPECIAL_TOKENS, *own])
+    if reserved := [text for text in format.reserved if not re.match(known, text)]:
+        # There may be thousands, so they are tried only where one could start.
+        firsts = re.escape("".join(sorted({text[0] for text in reserved})))
+        known += f"|(?=[{firsts}])(?:{'|'.join(map(re.escape, reserved))})"
+    return re.compile(f"(?=(?:{known})).", re.DOTALL)
 
 
-def escape_first(marker: str) -> str:
-    """A marker with its first character as an HTML entity, which models read and tokenizers don't."""
-    return ("&lt;" if marker[0] == "<" else f"&#{ord(marker[0])};") + marker[1:]
+def _entity(char: str) -> str:
+    """A character as an HTML entity, which models read and tokenizers don't."""
+    return "&lt;" if char == "<" else f"&#{ord(char)};"
 
 
 def defuse_text(format: Format, text: str, following: str = "") -> str:
     """Escape each marker. `following` is text that will be joined on, and so may complete one."""
     size = len(text)
-    defused = _markers(format).sub(
-        lambda c: escape_first(c[0]) if c.start() < size else c[0], text + following
-    )
+    defused = _markers(format).sub(lambda c: _entity(c[0]) if c.start() < size else c[0], text + following)
     return defused[: len(defused) - len(following)]
 
 

@@ -132,6 +132,8 @@ class Format:
     call_ends_thinking: bool = field(default=False, repr=False)
     # Whether the reply is a run of messages whose headers say what each one is.
     channels: bool = field(default=False, repr=False)
+    # One model's own special tokens and turn markers, which are defused along with the format's.
+    reserved: tuple[str, ...] = field(default=(), repr=False)
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -22,6 +22,7 @@ def detect_format(text: str, tools: Sequence[Mapping[str, Any]]) -> Format | Non
         calls = [PastCall(call.name, call.args, call.id) for call in scanner.calls if call.args is not None]
         if calls:
             left_over = sum(len(event.text) for event in events if isinstance(event, TextDelta))
-            own = "".join(write_calls(format, calls, defused=False).split())
-            scores[format] = (len(calls), -left_over, own in "".join(text.split()))
+            own = write_calls(format, calls, defused=False)
+            is_alike = "".join(own.split()) in "".join(text.split())
+            scores[format] = (len(calls), -left_over, is_alike, own in text)
     return max(scores, key=scores.__getitem__, default=None)

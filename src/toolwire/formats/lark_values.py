@@ -22,6 +22,7 @@ _JSON_OPTIONS = {
 }
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
+_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\[\\'"nrt])*'/"""
 _SUBSCHEMAS = ("items", "anyOf", "oneOf", "prefixItems", "additionalProperties")
 
 
@@ -92,16 +93,16 @@ class Rules:
             yield "number" if kind == "integer" else kind, f"{value} {literal(closer)}"
 
     def python_arguments(self, parameters: Schema) -> str:
-        """Keyword arguments. Their values are JSON, which is read too, or one of Python's constants."""
+        """Keyword arguments. Their values are JSON, which is read too, or Python's own scalars."""
         if "properties" not in parameters:
             member = f"/[A-Za-z_][A-Za-z0-9_]{{0,63}}=/ {self.json_value({}, parameters)}"
             return f'"(" ({member} ("," {SPACE} {member})*)? ")"'
         members = {}
         for key, schema in parameters["properties"].items():
             kinds = sorted(schema_types(schema, parameters) & _PYTHON_WORDS.keys())
-            value = self.any_of(
-                [self.json_value(schema, parameters), *(_PYTHON_WORDS[kind] for kind in kinds)]
-            )
+            words = [_PYTHON_WORDS[kind] for kind in kinds]
+            words += [_SINGLE_QUOTED] if _is_free_text(schema) else []
+            value = self.any_of([self.json_value(schema, parameters), *words])
             members[key] = f"{literal(key + '=')} {value}"
         return f'"(" {self._members(members, parameters)} ")"'
 
@@ -150,6 +151,11 @@ class Rules:
             )
         member = f"/[A-Za-z0-9_-]{{1,64}}:/ {self.gemma_value(schema.get('additionalProperties'), root)}"
         return f'({member} ("," {SPACE} {member})*)?'
+
+
+def _is_free_text(schema: Any) -> bool:
+    rules = _resolved(schema, {}).keys() - {"title", "description", "default", "examples"}
+    return rules == {"type"} and schema["type"] == "string"
 
 
 def _resolved(schema: Any, root: Schema) -> Schema:

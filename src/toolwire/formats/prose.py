@@ -7,9 +7,14 @@ from toolwire.events import Event
 
 _CODE_MARK = re.compile(r"`+|~{3,}|\n[ \t\r]*+\n")
 _FENCE_INFO = re.compile(r"[^`\n]{0,200}+\n")
-_LANGUAGE = re.compile(r"\w{1,20}+\r?\n")
+_LANGUAGE = re.compile(r"[A-Za-z0-9]{0,20}+\r?\n")
+# A fence may stand in a quotation or in a list's item.
+_LINE_START = re.compile(r"[ \t>]*+(?:(?:[-*+]|\d+[.)]) +)?")
+# An escaped backtick, or one that is typed for an apostrophe.
+_NO_OPENER = re.compile(r"(?<=\\)`|(?<=[A-Za-z])`[a-z]{1,2}\s")
 _LINE_END = re.compile(r"[ \t\r]*+\n")
-_INDENT = 16
+_LINE_OR_TEXT_END = re.compile(r"[ \t\r]*+(?:\n|\Z)")
+_INDENT = 24
 
 
 class Prose:
@@ -18,7 +23,7 @@ class Prose:
     Attributes:
         fence: The run that opened the code fence in which the text stood at the last `catch_up`.
         span: The same for inline code.
-        span_is_empty: Whether that run was the very last of the text.
+        span_is_empty: Whether the text ends in a run that opens inline code.
     """
 
     def __init__(self, event: Callable[[str], Event], space: str) -> None:
@@ -26,6 +31,7 @@ class Prose:
         self.drops_leading = ""
         self.fence = self.span = ""
         self.span_is_empty = False
+        self._fence_column: int | None = None
         self._event = event
         self._space = space
         self._held: list[str] = []
@@ -64,19 +70,32 @@ class Prose:
         self._unseen.clear()
         self.span_is_empty = False
         for mark in _CODE_MARK.finditer(text, len(self._seen)):
-            before = text[max(mark.start() - _INDENT, 0) : mark.start()]
-            self._follow(mark, starts_line=before.rstrip(" \t>").endswith("\n"))
+            _, line_break, before = text[max(mark.start() - _INDENT, 0) : mark.start()].rpartition("\n")
+            column = len(before) if line_break and _LINE_START.fullmatch(before) else None
+            if not self.fence:
+                self._follow(mark, before[-1:], column)
+            elif self._closes_fence(mark, before[-1:], column):
+                self.fence = ""
         self._seen = text[-_INDENT:]
 
-    def _follow(self, mark: re.Match[str], starts_line: bool) -> None:
+    def _follow(self, mark: re.Match[str], previous: str, column: int | None) -> None:
+        """`column` is None for a mark that does not start its line."""
         run, text, end = mark[0], mark.string, mark.end()
-        if self.fence:
-            alone = starts_line and not text[end : end + 1].isalnum()
-            if run.startswith(self.fence) and (alone or _LINE_END.match(text, end)):
-                self.fence = ""
-        elif run[0] == "\n" or run[:3] == self.span:
+        info = _FENCE_INFO if column is not None else _LANGUAGE if run[0] == "`" else None
+        # Whatever stray one came before, a backtick that hangs on to a marker is there to quote it.
+        if run[0] == "`" and previous == " " and end == len(text):
             self.span = ""
-        elif len(run) >= 3 and (_FENCE_INFO if starts_line else _LANGUAGE).match(text, end):
-            self.fence, self.span = run, ""
-        elif run[0] == "`" and not self.span:
+        if run[0] == "\n" or run[:3] == self.span:
+            self.span = ""
+        elif len(run) >= 3 and info and info.match(text, end):
+            self.fence, self.span, self._fence_column = run, "", column
+        elif run[0] == "`" and not self.span and not _NO_OPENER.match(text, mark.start()):
             self.span, self.span_is_empty = run[:3], end == len(text)
+
+    def _closes_fence(self, mark: re.Match[str], previous: str, column: int | None) -> bool:
+        if not mark[0].startswith(self.fence):
+            return False
+        if column is None:  # Markdown does not allow it, but models do close a fence on the code's last line.
+            return not previous.isspace() and bool(_LINE_END.match(mark.string, mark.end()))
+        is_nested = self._fence_column is not None and column >= self._fence_column + 4
+        return not is_nested and bool(_LINE_OR_TEXT_END.match(mark.string, mark.end()))

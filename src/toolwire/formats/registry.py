@@ -11,7 +11,7 @@ from toolwire.formats.markers import FIELD, lead
 
 # The first match wins, so a fine-tune comes before its base: Hermes 3 is a Llama, and speaks Hermes.
 _MODELS = (
-    (r"hermes|groq.*tool-use|smollm-?3|granite-?4(?![.-][2-9]\b)", "hermes"),
+    (r"hermes|groq.*tool-use|smollm-?3\b|granite-?4(?![.-][2-9]\b)", "hermes"),
     (r"smollm", "smollm2"),
     (r"xlam", "json"),
     (r"firefunction|phi-?4-mini", "phi"),
@@ -20,7 +20,7 @@ _MODELS = (
     (r"deepseek.*v3[.p-]1\b", "deepseek-v3.1"),
     (r"deepseek.*(v[23]|r1)", "deepseek-v3"),
     (r"deepseek", "deepseek"),
-    (r"qwen-?3(-coder|[.p]\d(?![\d.]*b\b)|-[5-9]\b)|nemotron-?3\b|granite-?4", "qwen-xml"),
+    (r"qwen-?3(-?coder|[.p]\d(?![\d.]*b\b)|-[5-9]\b(?!-bit))|nemotron-?3\b|granite-?4", "qwen-xml"),
     (r"qwen|qwq", "hermes"),
     (r"gpt-?oss", "harmony"),
     (r"kimi-?k3", "kimi-k3"),

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache, cached_property
+from typing import Literal
 
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.formats.blocks import BlockReader, BlockSyntax
@@ -9,6 +10,7 @@ from toolwire.formats.calls import ScannedCall, Schemas
 from toolwire.formats.cursor import SPACE, Cursor, Reading
 from toolwire.formats.description import Format, Thinking
 from toolwire.formats.markers import Hit, Marker, Markers
+from toolwire.formats.nested import pass_value
 from toolwire.formats.prose import Prose
 from toolwire.formats.tape import Tape
 from toolwire.limits import Limits
@@ -17,8 +19,10 @@ _AMBIGUOUS = "an argument holds the tags that end a call, so its end is unclear"
 _BACKTICKS = re.compile("`*")
 _WHITE = " \t\r\n"
 
-# What a marker in the content starts, or "silent", "end of thinking" or "end of call".
-Meaning = BlockSyntax | Thinking | str
+# What a marker in the content starts, or what else it is.
+Meaning = (
+    BlockSyntax | Thinking | Literal["silent", "late thinking", "end of thinking", "end of call", "data"]
+)
 
 
 class ReplySyntax:
@@ -34,6 +38,9 @@ class ReplySyntax:
         anywhere |= {Marker(text): "silent" for text in format.silent}
         if format.blocks:
             anywhere |= {Marker(t.closers[0]): "end of thinking" for t in format.thinking}
+            anywhere |= {Marker(t.open): "late thinking" for t in format.thinking if not t.anywhere}
+        if any(block.bare and not (block.open or block.leading) for block in format.blocks):
+            anywhere[Marker("", then='{ "')] = "data"
         ends = {
             call.argument.partition("{value}")[2] + (call.tail.strip() or block.close)
             for block in format.blocks
@@ -77,7 +84,8 @@ class ReplyReader:
         self._content = Prose(TextDelta, _WHITE if format.trims and format.blocks else "")
         self._reasoning = Prose(ReasoningDelta, "" if format.channels else "\r\n")
         self._saw_markup = False
-        self._may_be_thinking = True
+        # The number of the first call that may yet prove to be in thinking, which the prompt can have opened.
+        self._first_doubtful: int | None = 0
         self._thinking_left_open = False
         self._block_tape: Tape | None = None
         self._blocks_seen = 0
@@ -148,19 +156,26 @@ class ReplyReader:
         elif meaning == "end of thinking" and self._thinking_left_open:
             self._thinking_left_open = False
             cursor.drop(hit.size)
+        elif meaning == "data":
+            # A call inside some other JSON value is part of that value.
+            tape = Tape(cursor, self._limits)
+            cursor.send_to(self._content.write)
+            yield from pass_value(tape, "json")
         else:
-            if meaning == "end of call":
+            if meaning == "late thinking":
+                self._first_doubtful = len(self.calls)
+            elif meaning == "end of call":
                 self.calls = [call.refused(_AMBIGUOUS) for call in self.calls]
             elif meaning == "end of thinking":
                 self._retract_calls()
             cursor.advance(hit.size)
 
     def _retract_calls(self) -> None:
-        """The end of thinking that never began: the prompt had opened it, so the calls so far were in it."""
-        if self._may_be_thinking and not self._format.call_ends_thinking:
-            self._say(self._reasoning, "\n".join(call.raw for call in self.calls))
-            self.calls = []
-        self._may_be_thinking = False
+        """The end of thinking that was taken for content: the calls within it were only thought of."""
+        if (first := self._first_doubtful) is not None and not self._format.call_ends_thinking:
+            self._say(self._reasoning, "\n".join(call.raw for call in self.calls[first:]))
+            del self.calls[first:]
+        self._first_doubtful = None
 
     def _think(self, thinking: Thinking) -> Reading[None]:
         cursor, reasoning = self._cursor, self._reasoning
@@ -171,17 +186,25 @@ class ReplyReader:
             if not (hit := (yield from cursor.until(enders))):
                 return
             if hit.marker not in blocks:
-                cursor.drop(hit.size)
-                return
-            if not (yield from self._pass_if_quoted(reasoning, hit)):
+                if not (yield from self._is_between_backticks(reasoning, hit)):
+                    cursor.drop(hit.size)
+                    return
+                cursor.advance(hit.size)
+            elif not (yield from self._pass_if_quoted(reasoning, hit)):
                 yield from self._read_block(blocks[hit.marker], hit, reasoning)
                 if self.calls:
                     self._thinking_left_open = True
                     return
 
+    def _is_between_backticks(self, prose: Prose, hit: Hit) -> Reading[bool]:
+        """Thinking often leaves code unclosed, so nothing less than this quotes its end."""
+        self._cursor.flush()
+        prose.catch_up()
+        return prose.span_is_empty and (yield from self._cursor.wait_for(hit.size + 1)).endswith("`")
+
     def _begin_thinking(self) -> None:
         self._cursor.flush()
-        self._saw_markup, self._may_be_thinking = True, False
+        self._saw_markup, self._first_doubtful = True, None
         if self._reasoning.started:
             self._say(self._reasoning, "\n")
         if not self._format.channels:
