@@ -25,7 +25,7 @@ from toolwire.models.local import Local
 
 VERSION = "2026.3.23"
 CATEGORIES = ("simple_python", "multiple", "parallel", "parallel_multiple")
-SAMPLES = {"HuggingFaceTB/SmolLM2-135M-Instruct": 100, "HuggingFaceTB/SmolLM2-1.7B-Instruct": 30}
+SAMPLES = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": 30, "HuggingFaceTB/SmolLM2-135M-Instruct": 100}
 SEED = 0
 MAX_TOKENS = 256
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}

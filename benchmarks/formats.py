@@ -16,7 +16,13 @@ from toolwire.formats.writing import PastCall, write_calls
 SIZES = {"2 KB": 2_000, "20 KB": 20_000, "200 KB": 200_000, "2 MB": 2_000_000}
 # The peer's cost per delta grows with the call, so that 2 MB would take it minutes.
 PEER_UP_TO = 200_000
-SOURCE = 'def describe(items: list[str]) -> str:\n    if len(items) < 2:\n        return "too few"\n    return f"{items[0]} and others"\n\n'
+SOURCE = """\
+def describe(items: list[str]) -> str:
+    if len(items) < 2:
+        return "too few"
+    return f"{items[0]} and others"
+
+"""
 PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}, "content": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "write_file", "parameters": PARAMETERS}}]
 
@@ -48,6 +54,8 @@ HOSTILE = {
     "deep nesting": ("hermes", '<tool_call>{"name": "write_file", "arguments": ', "["),
     "backslashes": ("hermes", '<tool_call>{"name": "write_file", "arguments": {"path": "', "\\"),
     "stray backticks": ("hermes", "", "`a <tool_call>\n\n"),
+    "code marks": ("hermes", "", "- ```\n`</think>` <tool_call>"),
+    "JSON that is no call": ("json", "", '{"a": {"name": 1}} ['),
     "white space": ("glm", "Hi", " "),
 }
 

@@ -2,16 +2,19 @@
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("llguidance")
+pytest.importorskip("transformers")
+pytest.importorskip("torch")
 
-import jsonschema  # noqa: E402
-from transformers import AutoTokenizer  # noqa: E402
+import jsonschema
+import torch
+from transformers import AutoTokenizer
 
-from toolwire import parse_stream  # noqa: E402
-from toolwire.errors import UsageError  # noqa: E402
-from toolwire.formats import format_names, resolve_format  # noqa: E402
-from toolwire.formats.writing import PastCall, write_calls  # noqa: E402
-from toolwire.models.local.constraint import Constraint, Vocabulary  # noqa: E402
+from toolwire import parse_stream
+from toolwire.errors import UsageError
+from toolwire.formats import format_names, resolve_format
+from toolwire.formats.writing import PastCall, write_calls
+from toolwire.models.local.constraint import Constraint, Vocabulary
 
 ORDER = {
     "type": "object",
@@ -127,6 +130,12 @@ def test_a_forced_call_is_made_by_a_model_that_would_rather_chat(vocabulary, for
 def test_an_unknown_tool_cannot_be_called(vocabulary, format):
     text = Wilful(vocabulary, spelt(format, ("delete_all", {}))).write(format, TOOLS[1:])
     assert {name for name, _ in valid_calls(text, format)} == {"ping"}
+
+
+def test_pythons_own_quotes_are_left_alone(vocabulary):
+    script = r"""<|tool_call_start|>[order(item='it\'s "茶"\n', count=3)]<|tool_call_end|>"""
+    assert Wilful(vocabulary, script).write("lfm2") == script
+    assert valid_calls(script, "lfm2") == [("order", {"item": 'it\'s "茶"\n', "count": 3})]
 
 
 def test_a_forced_model_may_finish_its_thinking_first(vocabulary):

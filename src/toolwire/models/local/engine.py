@@ -1,39 +1,30 @@
 """A transformers model with its tokenizer, and the key-value cache of its last turn."""
 
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, DynamicLayer
+from transformers.utils.logging import set_tqdm_hook
 
 from toolwire.errors import UsageError
 from toolwire.models.faults import NotFoundFault
 from toolwire.models.local.constraint import Vocabulary
 
 _WIDE_FROM_TOKENS = 16
+_LOADING = threading.Lock()
 
 
 class Engine:
     def __init__(self, name: str) -> None:
-        location = str(Path(name).expanduser()) if name.startswith("~") else name
-        try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(location)
-            if not self.tokenizer.chat_template:
-                raise UsageError(f"{name!r} has no chat template. Use an instruction-tuned model.")
-            self.model: Any = AutoModelForCausalLM.from_pretrained(location, dtype="auto")
-        except UsageError:
-            raise
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0][:200]
-            raise NotFoundFault(
-                f"Cannot load the model {name!r}: give a hub name such as "
-                f"HuggingFaceTB/SmolLM2-1.7B-Instruct, or a folder, and check the network. ({cause})"
-            ) from error
+        self.tokenizer, self.model = _load(name)
         if accelerator := torch.accelerator.current_accelerator(check_available=True):
             self.model.to(accelerator)
-        else:
+        elif not _multiplies_natively(self.model.dtype):
             _widen_for_prompts(self.model)
         ends = self.model.generation_config.eos_token_id
         self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {
@@ -60,7 +51,7 @@ class Engine:
             if shared == len(tokens):
                 return cache, shared
             # Sliding and recurrent layers have forgotten what they would have to go back to.
-            if shared and cache.is_croppable and not any(cache.is_sliding):
+            if shared and all(type(layer) is DynamicLayer for layer in cache.layers):
                 cache.crop(shared - len(tokens))
                 return cache, shared
         return DynamicCache(config=self.model.config), 0
@@ -77,8 +68,47 @@ class Engine:
         return scores
 
 
+def _load(name: str) -> tuple[Any, Any]:
+    location = str(Path(name).expanduser()) if name.startswith("~") else name
+    try:
+        with _bars_only_on_a_terminal():
+            tokenizer = AutoTokenizer.from_pretrained(location)
+            if not tokenizer.chat_template:
+                raise UsageError(f"{name!r} has no chat template. Use an instruction-tuned model.")
+            return tokenizer, AutoModelForCausalLM.from_pretrained(location, dtype="auto")
+    except UsageError:
+        raise
+    except Exception as error:  # The hub, the tokenizer and each kind of weights have errors of their own.
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise NotFoundFault(
+            f"Cannot load the model {name!r}: give a hub name such as "
+            f"HuggingFaceTB/SmolLM2-1.7B-Instruct, or a folder, and check the network. ({cause})"
+        ) from error
+
+
+@contextmanager
+def _bars_only_on_a_terminal() -> Iterator[None]:
+    def make_bar(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kwargs = {"disable": None, "leave": False, **kwargs}
+        return previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
+
+    # The hook is one for the whole process, so two loads must not put back each other's.
+    with _LOADING:
+        previous = set_tqdm_hook(make_bar)
+        try:
+            yield
+        finally:
+            set_tqdm_hook(previous)
+
+
+def _multiplies_natively(dtype: torch.dtype) -> bool:
+    features = torch.cpu.get_capabilities()
+    has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16)
+
+
 class _WideLinear(torch.nn.Module):
-    """Multiplies a prompt in float32, which most CPUs do several times faster than 16-bit floats.
+    """Multiplies a prompt in float32: several times faster, on a CPU that has to emulate 16-bit floats.
 
     The weights stay at 16 bits: half the memory, and as fast for one token at a time.
     """

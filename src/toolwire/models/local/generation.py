@@ -68,7 +68,10 @@ class Generation:
                 if token in engine.end_tokens:
                     self.finish_reason = "stop"
                     break
-                yield token
+                try:
+                    yield token
+                except GeneratorExit:  # Between tokens the cache is whole, which it is not after Ctrl+C.
+                    break
                 if self._written >= room:
                     break
                 scores = engine.logits([token], cache)

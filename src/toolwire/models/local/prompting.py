@@ -1,103 +1,70 @@
 """A request as prompt text: by the model's own chat template where that handles tools, else by its format."""
 
-import json
-import re
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from jinja2 import TemplateError
-
+from toolwire.errors import UsageError
 from toolwire.formats import Format, TextScanner, defuse, detect_format, resolve_format, write_prompt
-from toolwire.formats.defusing import defuse_strings, escape_first
-from toolwire.formats.prompts import demand_for_a_call, is_forced, offered_tools
+from toolwire.formats.defusing import defuse_strings
+from toolwire.formats.prompts import demand_for_a_call, is_forced, offered_tools, require_functions
 from toolwire.formats.writing import dump
+from toolwire.models.local.template import PROBE_TOOL, ChatTemplate, Message
 from toolwire.models.source import Request
 from toolwire.wire.content import text_of
-
-Message = dict[str, Any]
-
-# A turn with a tool, to see what a template makes of it.
-_PROBE_TOOL: Message = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "probe description",
-        "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
-    },
-}
-_PROBE_CALL = {"name": "probe_tool", "arguments": '{"key": "probe value"}'}
-_PROBE: list[Message] = [
-    {"role": "user", "content": "probe question"},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"id": "probecall", "type": "function", "function": _PROBE_CALL}],
-    },
-    {"role": "tool", "tool_call_id": "probecall", "name": "probe_tool", "content": "probe result"},
-]
 
 
 class Prompter:
     """Writes one model's prompts.
 
-    Attributes:
-        format: The one that was given, else the one that the template writes, else `hermes`.
+    Args:
+        format: The format that the user asked for.
+        guess: The format that the model's name suggests. A fine-tune's template may say otherwise.
     """
 
-    def __init__(self, tokenizer: Any, format: Format | None) -> None:
-        self._tokenizer = tokenizer
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        written = self._probe()
-        self.format = format or detect_format(written, [_PROBE_TOOL]) or resolve_format("hermes")
-        scanner = TextScanner(self.format, [_PROBE_TOOL], leaked=True)
-        scanner.feed(written)
-        scanner.end("stop")
-        self._template_handles_tools = any(call.args for call in scanner.calls)
+    def __init__(self, tokenizer: Any, format: Format | None = None, guess: Format | None = None) -> None:
+        self._template = ChatTemplate(tokenizer)
+        sample = self._template.sample_call
+        if format is None:
+            detected = None if guess and _reads(guess, sample) else detect_format(sample, [PROBE_TOOL])
+            format = detected or guess or resolve_format("hermes")
+        self.format = format
+        self._template_handles_tools = _reads(format, sample)
+        self._guarded = replace(format, reserved=self._template.markers)
 
     def write(self, request: Request) -> str:
-        messages = [self._plain(message) for message in request.messages]
+        messages = [_as_text(message) for message in request.messages]
         if (schema := answer_schema(request)) is not None:
             _add_to_question(messages, f"Answer with just a JSON value that fits this schema: {dump(schema)}")
         if self._template_handles_tools:
-            try:
+            with suppress(UsageError):  # A template may fail on a schema that it did not foresee.
                 return self._write_by_template(messages, request)
-            except TemplateError:
-                pass  # Some refuse an ordinary history: Llama 3's takes only one call a turn.
-        return self._render(write_prompt(self.format, messages, request.tools, request.tool_choice))
+        turns = write_prompt(self._guarded, messages, request.tools, request.tool_choice)
+        return self._template.render(turns)
 
     def _write_by_template(self, messages: list[Message], request: Request) -> str:
-        tools = offered_tools(request.tools or (), request.tool_choice)
-        messages = defuse(self.format, messages)
+        tools = offered_tools(request.tools, request.tool_choice)
+        require_functions(tools)
+        messages, tools = defuse(self._guarded, messages), defuse_strings(self._guarded, tools)
         if tools and is_forced(request.tool_choice):
             _add_to_question(messages, demand_for_a_call(tools))
-        return self._render(messages, defuse_strings(self.format, tools) or None)
+        return self._template.render(messages, tools)
 
-    def _plain(self, message: Message) -> Message:
-        """A message with text for content, and none of this tokenizer's special tokens in it."""
-        plain = {**message, "content": text_of(message.get("content") or "")}
-        if message["role"] != "system":
-            plain["content"] = self._special.sub(lambda token: escape_first(token[0]), plain["content"])
-        return plain
 
-    def _render(self, messages: list[Message], tools: list[Any] | None = None, *, reply: bool = True) -> str:
-        decoded = [_with_decoded_arguments(message) for message in messages]
-        template = self._tokenizer.apply_chat_template
-        return str(template(decoded, tools=tools, add_generation_prompt=reply, tokenize=False))
+def _reads(format: Format, sample_call: str) -> bool:
+    scanner = TextScanner(format, [PROBE_TOOL], leaked=True)
+    scanner.feed(sample_call)
+    scanner.end("stop")
+    return any(call.args for call in scanner.calls)
 
-    def _probe(self) -> str:
-        """How the template writes a call; empty unless it also shows the tools and the result."""
-        try:
-            question = self._render(_PROBE[:1], [_PROBE_TOOL])
-            call = self._render(_PROBE[:2], [_PROBE_TOOL], reply=False)
-            result = self._render(_PROBE, [_PROBE_TOOL])
-        except TemplateError:
-            return ""
-        if "probe description" not in question or "probe result" not in result:
-            return ""
-        # The prompt may go on to open thinking, whose tag starts as a call's does.
-        pairs = enumerate(zip(question, call, strict=False))
-        shared = call[: next((at for at, (ours, theirs) in pairs if ours != theirs), len(question))]
-        return call[len(re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)) :]
+
+def _as_text(message: Message) -> Message:
+    content = message.get("content")
+    if isinstance(content, list) and (media := [part["type"] for part in content if part["type"] != "text"]):
+        raise UsageError(
+            f"The embedded model reads only text, and a message holds a part of type {media[0]}."
+        )
+    return {**message, "content": text_of(content)}
 
 
 def answer_schema(request: Request) -> dict[str, Any] | None:
@@ -111,14 +78,3 @@ def answer_schema(request: Request) -> dict[str, Any] | None:
 def _add_to_question(messages: list[Message], text: str) -> None:
     if questions := [message for message in messages if message["role"] == "user"]:
         questions[-1]["content"] += "\n\n" + text
-
-
-def _with_decoded_arguments(message: Message) -> Message:
-    """Chat templates take a call's arguments as an object, not as JSON text."""
-    if not message.get("tool_calls"):
-        return message
-    calls = [
-        {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
-        for call in message["tool_calls"]
-    ]
-    return {**message, "tool_calls": calls}

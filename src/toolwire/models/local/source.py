@@ -33,7 +33,7 @@ class Local(Source):
                 'run `uv run --extra local ...` or `pip install ".[local]"` in the checkout.'
             )
         self._model = model
-        self._format = resolve_format(format) if format else format_for(model)
+        self._format = resolve_format(format) if format else None
         self._constrain = constrain
         self._loading = threading.Lock()
         self._parts: tuple[Engine, Prompter] | None = None
@@ -68,7 +68,7 @@ class Local(Source):
                 from toolwire.models.local.prompting import Prompter
 
                 engine = Engine(self._model)
-                self._parts = engine, Prompter(engine.tokenizer, self._format)
+                self._parts = engine, Prompter(engine.tokenizer, self._format, format_for(self._model))
             return self._parts
 
 
