@@ -2,6 +2,7 @@ import re
 
 import pytest
 from langchain.agents.middleware import ModelFallbackMiddleware, SummarizationMiddleware, before_model
+from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, ChatMessage, HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
@@ -166,3 +167,28 @@ def test_a_stopped_turn_does_not_give_the_last_turns_structured_output(build, ru
     agent = build(model, middleware=[stop], response_format=City, checkpointer=InMemorySaver())
     assert run(agent, HELLO, THREAD)["structured_response"] == City(name="Rome")
     assert run(agent, {"messages": "hack"}, THREAD)["structured_response"] is None
+
+
+class Notes(BaseModel):
+    lines: list[str]
+
+
+@pytest.mark.parametrize("output", ["block", "mask"])
+@pytest.mark.parametrize(
+    ("form", "reply"),
+    [
+        (ToolStrategy(Notes, tool_message_content="ok"), call("Notes", lines=["a hack"])),
+        (ToolStrategy(Notes), call("Notes", lines=["a\nhack"])),
+        (ProviderStrategy(Notes), r'{"lines": ["\u5bc6\u7801"]}'),
+    ],
+)
+def test_the_values_of_structured_output_are_checked(build, output, form, reply):
+    guard = WordGuard(WORDS, output=output, reply="no")
+    result = build(ScriptedModel([reply]), middleware=[guard], response_format=form).invoke(HELLO)
+    assert (texts(result), result["structured_response"]) == (["hello", "no"], None)
+
+
+def test_clean_structured_output_passes(build):
+    model, guard = ScriptedModel([call("Notes", lines=["fine"])]), WordGuard(WORDS, output="block")
+    result = build(model, middleware=[guard], response_format=Notes).invoke(HELLO)
+    assert result["structured_response"] == Notes(lines=["fine"])

@@ -2,13 +2,15 @@ import pytest
 from langchain.agents.middleware import after_model
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
+from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel
 
 import toolwire
-from tests.hooks.support import HELLO, broken_reply, echo, hand_built, texts
+from tests.hooks.support import HELLO, THREAD, broken_reply, echo, hand_built, texts
 from toolwire import ChatToolwire, InvalidToolCallsError, UsageError
 from toolwire.middleware import AnswerInvalidCalls
 from toolwire.testing import ScriptedModel, call
+from toolwire.wire.invalid import invalid_calls
 
 VALID = {"name": "echo", "args": {"text": "whole"}, "id": "good"}
 
@@ -82,3 +84,13 @@ def test_a_streamed_call_that_was_cut_off_never_runs(build):
     *_, (_, streamed) = agent.stream(HELLO, stream_mode=["messages", "values"])
     assert answers(streamed) == [("c", "error")]
     assert texts(streamed) == texts(agent.invoke(HELLO))
+
+
+def test_a_mixed_reply_that_ends_the_run_is_answered_in_the_next_turn(build):
+    model = ScriptedModel([broken_reply({"name": "echo", "args": {"text": "x"}, "id": "good"}), "done"])
+    direct = echo.model_copy(update={"return_direct": True})
+    agent = build(model, [direct], middleware=[AnswerInvalidCalls()], checkpointer=InMemorySaver())
+    assert texts(agent.invoke(HELLO, THREAD))[-1] == "x"
+    messages = agent.invoke(HELLO, THREAD)["messages"]
+    answers = {message.tool_call_id: message.text for message in messages if message.type == "tool"}
+    assert answers["bad"] == invalid_calls(messages[1])[0].feedback

@@ -10,6 +10,7 @@ from langchain_core.callbacks import CallbackManager
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables.config import ensure_config, patch_config, var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
+from pydantic import TypeAdapter
 
 from toolwire.errors import UsageError
 from toolwire.middleware.messages import ending, is_from_user, last_reply
@@ -17,6 +18,7 @@ from toolwire.middleware.steps import ModelWrapper, Steps
 from toolwire.middleware.words import WordList
 
 _WITHHELD = "[This message was withheld.]"
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class WordGuard(ModelWrapper):
@@ -99,7 +101,9 @@ class WordGuard(ModelWrapper):
 
         written = [message for message in response.result if not is_from_user(message)]
         may_mask = self._output == "mask" and response.structured_response is None
-        if may_mask or not any(map(self._holds_word, written)):
+        # The parsed values too: the text may hold them as JSON escapes, or only a call's arguments do.
+        values = _leaves(_ANY.dump_python(response.structured_response, fallback=str))
+        if may_mask or not (any(map(self._holds_word, written)) or any(map(self._words.found_in, values))):
             masked = [m if is_from_user(m) else self._masked(m) for m in response.result]
             # A word that is split over two parts is in neither, so it cannot be masked.
             if not any(self._holds_word(m) for m in masked if not is_from_user(m)):
@@ -137,6 +141,14 @@ class WordGuard(ModelWrapper):
 def _is_from_middleware(message: BaseMessage) -> bool:
     """A summary, or the feedback of a `Reask`: in the user's role, but not the user's input."""
     return "lc_source" in message.additional_kwargs or "feedback_from" in message.response_metadata
+
+
+def _leaves(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif value is not None:
+        yield str(value)
 
 
 @contextmanager
