@@ -234,3 +234,11 @@ def test_an_agent_pauses_and_resumes_as_a_tool_of_another(build, run):
     outer = build(model, [delegate], middleware=[passing], checkpointer=InMemorySaver())
     assert "__interrupt__" in run(outer, HELLO, THREAD)
     assert texts(run(outer, APPROVE, THREAD)) == ["hello", "", "inner", "done"]
+
+
+def test_an_approval_outlives_a_change_to_the_stack(build):
+    saver, approval = InMemorySaver(), HumanInTheLoopMiddleware({"echo": True})
+    model = ScriptedModel([call("echo", text="x"), "done"])
+    build(model, [echo], middleware=[approval], checkpointer=saver).invoke(HELLO, THREAD)
+    later = build(model, [echo], middleware=[idle("a"), approval, idle("b"), idle("c")], checkpointer=saver)
+    assert texts(later.invoke(APPROVE, THREAD)) == ["hello", "", "x", "done"]

@@ -31,4 +31,4 @@ def _add_batches(history: Any, batches: Sequence[Any]) -> Any:
 class LongThreadState(AgentState[Any]):
     """`AgentState` on LangGraph's `DeltaChannel`: a checkpoint stores what is new, not the whole history."""
 
-    messages: Required[Annotated[list[AnyMessage], DeltaChannel(_add_batches)]]  # type: ignore[misc]
+    messages: Required[Annotated[list[AnyMessage], DeltaChannel(_add_batches)]]
