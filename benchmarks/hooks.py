@@ -81,6 +81,23 @@ def bare_graph(model, tools, *, checkpointer, **_):
     return graph.compile(checkpointer)
 
 
+def four_node_graph(model, tools, *, checkpointer, **_):
+    """The bare graph with an empty node on each side of the model: the floor of one node per phase."""
+    graph = StateGraph(MessagesState)
+    graph.add_sequence(
+        [
+            ("before", lambda state: None),
+            ("model", lambda state: {"messages": [model.invoke(state["messages"])]}),
+            ("after", lambda state: None),
+        ]
+    )
+    graph.add_node("tools", ToolNode(tools))
+    graph.add_edge(START, "before")
+    graph.add_conditional_edges("after", tools_condition)
+    graph.add_edge("tools", "before")
+    return graph.compile(checkpointer)
+
+
 @contextmanager
 def sqlite_saver():
     with (
@@ -133,11 +150,10 @@ def traced_agent(*args, **kwargs):
 
 def run():
     bare = {BARE: bare_graph}
+    others = {"bare graph with two empty nodes": four_node_graph, "toolwire, traced": traced_agent}
     return [
         *compare("no middleware", repeats=40, peers=bare),
-        *compare(
-            "ten middleware", repeats=25, peers=bare | {"toolwire, traced": traced_agent}, middleware=ten()
-        ),
+        *compare("ten middleware", repeats=25, peers=bare | others, middleware=ten()),
         *compare("ten with wrappers too", peers=bare, middleware=ten(wrappers=True)),
         *compare("ten middleware", sqlite=True, peers=bare, middleware=ten()),
         *compare("six of LangChain's", middleware=six_of_langchains()),

@@ -4,6 +4,7 @@ Run `source .ci/services` first. The model answers at once, so this measures the
 """
 
 import asyncio
+import math
 import multiprocessing
 import operator
 import os
@@ -12,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Annotated
 from uuid import uuid4
 
@@ -118,6 +120,9 @@ class Fleet(ExitStack):
             states[index::PROCESSES] = share.result()
         return states
 
+    def cpu_seconds(self):
+        return sum(worker.submit(time.process_time).result() for worker in self._workers)
+
 
 def new_turns(count=THREADS):
     return [(uuid4().hex, uuid4().hex) for _ in range(count)]
@@ -125,18 +130,22 @@ def new_turns(count=THREADS):
 
 def run():
     urls = [os.environ.get(f"TOOLWIRE_TEST_{name}_URL") for name in ("POSTGRES", "REDIS")]
-    if not all(urls):
-        print("workers: skipped; run `source .ci/services` first.", file=sys.stderr)
+    if not all(urls) or not find_spec("psycopg"):
+        print("workers: skipped. It needs the postgres extra, and `source .ci/services`.", file=sys.stderr)
         return []
-    rates = dict.fromkeys(BUILDERS, 0.0)
+    rates, cpu = dict.fromkeys(BUILDERS, 0.0), dict.fromkeys(BUILDERS, math.inf)
     with Fleet(*urls) as fleet:
         fleet.serve(new_turns(PROCESSES))  # the processes start and import
-        for builder in [*BUILDERS] * 3:
-            started = time.perf_counter()
+        for builder in [*BUILDERS] * 2:
+            spent, started = fleet.cpu_seconds(), time.perf_counter()
             fleet.serve(new_turns(), builder=builder)
             rates[builder] = max(rates[builder], THREADS / (time.perf_counter() - started))
+            cpu[builder] = min(cpu[builder], (fleet.cpu_seconds() - spent) * 1000 / THREADS)
     case = f"{THREADS} threads, {PROCESSES} processes, Postgres and Redis"
-    return [Row(case, "turns a second (more is better)", rates.pop("toolwire"), rates)]
+    return [
+        Row(case, "turns a second (more is better)", rates.pop("toolwire"), rates),
+        Row(case, "worker CPU ms a turn", cpu.pop("toolwire"), cpu),
+    ]
 
 
 if __name__ == "__main__":
