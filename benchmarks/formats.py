@@ -6,6 +6,9 @@ Arguments of 2 KB to 2 MB arrive in deltas of four characters. Each figure is th
 reading of the finished call included, divided by the number of deltas.
 """
 
+import gc
+from functools import partial
+
 from transformers.utils.chat_parsing import ResponseParser
 
 from benchmarks.measure import Row, cpu_seconds, show
@@ -14,6 +17,9 @@ from toolwire.formats import format_names, resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 
 SIZES = {"2 KB": 2_000, "20 KB": 20_000, "200 KB": 200_000, "2 MB": 2_000_000}
+STEP = (20_000, 200_000)
+UNIT = "µs per delta"
+PEER = "ResponseParser"
 # The peer's cost per delta grows with the call, so that 2 MB would take it minutes.
 PEER_UP_TO = 200_000
 SOURCE = """\
@@ -56,6 +62,8 @@ HOSTILE = {
     "stray backticks": ("hermes", "", "`a <tool_call>\n\n"),
     "code marks": ("hermes", "", "- ```\n`</think>` <tool_call>"),
     "JSON that is no call": ("json", "", '{"a": {"name": 1}} ['),
+    "inline code left open": ("json", "", '`a```json{"name": "write_file"}```'),
+    "stray ends of calls": ("glm", "", "<tool_call>write_file</tool_call></arg_value></tool_call>"),
     "white space": ("glm", "Hi", " "),
 }
 
@@ -93,50 +101,51 @@ def parse_by_peer(format, deltas):
     return parser.finalize()[0]
 
 
-def per_delta(parser, format, deltas, **settings):
-    repeats = 7 if len(deltas) < 100_000 else 2
-    return cpu_seconds(lambda: parser(format, deltas, **settings), repeats) / len(deltas) * 1e6
+def per_delta(*cases, rounds=7):
+    """Microseconds per delta of each (parser, format, deltas). They take turns, to share the noise."""
+    times = [[cpu_seconds(partial(*case), repeats=1) for case in cases] for _ in range(rounds)]
+    return [min(own) / len(case[2]) * 1e6 for case, own in zip(cases, zip(*times, strict=True), strict=True)]
 
 
-def beside_the_peer():
-    for format in PEER_CALLS:
-        for label, size in SIZES.items():
-            arguments, deltas = call_of(format, size)
-            assert parse(format, deltas).tool_calls[0].args == arguments
-            peers = {}
-            if size <= PEER_UP_TO:
-                assert parse_by_peer(format, deltas)["tool_calls"][0]["function"]["arguments"] == arguments
-                peers["ResponseParser"] = per_delta(parse_by_peer, format, deltas)
-            yield Row(f"{format}, {label}", "µs per delta", per_delta(parse, format, deltas), peers)
+def beside_the_peer(format):
+    cases = {}
+    for label, size in SIZES.items():
+        arguments, deltas = call_of(format, size)
+        assert parse(format, deltas).tool_calls[0].args == arguments
+        cases[label, "toolwire"] = (parse, format, deltas)
+        if size <= PEER_UP_TO:
+            assert parse_by_peer(format, deltas)["tool_calls"][0]["function"]["arguments"] == arguments
+            cases[label, PEER] = (parse_by_peer, format, deltas)
+    costs = dict(zip(cases, per_delta(*cases.values(), rounds=5), strict=True))
+    for label in SIZES:
+        peers = {PEER: costs[label, PEER]} if (label, PEER) in costs else {}
+        yield Row(f"{format}, {label}", UNIT, costs[label, "toolwire"], peers)
 
 
 def growth():
     """The format whose cost per delta grows most from 20 KB to 200 KB."""
     names = [name for name in format_names() if resolve_format(name).blocks]
-    costs = {
-        name: [per_delta(parse, name, call_of(name, size)[1]) for size in (20_000, 200_000)] for name in names
-    }
+    costs = {name: per_delta(*((parse, name, call_of(name, size)[1]) for size in STEP)) for name in names}
     name = max(names, key=lambda name: costs[name][1] / costs[name][0])
-    return Row(
-        f"steepest of all formats ({name}), 200 KB",
-        "µs per delta",
-        costs[name][1],
-        {"itself at 20 KB": costs[name][0]},
-    )
+    small, large = costs[name]
+    return Row(f"steepest of all formats ({name}), 200 KB", UNIT, large, {"itself at 20 KB": small})
 
 
 def hostile():
-    unbounded = Limits(nesting=10**9)
+    unbounded = partial(parse, limits=Limits(nesting=10**9, calls=10**9))
     for label, (format, start, piece) in HOSTILE.items():
-        small, large = (
-            per_delta(parse, format, deltas_of(start + piece * (size // len(piece))), limits=unbounded)
-            for size in (20_000, 200_000)
-        )
-        yield Row(f"{label}, 200 KB", "µs per delta", large, {"itself at 20 KB": small})
+        texts = (start + piece * (size // len(piece)) for size in STEP)
+        small, large = per_delta(*((unbounded, format, deltas_of(text)) for text in texts), rounds=4)
+        yield Row(f"{label}, 200 KB", UNIT, large, {"itself at 20 KB": small})
 
 
 def run():
-    return [*beside_the_peer(), growth(), *hostile()]
+    # Otherwise the collection before each timing walks through all of transformers.
+    gc.freeze()
+    try:
+        return [*(row for format in PEER_CALLS for row in beside_the_peer(format)), growth(), *hostile()]
+    finally:
+        gc.unfreeze()
 
 
 if __name__ == "__main__":

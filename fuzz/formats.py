@@ -1,6 +1,6 @@
 """Fuzz every text format with atheris.
 
-    python -m fuzz.formats -max_total_time=600 -rss_limit_mb=1024 -timeout=10 [CORPUS]
+    uv run --with atheris python -m fuzz.formats -max_total_time=600 -rss_limit_mb=1024 -timeout=10 [CORPUS]
 
 An input picks a format, a mode and a chunk size, and then spells a reply from that format's own
 pieces and from any text. Only toolwire's errors may come out, and chunking may not matter.
@@ -25,6 +25,7 @@ PROPERTIES = {"a": {"type": "string"}, "b": {"type": ["integer", "array", "null"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
 CALL = PastCall("f", {"a": "x", "b": [1, {"k": None}]}, "id1")
 COMMON = ["`", "```", "```json\n", "~~~\n", "\n", "\n\n", "\r\n", " ", '"', "'", '"""', "\\", ",", "g", "é"]
+COMMON += ["- ", "    ", '{"k": ', "\ud83d", "1e999", "NaN"]
 HARMONY = ["<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|>", "<|start|>assistant"]
 LIMITS = (Limits(), Limits(argument_chars=60, nesting=3, calls=2))
 
@@ -42,7 +43,7 @@ def pieces_of(format):
         call[start:end] for call in calls for start, end in ((0, len(call) // 2), (len(call) // 2, None))
     ]
     extra = HARMONY if format.channels else format.silent
-    return list(dict.fromkeys([*calls, *markers, *extra, *parts, *halves, *COMMON]))[:128]
+    return list(dict.fromkeys([*COMMON, *calls, *markers, *extra, *parts, *halves]))[:128]
 
 
 FORMATS = [(format, pieces_of(format)) for format in map(resolve_format, format_names())]

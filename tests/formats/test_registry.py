@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from toolwire.errors import UsageError
@@ -58,6 +60,10 @@ def test_models_are_known_in_any_letter_case(model, name):
 )
 def test_other_models_have_no_format(model):
     assert format_for(model) is None
+
+
+def test_a_path_is_a_name_too():
+    assert format_for(Path("models") / "Qwen3-8B.gguf").name == "hermes"
 
 
 def test_an_unknown_name_lists_the_known_ones():

@@ -1,5 +1,7 @@
 """When events come out, and the limits."""
 
+import sys
+
 import pytest
 
 from toolwire.errors import LimitError, UsageError
@@ -85,6 +87,29 @@ def test_of_two_limits_the_one_that_was_passed_first_is_reported(scan_once, size
 def test_limits_on_calls_do_not_touch_an_answer_in_json(scan):
     text = '{"name": "Alice", "family": ' + "[" * 200 + "]" * 200 + "}"
     assert scan("llama", text, leaked=True, limits=Limits(argument_chars=50)).content == text
+
+
+@pytest.mark.parametrize(
+    ("format", "piece"),
+    [
+        ("hermes", "<tool_call>"),
+        ("hermes", "`a <tool_call>\n\n"),
+        ("json", '`é```json{"name": "now", "arguments": {}}```'),
+        ("glm", "<tool_call>now</tool_call></arg_value></tool_call>"),
+    ],
+)
+def test_hostile_text_takes_steps_in_proportion_to_its_length(scan_once, format, piece):
+    def steps(repeats):
+        seen, previous = [], sys.getprofile()
+        sys.setprofile(lambda frame, event, argument: seen.append(event))
+        try:
+            scan_once(format, [piece] * repeats, leaked=True)
+        finally:
+            sys.setprofile(previous)
+        return len(seen)
+
+    steps(2)  # Compiles the markers.
+    assert steps(200) < 4.4 * steps(50)
 
 
 def test_a_scanner_serves_one_reply():

@@ -2,6 +2,7 @@
 
 import pytest
 
+pytest.importorskip("jsonschema")
 pytest.importorskip("llguidance")
 pytest.importorskip("transformers")
 pytest.importorskip("torch")

@@ -43,8 +43,15 @@ class Cursor:
         self._text = ""
         self._position = 0
         self._flushed = 0
+        self._text_offset = 0
+
+    @property
+    def offset(self) -> int:
+        """The place in the whole text."""
+        return self._text_offset + self._position
 
     def extend(self, text: str) -> None:
+        self._text_offset += self._position
         self._text = self._text[self._position :] + text
         self._position = self._flushed = 0
         self.wake = None
@@ -73,6 +80,7 @@ class Cursor:
         if len(text) <= self._position:
             self._position -= len(text)
         else:
+            self._text_offset = self.offset - len(text)
             self._text, self._position = text + self._text[self._position :], 0
         self._flushed = self._position
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from os import PathLike
 
 from toolwire.errors import UsageError
 from toolwire.formats.catalog import FORMATS
@@ -62,9 +63,9 @@ def resolve_format(format: Format | str) -> Format:
     )
 
 
-def format_for(model: str) -> Format | None:
+def format_for(model: str | PathLike[str]) -> Format | None:
     """The text format of a hub id, an Ollama tag, a GGUF file or a folder; None if it is not known."""
-    whole = _plain(model)
+    whole = _plain(str(model))
     for format, fragments in reversed(_registered.values()):
         if any(fragment in whole for fragment in fragments):
             return format

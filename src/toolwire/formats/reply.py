@@ -86,7 +86,10 @@ class ReplyReader:
         self._saw_markup = False
         # The number of the first call that may yet prove to be in thinking, which the prompt can have opened.
         self._first_doubtful: int | None = 0
+        self._first_unrefused = 0
         self._thinking_left_open = False
+        # How far each run of backticks is known to have no closer, so that no text is searched twice.
+        self._unclosed_until: dict[str, int] = {}
         self._block_tape: Tape | None = None
         self._blocks_seen = 0
         if format.trims and not self._leaked:
@@ -165,16 +168,23 @@ class ReplyReader:
             if meaning == "late thinking":
                 self._first_doubtful = len(self.calls)
             elif meaning == "end of call":
-                self.calls = [call.refused(_AMBIGUOUS) for call in self.calls]
+                self._refuse_calls()
             elif meaning == "end of thinking":
                 self._retract_calls()
             cursor.advance(hit.size)
+
+    def _refuse_calls(self) -> None:
+        """A call's end where no call is open: one of those so far has ended too early."""
+        first = self._first_unrefused
+        self.calls[first:] = [call.refused(_AMBIGUOUS) for call in self.calls[first:]]
+        self._first_unrefused = len(self.calls)
 
     def _retract_calls(self) -> None:
         """The end of thinking that was taken for content: the calls within it were only thought of."""
         if (first := self._first_doubtful) is not None and not self._format.call_ends_thinking:
             self._say(self._reasoning, "\n".join(call.raw for call in self.calls[first:]))
             del self.calls[first:]
+            self._first_unrefused = min(self._first_unrefused, first)
         self._first_doubtful = None
 
     def _think(self, thinking: Thinking) -> Reading[None]:
@@ -246,12 +256,14 @@ class ReplyReader:
             return True
         if not prose.span:
             return False
-        tape = Tape(self._cursor, self._limits)
-        if (yield from self._span_closes(tape, prose.span)):
-            self._say(prose, tape.text())
-            return True
-        tape.rewind(0)
-        self._cursor.send_to(prose.write)
+        if self._cursor.offset >= self._unclosed_until.get(prose.span, 0):
+            tape = Tape(self._cursor, self._limits)
+            if (yield from self._span_closes(tape, prose.span)):
+                self._say(prose, tape.text())
+                return True
+            self._unclosed_until[prose.span] = self._cursor.offset
+            tape.rewind(0)
+            self._cursor.send_to(prose.write)
         prose.span = ""
         return False
 
