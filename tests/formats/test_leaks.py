@@ -62,6 +62,13 @@ def test_a_call_after_code_or_a_stray_backtick_counts(scan, format, before):
     assert (reply.calls, reply.content.strip()) == ([PARIS], before.strip())
 
 
+def test_inline_code_after_a_stray_run_of_backticks_still_quotes(scan):
+    real, quoted = call_in("hermes"), f"` {call_in('hermes', city='Rome')}`"
+    reply = scan("hermes", f"`` {real}{quoted}{real}{'.' * 200}", leaked=True)
+    assert reply.calls == [PARIS, PARIS]
+    assert quoted in reply.content
+
+
 def test_a_backtick_for_an_apostrophe_does_not_pair_with_one_in_the_call(scan):
     reply = scan("hermes", "I`ll look.\n" + call_in("hermes", city="`Paris`"), leaked=True)
     assert reply.calls == [("weather", {"city": "`Paris`"})]

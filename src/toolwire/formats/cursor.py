@@ -32,6 +32,7 @@ class Cursor:
             without it can go straight to `sink`.
         ended: Whether all the text is there.
         cut: Whether it ended before the model had finished.
+        base: How much text came before what is held, chunks that went straight to `sink` included.
     """
 
     def __init__(self) -> None:
@@ -40,18 +41,18 @@ class Cursor:
         self.events: list[Event] = []
         self.ended = False
         self.cut = False
+        self.base = 0
         self._text = ""
         self._position = 0
         self._flushed = 0
-        self._text_offset = 0
 
     @property
     def offset(self) -> int:
         """The place in the whole text."""
-        return self._text_offset + self._position
+        return self.base + self._position
 
     def extend(self, text: str) -> None:
-        self._text_offset += self._position
+        self.base += self._position
         self._text = self._text[self._position :] + text
         self._position = self._flushed = 0
         self.wake = None
@@ -80,7 +81,7 @@ class Cursor:
         if len(text) <= self._position:
             self._position -= len(text)
         else:
-            self._text_offset = self.offset - len(text)
+            self.base = self.offset - len(text)
             self._text, self._position = text + self._text[self._position :], 0
         self._flushed = self._position
 

@@ -54,6 +54,7 @@ class TextScanner:
         cursor = self._cursor
         wake = cursor.wake
         if wake is not None and text and not wake(text):
+            cursor.base += len(text)
             return cursor.sink(text)
         if cursor.ended:
             raise UsageError("This text has ended. Make a new parser for each reply.")
