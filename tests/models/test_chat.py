@@ -9,11 +9,13 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGenerationChunk
 from langgraph.graph import START, MessagesState, StateGraph
 
 from tests.support.agents import booking_tool
 from tests.support.streams import TOOLS, call_reply, delta, made, mock_model, part, text_reply
-from toolwire import ChatToolwire, UsageError, to_openai
+from toolwire import ChatToolwire, ReasoningDelta, TextDelta, UsageError, to_openai
+from toolwire.models.generations import live_chunk
 from toolwire.wire.invalid import invalid_calls
 
 SIGNED = {"google": {"thought_signature": "sig"}}
@@ -228,3 +230,13 @@ def test_structured_calls_beat_their_leaked_twin_and_thinking_is_split_off():
     chunks = [delta(content=f"<think>hm</think>{LEAK}"), *call_reply("book", {"room": "a"})]
     message = mock_model(chunks, model="qwen3:8b").bind_tools(TOOLS).invoke("Go")
     assert (len(message.tool_calls), message.additional_kwargs["reasoning_content"]) == (1, "hm")
+
+
+def test_live_chunks_equal_validated_ones_and_share_nothing():
+    first, second = live_chunk(TextDelta("a")), live_chunk(ReasoningDelta("b"))
+    assert first == ChatGenerationChunk(message=AIMessageChunk("a"))
+    assert second == ChatGenerationChunk(
+        message=AIMessageChunk("", additional_kwargs={"reasoning_content": "b"})
+    )
+    for name, value in first.message:
+        assert not isinstance(value, (list, dict)) or value is not getattr(second.message, name)

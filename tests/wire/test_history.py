@@ -208,3 +208,7 @@ def test_a_sound_history_survives_the_round_trip(history):
     repairs = []
     assert to_openai(to_langchain(history), on_repair=repairs.append) == history
     assert repairs == []
+
+
+def test_message_field_passes_over_additional_kwargs_that_are_no_mapping():
+    assert message_field({"role": "user", "additional_kwargs": "x"}, "name", "none") == "none"

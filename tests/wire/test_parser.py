@@ -1,4 +1,5 @@
 import json
+from dataclasses import asdict
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionChunk
 
-from tests.support.streams import TOOLS, call_reply, delta, made, part
+from tests.support.streams import TOOLS, call_reply, delta, entry, made, part
 from tests.support.values import OBJECTS, TEXTS
 from toolwire import (
     CallProgress,
@@ -192,3 +193,16 @@ def test_no_proper_prefix_of_a_call_is_runnable(args, finish, nested, data):
         fragments = [part(0, arguments=piece) for piece in pieces(data, text[:end])]
         reply = parse_stream([part(0, "1", "tool"), *fragments, delta(finish)], tools)
         assert (reply.tool_calls, len(reply.invalid_tool_calls)) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        {**part(0, "c", "book", "{"), "model": "\ud83d"},
+        {"choices": [{"delta": {"tool_calls": [entry(0, "c", "book", "{")]}, "finish_reason": "\ude00"}]},
+        part(0, "c", "rooms", "{}", extra_content={"\ud83d": ["\ude00"]}),
+        delta(reasoning_details=[{"type": "\ud83d"}], **{"\ude00": 1}),
+    ],
+)
+def test_half_a_surrogate_pair_anywhere_leaves_a_reply_that_can_be_stored(chunk):
+    assert "\ufffd" in json.dumps(asdict(parse_stream([chunk])), ensure_ascii=False).encode().decode()

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import math
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +14,11 @@ import msgspec
 
 from toolwire.errors import StreamError
 from toolwire.limits import Limits
+from toolwire.models.sse import EventReader
 from toolwire.wire.chunks import ReportedError
 from toolwire.wire.saved import DONE, is_event_stream, read_chunks
 
 _decode = msgspec.json.Decoder().decode
-_SSE_HEADERS = {"content-type": "text/event-stream; charset=utf-8-sig"}
 # How long the end of a body may take after [DONE] before its connection is given up.
 _GRACE_SECONDS = 0.1
 
@@ -28,27 +29,22 @@ class Body:
     def __init__(self, response: httpx2.Response, limits: Limits, patience: float | None) -> None:
         self._response = response
         self._limits = limits
-        self._patience = patience
-        self._is_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+        self._patience = math.inf if patience is None else patience
+        is_events = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+        self._reader = EventReader(limits) if is_events else None
         self._document = bytearray()
-        self._events = self._events_when_checked = 0
-        self._waited = 0.0
+        self._quiet_since: float | None = None
         self._done = False
 
     def chunks(self) -> Generator[Any, None, None]:
         data = self._response.iter_bytes()
         try:
-            if not self._is_events:
-                for piece in self._watched(data):
-                    self._collect(piece)
-                yield from self._whole()
-                return
-            for event in self._event_source(self._watched(data)):
-                if chunk := self._chunk(event):
-                    yield chunk
-                elif self._done:
-                    yield DONE
+            for piece in data:
+                yield from self._take(piece)
+                if self._done:
                     return
+            if not self._reader:
+                yield from self._whole()
         finally:
             if self._done:  # Only a body that was read to its end leaves a connection to reuse.
                 drain = threading.Thread(target=self._drain, args=(data,), daemon=True)
@@ -60,20 +56,16 @@ class Body:
     async def achunks(self) -> AsyncGenerator[Any, None]:
         data = self._response.aiter_bytes()
         try:
-            if not self._is_events:
-                async for piece in self._awatched(data):
-                    self._collect(piece)
-                for chunk in self._whole():
+            async for piece in data:
+                for chunk in self._take(piece):
                     yield chunk
-                return
-            async for event in self._event_source(self._awatched(data)):
-                if chunk := self._chunk(event):
-                    yield chunk
-                elif self._done:
-                    yield DONE
+                if self._done:
                     with suppress(Exception):
                         await asyncio.wait_for(anext(data, None), _GRACE_SECONDS)
                     return
+            if not self._reader:
+                for chunk in self._whole():
+                    yield chunk
         finally:
             await self._response.aclose()
 
@@ -82,59 +74,35 @@ class Body:
             next(data, None)
         self._response.close()
 
-    def _event_source(self, data: Iterator[bytes] | AsyncIterator[bytes]) -> httpx2.EventSource:
-        response = httpx2.Response(
-            200, headers=_SSE_HEADERS, content=data, request=httpx2.Request("POST", "/")
-        )
-        return httpx2.EventSource(response, max_event_size=self._limits.event_bytes)
-
-    def _watched(self, data: Iterator[bytes]) -> Iterator[bytes]:
-        asked = time.monotonic()
-        for piece in data:
-            self._check_progress(time.monotonic() - asked)
-            yield piece
-            asked = time.monotonic()
-
-    async def _awatched(self, data: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        asked = time.monotonic()
-        async for piece in data:
-            self._check_progress(time.monotonic() - asked)
-            yield piece
-            asked = time.monotonic()
-
-    def _check_progress(self, waited: float) -> None:
-        """Keep-alive comments defeat a read timeout, so the waits between events are added up here."""
-        if self._events != self._events_when_checked:
-            self._events_when_checked, self._waited = self._events, 0.0
-        self._waited += waited
-        if self._patience is not None and self._waited > self._patience:
-            raise TimeoutError
-
-    def _chunk(self, event: httpx2.ServerSentEvent) -> Any:
-        data = event.data
-        if event.event == "error":
-            raise ReportedError(_error_body(data))
-        try:
-            chunk = _decode(data)
-        except (ValueError, RecursionError):
-            chunk = self._unusual_chunk(event)
-        if type(chunk) is not dict:
-            return None
-        self._events += 1
-        return chunk
-
-    def _unusual_chunk(self, event: httpx2.ServerSentEvent) -> Any:
-        data = event.data.strip()
-        self._done = data == DONE
-        if self._done or not data or event.event != "message":
-            return None
-        try:
-            return json.loads(data, strict=False)  # Unlike msgspec, it takes half a surrogate pair.
-        except (ValueError, RecursionError):
-            raise StreamError(f"An event of the stream is not JSON: {data!r}") from None
+    def _take(self, piece: bytes) -> Iterator[Any]:
+        """The chunks that `piece` completes. One by one, so that those before a fault are delivered."""
+        progressed = False
+        if self._reader is None:
+            self._collect(piece)
+            progressed = not piece.isspace()
+        else:
+            for kind, data in self._reader.feed(piece):
+                if kind == b"error":
+                    raise ReportedError(_error_body(data.decode(errors="replace")))
+                try:
+                    chunk = _decode(data)
+                except (ValueError, RecursionError):
+                    chunk = _unusual_chunk(kind, data.decode(errors="replace").strip())
+                if chunk is DONE:
+                    self._done = True
+                    yield DONE
+                    return
+                if type(chunk) is dict:
+                    progressed = True
+                    yield chunk
+        if progressed:
+            self._quiet_since = None
+        elif self._quiet_since is None:
+            self._quiet_since = time.monotonic()
+        elif time.monotonic() - self._quiet_since > self._patience:
+            raise TimeoutError  # Keep-alive comments defeat the transport's own timeout.
 
     def _collect(self, piece: bytes) -> None:
-        self._events += not piece.isspace()
         self._document += piece
         if len(self._document) > self._limits.event_bytes:
             raise self._limits.passed("event_bytes")
@@ -152,6 +120,17 @@ class Body:
             raise StreamError(f"The reply is not a chat completion; check base_url. It is: {text!r}")
         # One JSON document that parses is whole, whether or not it names a finish reason.
         return [*chunks, DONE] if len(chunks) == 1 and not is_event_stream(text) else chunks
+
+
+def _unusual_chunk(kind: bytes, data: str) -> Any:
+    if data == DONE:
+        return DONE
+    if not data or kind not in (b"", b"message"):
+        return None
+    try:
+        return json.loads(data, strict=False)  # Unlike msgspec, it takes half a surrogate pair.
+    except (ValueError, RecursionError):
+        raise StreamError(f"An event of the stream is not JSON: {data!r}") from None
 
 
 def _error_body(data: str) -> Any:

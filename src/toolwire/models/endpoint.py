@@ -109,8 +109,6 @@ class Endpoint(Source):
             raise ConnectionFault(
                 f"Cannot reach {self._address} ({cause}). Start the server, or check base_url."
             ) from None
-        except httpx2.SSEError:
-            raise request.limits.passed("event_bytes") from None
         except (TimeoutError, httpx2.TimeoutException, httpx.TimeoutException):
             raise _in_stream(
                 TimeoutFault(f"The stream from {self._address} stalled. {TimeoutFault.advice}")

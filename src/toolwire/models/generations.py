@@ -11,13 +11,20 @@ from toolwire.wire.calls import to_json
 from toolwire.wire.invalid import invalid_calls
 from toolwire.wire.notes import SPOILER
 
+_BLANK_MESSAGE = AIMessageChunk(content="")
+_BLANK_CHUNK = ChatGenerationChunk(message=_BLANK_MESSAGE)
+_CONTAINERS = [(name, type(value)) for name, value in _BLANK_MESSAGE if value in ([], {})]
+
 
 def live_chunk(event: TextDelta | ReasoningDelta) -> ChatGenerationChunk:
+    """A copy of a blank chunk: validating a new one costs twice as much, and checks nothing here."""
+    fields: dict[str, Any] = {name: kind() for name, kind in _CONTAINERS}
     if isinstance(event, TextDelta):
-        return ChatGenerationChunk(message=AIMessageChunk(content=event.text))
-    return ChatGenerationChunk(
-        message=AIMessageChunk(content="", additional_kwargs={"reasoning_content": event.text})
-    )
+        fields["content"] = event.text
+    else:
+        fields["additional_kwargs"] = {"reasoning_content": event.text}
+    message = _BLANK_MESSAGE.model_copy(update=fields)
+    return _BLANK_CHUNK.model_copy(update={"message": message, "text": message.content})
 
 
 def closing_chunks(message: AIMessage) -> list[ChatGenerationChunk]:

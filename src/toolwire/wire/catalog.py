@@ -1,6 +1,7 @@
 """The built-in providers. None was tried live; docs/providers.md lists what each rule rests on."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -154,6 +155,7 @@ _TEMPLATE_RULES: dict[str, dict[str, Any]] = {
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
+@lru_cache(maxsize=64)
 def provider_at(base_url: str) -> Provider:
     """The provider that an address belongs to, or `UNKNOWN`."""
     return next((provider for provider in _CATALOG if is_home(provider, base_url)), UNKNOWN)

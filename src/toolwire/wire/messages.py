@@ -55,8 +55,8 @@ def message_field(message: Any, key: str, default: Any = None) -> Any:
     if key == "role":
         return _role(fields) or fields.get("role") or default
     value = fields.get(key)
-    if value is None:
-        value = (fields.get("additional_kwargs") or {}).get(key)
+    if value is None and isinstance(kwargs := fields.get("additional_kwargs"), Mapping):
+        value = kwargs.get(key)
     return default if value is None else value
 
 

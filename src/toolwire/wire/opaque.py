@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from toolwire.wire.surrogates import join_halves
+from toolwire.wire.surrogates import join_halves_within
 
 _DETAIL_TEXTS = ("text", "summary")
 
@@ -18,7 +18,8 @@ class OpaqueFields:
         return len(value if isinstance(value, str) else repr(value))
 
     def merged(self) -> dict[str, Any]:
-        return {name: _MERGERS.get(name, _merge)(deltas) for name, deltas in self._deltas.items()}
+        fields = {name: _MERGERS.get(name, _merge)(deltas) for name, deltas in self._deltas.items()}
+        return {**join_halves_within(fields)}
 
 
 def detail_text(details: Any) -> str:
@@ -33,7 +34,7 @@ def _merge(deltas: list[Any]) -> Any:
     """A value that is repeated stands once; differing strings, lists and objects are joined."""
     last = deltas[-1]
     if all(delta == last for delta in deltas):
-        return join_halves(last) if isinstance(last, str) else last
+        return last
     if any(type(delta) is not type(last) for delta in deltas):
         return last
     if isinstance(last, str):
@@ -46,7 +47,7 @@ def _merge(deltas: list[Any]) -> Any:
 
 
 def _join(deltas: list[Any]) -> str:
-    return join_halves("".join(map(str, deltas)))
+    return "".join(map(str, deltas))
 
 
 def _by_key(deltas: list[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -16,6 +16,7 @@ from toolwire.wire.content import split_parts, text_of
 from toolwire.wire.ids import fresh_id
 from toolwire.wire.opaque import OpaqueFields, detail_text
 from toolwire.wire.reply import Reply
+from toolwire.wire.surrogates import join_halves
 from toolwire.wire.texts import Texts
 from toolwire.wire.tools import as_openai_tools, parameters_by_name
 from toolwire.wire.usage import read_usage
@@ -119,8 +120,8 @@ class StreamParser:
     def _chunk(self, chunk: dict[str, Any]) -> list[Event]:
         if chunk.get("error"):
             raise ReportedError(chunk["error"])
-        if not self._reply.model:
-            self._reply.model = str(chunk.get("model") or "")
+        if not self._reply.model and chunk.get("model"):
+            self._reply.model = join_halves(str(chunk["model"]))
         # Counts are running totals, so later ones replace earlier ones.
         if chunk.get("usage"):
             self._usage = {**chunk["usage"]}
@@ -169,7 +170,7 @@ class StreamParser:
         if reason := choice.get("finish_reason"):
             if normalize_finish(reason) == "error":
                 raise ReportedError(f"the server stopped with finish_reason {reason!r}")
-            self._reply.finish_reason = reason
+            self._reply.finish_reason = join_halves(reason)
         return events
 
     def _delta(self, delta: dict[str, Any], *, whole: bool) -> list[Event]:
