@@ -1,0 +1,65 @@
+"""The import arrows of docs/architecture.md, and what stays unloaded."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SOURCE = ROOT / "src" / "toolwire"
+ROWS = re.findall(
+    r"^\| `(\w+)` \|.*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE
+)
+ALLOWED = {
+    package: {package, "errors", "events", "limits", *re.findall(r"\w+", cell)} for package, cell in ROWS
+}
+CORE = ("errors", "events", "limits", "arguments", "formats", "wire")
+
+
+def imports_of(package):
+    """Each file of a package, with each dotted name that it imports."""
+    for file in [*SOURCE.glob(f"{package}.py"), *SOURCE.glob(f"{package}/**/*.py")]:
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                assert not getattr(node, "level", 0), f"{file} has a relative import"
+                origin = [node.module] if isinstance(node, ast.ImportFrom) else []
+                yield from ((file.name, ".".join([*origin, name.name]).split(".")) for name in node.names)
+
+
+def test_the_page_lists_every_package():
+    assert set(ALLOWED) == {path.stem for path in SOURCE.glob("[a-z]*") if path.name != "py.typed"}
+
+
+@pytest.mark.parametrize("package", ALLOWED)
+def test_imports_follow_the_arrows(package):
+    assert {name[1] for _, name in imports_of(package) if name[0] == "toolwire"} <= ALLOWED[package]
+
+
+@pytest.mark.parametrize("package", ALLOWED)
+def test_only_public_names_are_imported(package):
+    assert not [name for _, name in imports_of(package) if any(re.match("_[a-zA-Z]", part) for part in name)]
+
+
+def test_the_core_needs_only_the_standard_library():
+    own = {"toolwire", *sys.stdlib_module_names}
+    users = {file for package in CORE for file, name in imports_of(package) if name[0] not in own}
+    assert users == {"langchain.py", "reply.py"}  # The second only for a type.
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import toolwire as t; t.to_openai([t.parse_stream(['Hi'], format='hermes').to_dict()], 'groq')",
+        "from toolwire.cli.app import app; app(['--help'], standalone_mode=False)",
+        "from toolwire.cli.app import app; app(['parse'], standalone_mode=False)",
+    ],
+)
+def test_the_core_help_and_parse_load_no_langchain(code):
+    script = f"{code}; import sys; print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run(
+        [sys.executable, "-c", script], input="Hi", capture_output=True, text=True, check=True
+    )
+    assert not [name for name in done.stderr.split() if name.startswith(("langchain", "langgraph", "openai"))]
