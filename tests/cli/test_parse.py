@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,6 +57,14 @@ def test_a_format_is_named_or_found_and_tools_type_its_values(toolwire, format):
     assert calls(result.json) == [("book", {"room": "7", "nights": 2})]
 
 
+def test_the_output_is_utf_8_whatever_the_locale():
+    command, narrow = (
+        [sys.executable, "-m", "toolwire", "parse"],
+        {**os.environ, "PYTHONIOENCODING": "cp1252"},
+    )
+    assert json.loads(subprocess.check_output(command, input=STREAM, env=narrow))["content"] == "好的"
+
+
 def test_a_recording_is_read(toolwire, server):
     server.replies = [CHUNKS]
     ChatToolwire(model="m", base_url=server.url, http_client=record("bug.jsonl")).bind_tools(TOOLS).invoke(
@@ -71,6 +82,7 @@ def test_a_recording_is_read(toolwire, server):
         (STREAM[:-40], "cut off"),
         (events(CHUNKS[:-1], done=False), "without a finish_reason"),
         (b"$ curl localhost\n" + STREAM, "starts on line 2"),
+        (b"```jsonl\n" + SHAPES["JSON lines"] + b"```", "starts on line 2"),
         (b'{"error": {"message": "Overloaded"}}', "Overloaded"),
     ],
 )

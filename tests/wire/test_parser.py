@@ -206,3 +206,8 @@ def test_no_proper_prefix_of_a_call_is_runnable(args, finish, nested, data):
 )
 def test_half_a_surrogate_pair_anywhere_leaves_a_reply_that_can_be_stored(chunk):
     assert "\ufffd" in json.dumps(asdict(parse_stream([chunk])), ensure_ascii=False).encode().decode()
+
+
+def test_indexes_may_be_written_as_text():
+    chunks = [{"choices": [{"index": index, "delta": {"content": index}}]} for index in "010"]
+    assert parse_stream(chunks).content == "00"

@@ -1,5 +1,6 @@
 """The commands. Each imports its work only when it runs, so that `--help` is instant."""
 
+import io
 import os
 import sys
 from enum import IntEnum, StrEnum
@@ -144,6 +145,8 @@ def threads(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write any character, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="toolwire")
     except SystemExit as stop:

@@ -21,7 +21,9 @@ _SERVER_JSON = re.compile(
     r'\s*\[?\s*\{\s*"(id|object|choices|created|model|delta|role|content|tool_calls|reasoning\w*|error|usage'
     r'|system_fingerprint|service_tier|prompt_filter_results)"\s*:'
 )
-_STRAY_EVENT = re.compile(r'^\s*data: ?\{.*"choices"', re.MULTILINE)
+_STRAY_EVENT = re.compile(
+    r'^[ \t]*(data: ?)?\{.*"choices": ?\[\{\s*"(index|delta|finish_reason|logprobs)"', re.MULTILINE
+)
 
 
 def run_parse(file: Path | None, format_name: str | None, tools_file: Path | None, prompt_tail: str) -> None:

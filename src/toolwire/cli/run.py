@@ -48,7 +48,7 @@ def _first_input(conversation: Conversation, question: str | None, decision: str
     if conversation.pauses:
         raise UsageError(f"Thread {conversation.thread} is paused: pass --decide approve or --decide reject.")
     if question is None and not sys.stdin.isatty():
-        question = sys.stdin.read()
+        question = sys.stdin.buffer.read().decode("utf-8-sig")
     if not (question and question.strip()):
         raise UsageError("Give a question, as an argument or on standard input.")
     return question.strip()

@@ -131,7 +131,7 @@ class StreamParser:
         if not choices:
             return self._without_choices(chunk)
         for choice in choices:
-            if not choice.get("index"):
+            if choice.get("index") in (0, None, "0", ""):
                 return self._choice(choice)
         return []
 
