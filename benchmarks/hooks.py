@@ -7,7 +7,6 @@ import sqlite3
 import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
-from statistics import median
 
 from langchain.agents import create_agent as stock_agent
 from langchain.agents import middleware as stock
@@ -138,8 +137,7 @@ def compare(case, *, rounds=20, sqlite=False, repeats=7, peers=None, **options):
             with sqlite_saver() as saver:
                 cpu[name].append(one_run(build, rounds, saver, **options))
                 size[name] = stored_bytes(saver) / 1e6
-    # The median, because the least time goes to whichever side met the machine's one quiet moment.
-    per_round = {name: median(times) * 1000 / rounds for name, times in cpu.items()}
+    per_round = {name: min(times) * 1000 / rounds for name, times in cpu.items()}
     case = f"{case}, {rounds} rounds{', SQLite' * sqlite}"
     yield Row(case, "CPU ms a round", per_round.pop("toolwire"), per_round)
     if sqlite:
