@@ -212,3 +212,9 @@ def test_a_sound_history_survives_the_round_trip(history):
 
 def test_message_field_passes_over_additional_kwargs_that_are_no_mapping():
     assert message_field({"role": "user", "additional_kwargs": "x"}, "name", "none") == "none"
+
+
+def test_a_providers_field_cannot_stand_in_for_one_of_the_messages_own():
+    fields = {"tool_calls": "x", "tool_call_id": "y", "signature": "kept"}
+    stored = {"type": "ai", "content": "Hi", "additional_kwargs": {"toolwire": {"fields": fields}}}
+    assert to_openai([stored]) == [{"role": "assistant", "content": "Hi", "signature": "kept"}]

@@ -147,7 +147,9 @@ def _content(content: Any, role: str) -> tuple[Content, str]:
 def _read_assistant(message: Message, fields: Mapping[str, Any], thinking: str) -> None:
     kwargs = fields.get("additional_kwargs") or {}
     notes = kwargs.get(NOTES) or {}
-    message.provider_fields.update(notes.get("fields", ()))
+    for key, value in notes.get("fields", {}).items():
+        if key not in _MESSAGE_KEYS:
+            message.provider_fields[key] = value
     for key in ("reasoning_details", "refusal"):
         if kwargs.get(key):
             message.provider_fields[key] = kwargs[key]
