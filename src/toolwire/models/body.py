@@ -86,7 +86,7 @@ class Body:
                     raise ReportedError(_error_body(data.decode(errors="replace")))
                 try:
                     chunk = _decode(data)
-                except (ValueError, RecursionError):
+                except (msgspec.DecodeError, ValueError, RecursionError):
                     chunk = _unusual_chunk(kind, data.decode(errors="replace").strip())
                 if chunk is DONE:
                     self._done = True
