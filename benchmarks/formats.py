@@ -13,7 +13,8 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from benchmarks.measure import Row, cpu_seconds, show
 from toolwire import Limits, StreamParser
-from toolwire.formats import format_names, resolve_format
+from toolwire.formats import format_names
+from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 
 SIZES = {"2 KB": 2_000, "20 KB": 20_000, "200 KB": 200_000, "2 MB": 2_000_000}

@@ -3,6 +3,7 @@
 import gc
 import time
 from dataclasses import dataclass
+from importlib import import_module
 
 from rich.console import Console
 from rich.table import Table
@@ -43,3 +44,7 @@ def show(rows):
         if not row.peers:
             table.add_row(*own)
     Console(markup=False, width=150).print(table)
+
+
+def run_named(benchmark):
+    return import_module(f"benchmarks.{benchmark}").run()

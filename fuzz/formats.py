@@ -16,8 +16,11 @@ import atheris
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire.errors import LimitError
     from toolwire.events import ReasoningDelta, TextDelta
-    from toolwire.formats import TextScanner, format_names, resolve_format, write_prompt
+    from toolwire.formats import format_names
     from toolwire.formats.description import Format
+    from toolwire.formats.prompts import write_prompt
+    from toolwire.formats.registry import resolve_format
+    from toolwire.formats.scanner import TextScanner
     from toolwire.formats.writing import PastCall, write_calls
     from toolwire.limits import Limits
 

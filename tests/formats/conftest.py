@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from toolwire.events import ReasoningDelta, TextDelta
-from toolwire.formats import TextScanner
+from toolwire.formats.scanner import TextScanner
 
 PROPERTIES = {
     "city": {"type": "string"},

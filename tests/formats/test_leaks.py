@@ -2,7 +2,9 @@
 
 import pytest
 
-from toolwire.formats import detect_format, format_names, resolve_format
+from toolwire.formats import format_names
+from toolwire.formats.detection import detect_format
+from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 
 PARIS = ("weather", {"city": "Paris"})

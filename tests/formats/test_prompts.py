@@ -5,7 +5,10 @@ import re
 import pytest
 
 from toolwire.errors import UsageError
-from toolwire.formats import defuse, format_names, resolve_format, write_prompt
+from toolwire.formats import format_names
+from toolwire.formats.defusing import defuse
+from toolwire.formats.prompts import write_prompt
+from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 
 FORMATS = [format for format in map(resolve_format, format_names()) if format.blocks]

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolwire.formats import format_names, resolve_format
+from toolwire.formats import format_names
 from toolwire.formats.nested import GEMMA_QUOTE
 from toolwire.formats.raw_values import JSON_TYPES
+from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 
 FORMATS = [format for format in map(resolve_format, format_names()) if format.blocks]

@@ -3,7 +3,9 @@ from pathlib import Path
 import pytest
 
 from toolwire.errors import UsageError
-from toolwire.formats import format_for, format_names, register_format, registry, resolve_format, write_prompt
+from toolwire.formats import format_for, format_names, register_format, registry
+from toolwire.formats.prompts import write_prompt
+from toolwire.formats.registry import resolve_format
 
 MODELS = {
     "hermes": [

@@ -6,7 +6,9 @@ import pytest
 
 from toolwire.errors import LimitError, UsageError
 from toolwire.events import CallProgress, ReasoningDelta, TextDelta
-from toolwire.formats import TextScanner, format_names, resolve_format
+from toolwire.formats import format_names
+from toolwire.formats.registry import resolve_format
+from toolwire.formats.scanner import TextScanner
 from toolwire.formats.writing import PastCall, write_calls
 from toolwire.limits import Limits
 

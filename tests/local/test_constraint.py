@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 
 from toolwire import parse_stream
 from toolwire.errors import UsageError
-from toolwire.formats import format_names, resolve_format
+from toolwire.formats import format_names
+from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 from toolwire.models.local.constraint import Constraint, Vocabulary
 

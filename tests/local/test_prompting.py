@@ -9,7 +9,7 @@ pytest.importorskip("transformers")
 from transformers import AutoTokenizer
 
 from toolwire import UsageError
-from toolwire.formats import resolve_format
+from toolwire.formats.registry import resolve_format
 from toolwire.models.local.prompting import Prompter
 from toolwire.models.source import Request
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from toolwire.cli.terminal import print_json
 from toolwire.errors import StreamError, UsageError
-from toolwire.formats import Format, format_for, format_names, resolve_format
+from toolwire.formats import Format, format_for, format_names
+from toolwire.formats.registry import resolve_format
 from toolwire.wire.chunks import error_text
 from toolwire.wire.parser import parse_stream
 from toolwire.wire.recordings import Recorded, is_recording, read_recording

@@ -7,7 +7,8 @@ from langchain_core.exceptions import ModelAPIError, ModelInvalidRequestError
 from langchain_core.messages import AIMessage, ToolMessage
 
 from toolwire.cli.options import ModelChoice
-from toolwire.formats import detect_format, format_for
+from toolwire.formats import format_for
+from toolwire.formats.detection import detect_format
 from toolwire.models.address import locate
 from toolwire.wire.catalog import for_model
 from toolwire.wire.messages import read_message

@@ -50,24 +50,24 @@ def offered_tools(tools: Sequence[Schema], tool_choice: ToolChoice) -> list[Sche
     if not isinstance(tool_choice, Mapping):
         return [] if tool_choice == "none" else list(tools)
     name = tool_choice["function"]["name"]
-    if chosen := [tool for tool in tools if _name(tool) == name]:
+    if chosen := [tool for tool in tools if tool_name(tool) == name]:
         return chosen
     raise UsageError(f"tool_choice names {name!r}, which is not one of the bound tools.")
 
 
 def demand_for_a_call(tools: Sequence[Schema]) -> str:
     """The sentence that stands for a forced `tool_choice`."""
-    which = _name(tools[0]) if len(tools) == 1 else "at least one of the functions"
+    which = tool_name(tools[0]) if len(tools) == 1 else "at least one of the functions"
     return f"Your next reply has to be a call to {which}."
 
 
 def require_functions(tools: Sequence[Schema]) -> None:
     """Refuse a provider's built-in tools, which no prompt can stand in for."""
-    if others := [_name(tool) for tool in tools if "function" not in tool]:
+    if others := [tool_name(tool) for tool in tools if "function" not in tool]:
         raise UsageError(f"Only function tools can be written into a prompt, so leave {others[0]!r} out.")
 
 
-def _name(tool: Schema) -> str:
+def tool_name(tool: Schema) -> str:
     return str(tool["function"]["name"] if "function" in tool else tool.get("type"))
 
 

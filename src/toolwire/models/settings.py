@@ -8,7 +8,8 @@ from pydantic import AliasChoices, ConfigDict, Field, InstanceOf, PrivateAttr, S
 
 from toolwire.errors import UsageError
 from toolwire.events import CallProgress
-from toolwire.formats import Format, format_for, resolve_format
+from toolwire.formats import Format, format_for
+from toolwire.formats.registry import resolve_format
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.models.address import locate
 from toolwire.models.source import Reading, Source

@@ -9,8 +9,8 @@ from typing import Any
 
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import Event, ReasoningDelta, TextDelta
-from toolwire.formats import write_prompt
-from toolwire.models.choice import demand, honoured_by, is_forced, narrowed
+from toolwire.formats.prompts import demand_for_a_call, write_prompt
+from toolwire.models.choice import honoured_by, must_call, narrowed
 from toolwire.models.faults import Fault, IncompleteFault, InvalidRequestFault, NoCallFault, from_parser
 from toolwire.models.source import Reading, Request, Source
 from toolwire.wire.calls import InvalidToolCall
@@ -80,7 +80,7 @@ class Turn:
         else:
             sent = honoured_by(request, self._tool_choices)
         # A choice that was only asked for in words is checked before any text goes out.
-        self._insists = is_forced(request) and (sent.tool_choice is None or self._source.writes_tools)
+        self._insists = must_call(request) and (sent.tool_choice is None or self._source.writes_tools)
         self._delivered = self._saw_done = False
         self._read_as(self._reading)
         return sent
@@ -139,7 +139,7 @@ class Turn:
                 f"The model was asked {_MOST_DEMANDS} times for a tool call and sent none. It wrote "
                 f"{reply.content[:200]!r} (finish reason {reply.finish_reason})."
             )
-        history = [*self._request.messages, reply, ("user", demand(narrowed(self._request)))]
+        history = [*self._request.messages, reply, ("user", demand_for_a_call(narrowed(self._request).tools))]
         self._request = replace(self._request, messages=to_openai(history, self._source.provider))
 
     def _recover(self, error: Fault | StreamError | LimitError) -> float:
@@ -150,7 +150,7 @@ class Turn:
             self._accept(Reply(invalid_tool_calls=[call], finish_reason="stop"))
             return 0
         refuses_choice = isinstance(fault, InvalidRequestFault) and "tool_choice" in str(fault)
-        if refuses_choice and is_forced(self._request) and not self._insists and not self._delivered:
+        if refuses_choice and must_call(self._request) and not self._insists and not self._delivered:
             self._tool_choices = ()
             return 0
         if not (fault.in_stream and fault.is_retryable and self._retries_left) or self._delivered:

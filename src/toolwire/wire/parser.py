@@ -7,7 +7,9 @@ from toolwire.arguments import ended_normally, fit_to_schema
 from toolwire.arguments.finish import normalize_finish
 from toolwire.errors import StreamError, ToolwireError, UsageError
 from toolwire.events import Event
-from toolwire.formats import Format, TextScanner, resolve_format
+from toolwire.formats import Format
+from toolwire.formats.registry import resolve_format
+from toolwire.formats.scanner import TextScanner
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.wire.assembly import CallAssembler
 from toolwire.wire.calls import Call, InvalidToolCall, ToolCall, checked

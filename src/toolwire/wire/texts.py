@@ -1,7 +1,7 @@
 """A reply's text and reasoning as they arrive, through a text format where there is one."""
 
 from toolwire.events import Event, ReasoningDelta, TextDelta
-from toolwire.formats import TextScanner
+from toolwire.formats.scanner import TextScanner
 from toolwire.wire.surrogates import HalfHolder, has_surrogate
 
 

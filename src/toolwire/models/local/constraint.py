@@ -10,8 +10,9 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 
 from toolwire.errors import UsageError
-from toolwire.formats import Format, TextScanner
+from toolwire.formats import Format
 from toolwire.formats.lark import answer_grammar, call_grammar
+from toolwire.formats.scanner import TextScanner
 
 
 class _PlainTokens:

@@ -5,9 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from toolwire.errors import UsageError
-from toolwire.formats import Format, TextScanner, defuse, detect_format, resolve_format, write_prompt
-from toolwire.formats.defusing import defuse_strings
-from toolwire.formats.prompts import demand_for_a_call, is_forced, offered_tools, require_functions
+from toolwire.formats import Format
+from toolwire.formats.defusing import defuse, defuse_strings
+from toolwire.formats.detection import detect_format
+from toolwire.formats.prompts import (
+    demand_for_a_call,
+    is_forced,
+    offered_tools,
+    require_functions,
+    write_prompt,
+)
+from toolwire.formats.registry import resolve_format
+from toolwire.formats.scanner import TextScanner
 from toolwire.formats.writing import dump
 from toolwire.models.local.template import PROBE_TOOL, ChatTemplate, Message
 from toolwire.models.source import Request

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from toolwire.errors import UsageError
-from toolwire.formats import Format, format_for, resolve_format
+from toolwire.formats import Format, format_for
 from toolwire.formats.prompts import is_forced, offered_tools
+from toolwire.formats.registry import resolve_format
 from toolwire.models.source import Reading, Request, Source
 from toolwire.wire.catalog import UNKNOWN
 

@@ -1,0 +1,50 @@
+"""The replies, histories and tools that the chat benchmarks send and receive."""
+
+import json
+
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+
+from tests.support.streams import delta, events, part, schema
+
+TOOLS = [schema("write_file", ["content"], content="string")]
+SENTENCE = "text " * 20
+
+
+def words(count):
+    """Five characters each. They differ, because LiteLLM gives up on a model that repeats a delta."""
+    return [f"w{number % 1000:03} " for number in range(count)]
+
+
+def as_pieces(chunks):
+    """One piece of the body for each event, as a model that writes a token at a time sends them."""
+    return [*(events([chunk], done=False) for chunk in chunks), events([])]
+
+
+def call_stream(deltas):
+    arguments = ['{"content": "', *words(deltas), '"}']
+    opening = part(0, "call_1", "write_file", "", type="function")
+    return as_pieces([opening, *(part(0, arguments=piece) for piece in arguments), delta("tool_calls")])
+
+
+def text_stream(deltas):
+    return as_pieces(
+        [delta(role="assistant", content=""), *(delta(content=word) for word in words(deltas)), delta("stop")]
+    )
+
+
+def history(length):
+    """Rounds of a question, a call, its result and an answer."""
+    messages = []
+    for number in range(length // 4):
+        call = {"id": f"call_{number}", "name": "write_file", "args": {"content": SENTENCE}}
+        messages += [
+            HumanMessage(SENTENCE),
+            AIMessage("", tool_calls=[call]),
+            ToolMessage(json.dumps({"written": SENTENCE}), tool_call_id=call["id"]),
+            AIMessage(SENTENCE),
+        ]
+    return [*messages[1:], HumanMessage("Go on.")]
+
+
+def tool_list(length):
+    return [schema(f"tool_{number}", ["path"], path="string", count="integer") for number in range(length)]
