@@ -101,3 +101,10 @@ def test_a_history_that_toolnode_replaced_names_the_fix():
     for node in nodes:
         with pytest.raises(UsageError, match="no reducer"):
             graph_around(node, [booking_tool([])], state_with(list)).invoke(ASKED)
+
+
+def test_the_reducer_pairs_a_call_and_a_result_that_have_no_id():
+    asked = add_messages([], {"role": "assistant", "tool_calls": [{"function": {"name": "rooms"}}] * 2})
+    for text in "ab":
+        asked = add_messages(asked, {"role": "tool", "content": text})
+    assert [turn["content"] for turn in to_openai(asked)[1:]] == ["a", "b"]

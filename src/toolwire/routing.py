@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import ensure_config
 from langgraph.graph import add_messages as add_langchain_messages
 
@@ -58,7 +58,25 @@ def add_messages(left: Any, right: Any) -> Any:
     """LangGraph's `add_messages`, with dicts converted by `to_langchain`: nothing of a reply is lost."""
     old: Any = to_langchain(left)
     new: Any = to_langchain(right)
+    _give_results_their_ids(old, new)
     return add_langchain_messages(old, new)
+
+
+def _give_results_their_ids(old: list[BaseMessage], new: list[BaseMessage]) -> None:
+    """A call without an id was given one as it entered the state, and its result comes a step later."""
+    blank = [at for at, added in enumerate(new) if isinstance(added, ToolMessage) and not added.tool_call_id]
+    if not blank:
+        return
+    answered = set()
+    for message in reversed(old):
+        if not isinstance(message, ToolMessage):
+            waiting = [
+                call["id"] for call in getattr(message, "tool_calls", ()) if call["id"] not in answered
+            ]
+            for at, call_id in zip(blank, waiting, strict=False):
+                new[at] = new[at].model_copy(update={"tool_call_id": call_id})
+            return
+        answered.add(message.tool_call_id)
 
 
 def _messages(state: Any, key: str) -> Sequence[Any]:

@@ -107,3 +107,13 @@ def test_a_mistake_is_one_line_and_asks_no_model(toolwire, server, at, options, 
     result = toolwire("run", "Go", *options, *at)
     assert (result.code != 0, server.bodies, len(result.err.splitlines())) == (True, [], 1)
     assert cause in result.err
+
+
+def test_a_refusal_is_a_failure(toolwire, server, at):
+    server.replies = [[delta(refusal="Not that."), delta("stop")]]
+    result = toolwire("run", "Go", *at)
+    assert (result.code, "refused: Not that." in result.err) == (1, True)
+
+
+def test_listing_makes_no_database_out_of_a_typo(toolwire):
+    assert (toolwire("threads", "--db", "typo/none.db").code, Path("typo").exists()) == (2, False)

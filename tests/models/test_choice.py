@@ -89,3 +89,17 @@ def test_structured_output_is_whole_or_an_error(method, reply, reason):
         mock_model(reply).with_structured_output(Booking, method=method).invoke("Go")
     result = mock_model(reply).with_structured_output(Booking, method=method, include_raw=True).invoke("Go")
     assert (result["parsed"], reason in str(result["parsing_error"])) == (None, True)
+
+
+@pytest.mark.parametrize("choice", ["none", "cancel"])
+def test_a_call_that_the_choice_rules_out_is_invalid(choice):
+    reply = mock_model(CALL).bind_tools(TOOLS, tool_choice=choice).invoke("Go")
+    assert reply.tool_calls == []
+    assert "may be called now" in reply.invalid_tool_calls[0]["error"]
+
+
+def test_openais_own_wrapping_of_a_schema_is_sent_whole():
+    requests, wrapped = [], {"name": "Room", "strict": True, "schema": TOOLS[0]["function"]["parameters"]}
+    model = mock_model(text_reply('{"room": "a"}'), requests=requests)
+    assert model.with_structured_output(wrapped, method="json_schema").invoke("Go") == {"room": "a"}
+    assert json.loads(requests[0].content)["response_format"]["json_schema"] == wrapped

@@ -10,7 +10,7 @@ from langchain_core import exceptions as lc
 from tests.support.agents import booking_tool, tool_loop
 from tests.support.server import Answer, json_answer
 from tests.support.streams import call_reply, delta, events, made, mock_model, part, text_reply
-from toolwire import ChatToolwire, LimitError, Limits, StreamError, ToolwireError
+from toolwire import ChatToolwire, LimitError, Limits, StreamError, ToolwireError, UsageError
 
 
 def model_on(server, **settings):
@@ -233,3 +233,18 @@ def test_a_connection_cut_at_any_byte_runs_each_call_as_meant_and_once(server, b
             assert (error.is_retryable, ran) == (True, [])
         outcomes.add(tuple(sorted(ran)))
     assert outcomes == {(), (("ab", 12), ("cd", 1))}
+
+
+@pytest.mark.parametrize("answer", [json_answer({}), json_answer({"choices": []}), []])
+def test_a_reply_without_a_completion_is_no_success(server, answer):
+    server.replies = [answer]
+    with pytest.raises(lc.ModelAPIError, match="no completion"):
+        ChatToolwire(model="m", base_url=server.url, max_retries=0).invoke("Go")
+
+
+@pytest.mark.parametrize(
+    ("setting", "cure"), [({"top_k": 3}, "'top_k'.*extra_body"), ({"timeout": -1}, "timeout: ")]
+)
+def test_a_wrong_setting_is_named(setting, cure):
+    with pytest.raises(UsageError, match=cure):
+        mock_model([], **setting)

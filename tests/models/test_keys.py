@@ -1,6 +1,7 @@
 import logging
 import traceback
 
+import openai
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.exceptions import ModelAuthenticationError, ModelError
@@ -8,7 +9,8 @@ from langchain_core.load import dumps
 
 from tests.support.server import Answer, json_answer
 from tests.support.streams import mock_model, text_reply
-from toolwire import ChatToolwire
+from toolwire import ChatToolwire, UsageError
+from toolwire.testing import record
 
 KEY = "sk-very-secret-0123456789"
 
@@ -101,3 +103,33 @@ def test_a_misspelt_setting_is_named_without_its_value():
     with pytest.raises(ValueError, match="apikey") as raised:
         ChatToolwire(model="m", apikey=KEY)
     assert KEY not in str(raised.value)
+
+
+def test_chat_openais_variable_for_the_address_is_obeyed(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_BASE", server.url)
+    assert server.url in repr(ChatToolwire(model="m", api_key=KEY))
+
+
+def test_a_key_in_the_body_is_in_no_repr_error_or_recording(server, tmp_path):
+    server.respond = lambda body: json_answer({"error": f"bad {body['api_key']}"}, 401)
+    client = record(tmp_path / "recorded")
+    model = ChatToolwire(model="m", base_url=server.url, extra_body={"api_key": KEY}, http_client=client)
+    with pytest.raises(ModelAuthenticationError) as refused:
+        model.invoke("Go")
+    assert KEY not in f"{model!r} {model.model_dump()} {refused.value} {(tmp_path / 'recorded').read_text()}"
+
+
+def test_a_key_in_one_calls_headers_is_in_no_error(server):
+    server.replies = [json_answer({"error": f"bad {KEY}"}, 401)]
+    with pytest.raises(ModelAuthenticationError, match=r"bad \[key\]"):
+        ChatToolwire(model="m", base_url=server.url).invoke("Go", extra_headers={"X-Api-Key": KEY})
+
+
+def test_a_query_tells_endpoints_apart_but_for_its_secrets(server):
+    shown = repr(ChatToolwire(model="m", base_url=f"{server.url}?deployment=a&key={KEY}"))
+    assert ("deployment=a" in shown, KEY in shown) == (True, False)
+
+
+def test_an_address_beside_a_client_is_refused_rather_than_ignored(server):
+    with pytest.raises(UsageError, match="to that client"):
+        ChatToolwire(model="m", client=openai.OpenAI(base_url=server.url, api_key=KEY), base_url=server.url)

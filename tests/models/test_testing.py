@@ -1,3 +1,4 @@
+import threading
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,7 @@ from langchain_core.exceptions import ModelAuthenticationError, ModelConnectionE
 from langchain_core.messages import AIMessage
 
 from tests.support.server import Answer, json_answer
-from tests.support.streams import TOOLS, call_reply, delta, events, made
+from tests.support.streams import TOOLS, call_reply, delta, events, made, text_reply
 from toolwire import ChatToolwire, UsageError
 from toolwire.testing import ScriptedModel, call, record, replay
 
@@ -60,3 +61,16 @@ def test_a_recording_of_a_later_format_says_so(tmp_path):
     (tmp_path / "new.jsonl").write_text('{"toolwire_recording": 99}')
     with pytest.raises(UsageError, match="upgrade"):
         replay(tmp_path / "new.jsonl")
+
+
+def test_a_reply_is_recorded_though_the_server_keeps_it_open(server, tmp_path):
+    released = threading.Event()
+
+    def lingers():
+        yield events(text_reply("Hi"))
+        released.wait(30)
+
+    server.replies = [Answer(lingers())]
+    ChatToolwire(model="m", base_url=server.url, http_client=record(tmp_path / "file")).invoke("Go")
+    assert replay(tmp_path / "file").invoke("Go").text == "Hi"
+    released.set()

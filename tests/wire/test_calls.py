@@ -89,6 +89,19 @@ WHOLE = {
         [delta(function_call={"name": "book"}), delta(function_call={"arguments": A})],
         [BOOK_A],
     ),
+    "arguments under another key": (
+        [delta(tool_calls=[{"name": "book", "args": A}, {"name": "book", "parameters": {"room": "b"}}])],
+        [BOOK_A, BOOK_B],
+    ),
+    "a message after a delta that held only the role": (
+        [delta(role="assistant", content=""), message(entry(None, "1", "book", A))],
+        [BOOK_A],
+    ),
+    "the choice twice in a chunk": (
+        [{"choices": part(0, "1", "book", A)["choices"] + part(1, "2", "book", B)["choices"]}],
+        [BOOK_A, BOOK_B],
+    ),
+    "one index, id and name": ([part(0, "1", "book", A), part(0, "1", "book", B)], [BOOK_A, BOOK_B]),
     "a bare delta": ([{"tool_calls": [entry(0, "1", "book", A)]}], [BOOK_A]),
     "another choice": (
         [
@@ -123,6 +136,24 @@ INVALID = {
         "cut off",
     ),
     "two different objects": ([part(0, "1", "book", A), more(B)], "stop", "several"),
+    "more after the end, with the name again": (
+        [part(0, "1", "book", A), part(0, "1", "book", ', "nights": 2}')],
+        "stop",
+        "not valid JSON",
+    ),
+    "more after the end, at the next index": (
+        [part(0, "1", "book", A), more(', "nights": 2}', 1)],
+        "stop",
+        "not valid",
+    ),
+    "snapshots that the server closed": (
+        [part(0, "1", "book", '{"room": "a"}'), part(0, "1", "book", '{"room": "ab"}')],
+        "stop",
+        "more than once",
+    ),
+    "cut, and then called complete": ([part(0, "1", "search", ""), delta("length")], "stop", "cut off"),
+    "cut among plain strings": (["Let me see.", part(0, "1", "search", "")], None, "cut off"),
+    "announced and not sent": ([], "tool_calls", "sent none"),
     "an array": ([part(0, "1", "book", [1])], "stop", "array"),
     "no name": ([part(0, "1", None, A)], "stop", "names no tool"),
     "a copy of a replayed invalid call": (
@@ -140,6 +171,26 @@ def test_other_calls_are_invalid_and_say_why(chunks, finish, reason):
     assert reply.tool_calls == []
     assert invalid.id
     assert reason in invalid.reason
+
+
+@pytest.mark.parametrize(
+    "parameters", [{"additionalProperties": True}, {"$ref": "#/$defs/a"}, {"anyOf": [{}]}]
+)
+def test_a_tool_without_listed_properties_may_still_take_some(parameters):
+    reply = parse_stream([part(0, "1", "free", "")], [{"name": "free", "parameters": parameters}])
+    assert (reply.tool_calls, len(reply.invalid_tool_calls)) == ([], 1)
+
+
+def test_a_placeholder_before_the_last_call_may_be_cut_too():
+    reply = parse_stream([part(0, "1", "search", "{}"), part(1, "2", "search", "{}"), delta("length")], TOOLS)
+    assert (reply.tool_calls, len(reply.invalid_tool_calls)) == ([], 2)
+
+
+@pytest.mark.parametrize(("written", "stays"), [(B, True), (A, False)])
+def test_beside_a_structured_call_a_written_one_stays_text_unless_it_is_an_echo(written, stays):
+    text = f'<tool_call>{{"name": "book", "arguments": {written}}}</tool_call>'
+    reply = parse_stream([delta(content=text), part(0, "1", "book", A)], TOOLS, "hermes", leaked=True)
+    assert (made(reply), written in reply.content) == ([BOOK_A], stays)
 
 
 def test_a_whole_call_survives_its_cut_sibling_which_keeps_its_text():

@@ -4,7 +4,14 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from langchain_core.messages import AIMessage, ChatMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    ChatMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+    messages_to_dict,
+)
 from openai.types.chat import ChatCompletionMessage
 
 from tests.support.streams import TOOLS, call_reply, delta, made, part
@@ -218,3 +225,34 @@ def test_a_providers_field_cannot_stand_in_for_one_of_the_messages_own():
     fields = {"tool_calls": "x", "tool_call_id": "y", "signature": "kept"}
     stored = {"type": "ai", "content": "Hi", "additional_kwargs": {"toolwire": {"fields": fields}}}
     assert to_openai([stored]) == [{"role": "assistant", "content": "Hi", "signature": "kept"}]
+
+
+def test_langchains_stored_dicts_are_read():
+    history = [
+        HumanMessage("Go"),
+        parse_stream(call_reply("book", {"room": "a"})).to_message(),
+        ToolMessage("Ok", tool_call_id="c1"),
+    ]
+    assert to_openai(messages_to_dict(history)) == to_openai(history)
+
+
+def test_a_user_message_without_content_is_refused():
+    with pytest.raises(HistoryError, match="no 'content'"):
+        to_openai([{"role": "user", "text": "Hi"}])
+
+
+@pytest.mark.parametrize(("kind", "key"), [("tool_call", "args"), ("tool_use", "input")])
+def test_a_call_that_stands_only_in_a_dicts_content_is_kept(kind, key):
+    turn = {"role": "assistant", "content": [{"type": kind, "id": "1", "name": "book", key: {"room": "a"}}]}
+    assert made(to_langchain([turn])[0]) == [("book", {"room": "a"})]
+
+
+@pytest.mark.parametrize("records", [[], [{"type": "text", "name": "a.txt"}], [{"type": "file", "size": 3}]])
+def test_a_result_whose_records_look_like_parts_goes_out_as_json(records):
+    history = [parse_stream(call_reply("rooms", {})), ToolMessage(records, tool_call_id="c1")]
+    assert json.loads(to_openai(history)[1]["content"]) == records
+
+
+def test_a_turn_with_only_a_legacy_call_is_kept():
+    turn = {"role": "assistant", "content": "", "function_call": {"name": "rooms", "arguments": "{}"}}
+    assert to_openai([turn]) == [turn]

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain_core.messages import AIMessageChunk
 from openai.types.chat import ChatCompletionChunk
 
 from tests.support.streams import TOOLS, call_reply, delta, entry, made, part
@@ -211,3 +212,20 @@ def test_half_a_surrogate_pair_anywhere_leaves_a_reply_that_can_be_stored(chunk)
 def test_indexes_may_be_written_as_text():
     chunks = [{"choices": [{"index": index, "delta": {"content": index}}]} for index in "010"]
     assert parse_stream(chunks).content == "00"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [{"type": "error", "message": "No"}, {"code": "Blocked", "message": "No"}, {"code": 1301, "msg": "No"}],
+)
+def test_a_chunk_that_is_itself_an_error_raises(error):
+    with pytest.raises(StreamError, match="No"):
+        parse_stream([part(0, "1", "rooms"), error], finish_reason="stop")
+
+
+def test_langchains_chunks_are_refused_since_their_calls_are_guesses():
+    chunk = AIMessageChunk(
+        "", tool_call_chunks=[{"name": "book", "args": '{"room": "a', "id": "1", "index": 0}]
+    )
+    with pytest.raises(UsageError, match="from_stream"):
+        parse_stream([chunk])

@@ -141,9 +141,20 @@ class LiteralReader:
             self.repairs[PYTHON_LITERAL] = None
         elif _CONTROL.search(body[0]):
             self.repairs["escaped a raw newline or control character in a string"] = None
+        if "\\" in body[0]:
+            self._check_backslashes(set(_ESCAPE.findall(body[0])), json=quote == '"')
         text = _ESCAPE.sub(lambda escape: self._unescape(escape[1], json=quote == '"'), body[0])
         # Joins the halves that two \u escapes leave.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+    def _check_backslashes(self, codes: set[str], *, json: bool) -> None:
+        """In a Windows path that was not escaped, some backslashes happen to spell escapes."""
+        is_python = not json or PYTHON_LITERAL in self.repairs
+        if not is_python and any(len(code) > 1 and code[0] != "u" for code in codes):
+            raise Unreadable("a string holds a backslash before 'x' or 'U', which is no JSON escape")
+        literal = {code for code in codes if len(code) == 1 and code not in _ESCAPED}
+        if not json and literal and any(code in "ntrbf" or len(code) > 1 for code in codes):
+            raise Unreadable("a string holds both escapes and bare backslashes; write each of those twice")
 
     def _unescape(self, code: str, *, json: bool) -> str:
         if code == "'" or (len(code) > 1 and code[0] != "u"):

@@ -1,12 +1,11 @@
 """`toolwire parse`: a saved stream, a recording or raw text, as the reply."""
 
-import io
 import re
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from toolwire.cli.files import read_text
 from toolwire.cli.terminal import print_json
 from toolwire.errors import StreamError, UsageError
 from toolwire.formats import Format, format_for, format_names
@@ -29,8 +28,8 @@ _STRAY_EVENT = re.compile(
 
 def run_parse(file: Path | None, format_name: str | None, tools_file: Path | None, prompt_tail: str) -> None:
     format = _format(format_name) if format_name else None
-    tools = read_chunks(_read(tools_file)) if tools_file else None
-    text = without_http_head(_read(file))
+    tools = read_chunks(read_text(tools_file)) if tools_file else None
+    text = without_http_head(read_text(file))
     if not text.strip():
         raise UsageError("There is nothing to parse: give a file, or pipe a stream in.")
     if is_recording(text):
@@ -47,20 +46,6 @@ def run_parse(file: Path | None, format_name: str | None, tools_file: Path | Non
 
 def _format(name: str) -> Format:
     return (None if name in format_names() else format_for(name)) or resolve_format(name)
-
-
-def _read(file: Path | None) -> str:
-    name = "Standard input" if file is None or str(file) == "-" else str(file)
-    try:
-        data = sys.stdin.buffer.read() if file is None or str(file) == "-" else file.read_bytes()
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except OSError as error:
-        raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{name} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise UsageError(f"{name} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
-    return text
 
 
 def _from_server(

@@ -11,7 +11,7 @@ from toolwire.cli.options import ModelChoice
 from toolwire.cli.probe import Probe
 from toolwire.cli.terminal import console, one_line, print_json, safe
 from toolwire.errors import UsageError
-from toolwire.models.address import public
+from toolwire.models.address import without_secrets
 from toolwire.wire.catalog import PROVIDERS, for_model
 
 _ROWS = {
@@ -61,7 +61,7 @@ def _worded(finding: Any, may_be_untried: bool) -> str:
 def _line(probe: Probe, choice: ModelChoice) -> str:
     arguments = {"model": _literal(choice.model)}
     if choice.base_url:
-        arguments["base_url"] = _literal(public(probe.address))
+        arguments["base_url"] = _literal(without_secrets(probe.address))
     if probe.overrides:
         arguments["provider"] = _provider(probe, choice.model or "")
     elif choice.provider:

@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from toolwire.arguments import ended_normally
 from toolwire.cli.approval import ask, decide_all, waiting_calls
 from toolwire.cli.conversation import Conversation, open_conversation
+from toolwire.cli.files import read_text
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.terminal import console, print_json, safe
 from toolwire.cli.transcript import Transcript
@@ -48,7 +49,7 @@ def _first_input(conversation: Conversation, question: str | None, decision: str
     if conversation.pauses:
         raise UsageError(f"Thread {conversation.thread} is paused: pass --decide approve or --decide reject.")
     if question is None and not sys.stdin.isatty():
-        question = sys.stdin.buffer.read().decode("utf-8-sig")
+        question = read_text(None)
     if not (question and question.strip()):
         raise UsageError("Give a question, as an argument or on standard input.")
     return question.strip()
@@ -63,6 +64,8 @@ def _report(conversation: Conversation) -> dict[str, Any]:
         raise ToolwireError(
             f"The answer was cut short ({finish_reason}). It is kept in thread {conversation.thread}."
         )
+    if replies and (refusal := replies[-1].additional_kwargs.get("refusal")):
+        raise ToolwireError(f"The model refused: {refusal}")
     counts: list[Any] = [reply.usage_metadata for reply in replies if reply.usage_metadata]
     return {
         "status": "paused" if conversation.pauses else "answered",

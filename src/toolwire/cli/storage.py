@@ -27,9 +27,9 @@ class StoredThread:
 
 
 @asynccontextmanager
-async def open_saver(database: str | None) -> AsyncIterator[Saver]:
+async def open_saver(database: str | None, *, create: bool = True) -> AsyncIterator[Saver]:
     is_postgres = (database or "").startswith(("postgres://", "postgresql://"))
-    async with (_postgres if is_postgres else _sqlite)(database or "") as saver:
+    async with _postgres(database or "") if is_postgres else _sqlite(database or "", create) as saver:
         yield saver
 
 
@@ -57,11 +57,13 @@ async def thread_names(saver: Saver) -> set[str]:
 
 
 @asynccontextmanager
-async def _sqlite(database: str) -> AsyncIterator[Saver]:
+async def _sqlite(database: str, create: bool) -> AsyncIterator[Saver]:
     if "://" in database and not database.startswith("sqlite:///"):
         raise UsageError("--db takes a SQLite file or a postgresql:// URL.")
     if database:
         path = Path(database.removeprefix("sqlite:///")).expanduser()
+        if not (create or path.exists()):
+            raise UsageError(f"There is no database {path}.")
     else:
         path = user_data_path("toolwire", appauthor=False) / "threads.sqlite"
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

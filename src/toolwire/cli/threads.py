@@ -32,7 +32,7 @@ def run_threads(name: str | None, database: str | None, *, as_json: bool) -> Non
 
 
 async def _read(name: str | None, database: str | None) -> list[StoredThread]:
-    async with open_saver(database) as saver:
+    async with open_saver(database, create=False) as saver:
         names = await thread_names(saver) if name is None else {name}
         threads = [thread for each in names if (thread := await read_thread(saver, each))]
     return sorted(threads, key=lambda thread: thread.updated, reverse=True)

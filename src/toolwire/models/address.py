@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterable
-from urllib.parse import urlsplit
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from toolwire.errors import UsageError
 from toolwire.models.faults import AuthenticationFault
@@ -20,7 +21,8 @@ def locate(provider: str | Provider | None, base_url: str | None) -> tuple[Provi
     if isinstance(provider, str):
         provider = Provider.named(provider)
     if provider is None:
-        address = _tidy(base_url or os.environ.get("OPENAI_BASE_URL") or str(PROVIDERS["openai"].base_url))
+        ambient = os.environ.get("OPENAI_API_BASE") or os.environ.get("OPENAI_BASE_URL")  # As ChatOpenAI.
+        address = _tidy(base_url or ambient or str(PROVIDERS["openai"].base_url))
         provider = provider_at(address)
     elif given := base_url or provider.base_url:
         address = _tidy(given)
@@ -35,10 +37,23 @@ def public(address: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def secrets_among(named: Iterable[tuple[str, str]]) -> list[str]:
-    """The secrets among headers or query parameters, without a scheme such as "Bearer"."""
-    values = (value.rpartition(" ")[2] for name, value in named if _SECRET_NAME.search(name))
+def without_secrets(address: str) -> str:
+    """`public(address)`, with the parameters that a server may need, such as `api-version`."""
+    kept = [pair for pair in parse_qsl(urlsplit(address).query) if not _SECRET_NAME.search(pair[0])]
+    return f"{public(address)}?{urlencode(kept)}" if kept else public(address)
+
+
+def secrets_among(named: Iterable[tuple[str, Any]]) -> list[str]:
+    """The secrets among headers, parameters or a body's fields, without a scheme such as "Bearer"."""
+    texts = (value for name, value in named if isinstance(value, str) and _SECRET_NAME.search(name))
+    values = (text.rpartition(" ")[2] for text in texts)
     return [value for value in values if len(value) >= _SHORTEST_SECRET]
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "[key]")
+    return text
 
 
 def find_key(provider: Provider, address: str, given: str | None) -> str | None:

@@ -50,8 +50,7 @@ class Body:
                 drain = threading.Thread(target=self._drain, args=(data,), daemon=True)
                 drain.start()
                 drain.join(_GRACE_SECONDS)
-            else:
-                self._response.close()
+            self._response.close()
 
     async def achunks(self) -> AsyncGenerator[Any, None]:
         data = self._response.aiter_bytes()
@@ -72,7 +71,6 @@ class Body:
     def _drain(self, data: Iterator[bytes]) -> None:
         with suppress(Exception):
             next(data, None)
-        self._response.close()
 
     def _take(self, piece: bytes) -> Iterator[Any]:
         """The chunks that `piece` completes. One by one, so that those before a fault are delivered."""

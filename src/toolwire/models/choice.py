@@ -6,7 +6,9 @@ from typing import Any
 from toolwire.errors import UsageError
 from toolwire.formats.prompts import demand_for_a_call, is_forced, offered_tools, tool_name
 from toolwire.models.source import Request, ToolChoice
+from toolwire.wire.calls import InvalidToolCall, to_json
 from toolwire.wire.content import join_contents
+from toolwire.wire.reply import Reply
 
 _WORDS = {"auto": "auto", "none": "none", "any": "required", "required": "required"}
 
@@ -34,6 +36,20 @@ def narrowed(request: Request) -> Request:
     """The request with only the tools that its choice allows."""
     tools = [dict(tool) for tool in offered_tools(request.tools, request.tool_choice)]
     return replace(request, tools=tools, tool_choice=request.tool_choice if tools else None)
+
+
+def refuse_unchosen(reply: Reply, request: Request) -> None:
+    """Make invalid the calls that the choice rules out: servers and models do not all obey it."""
+    if request.tool_choice != "none" and not isinstance(request.tool_choice, dict):
+        return
+    allowed = [tool_name(tool) for tool in narrowed(request).tools]
+    reason = f"only {allowed[0]} may be called now" if allowed else "no tool may be called now"
+    reply.invalid_tool_calls += [
+        InvalidToolCall(call.id, call.name, to_json(call.args), reason, call.provider_fields)
+        for call in reply.tool_calls
+        if call.name not in allowed
+    ]
+    reply.tool_calls = [call for call in reply.tool_calls if call.name in allowed]
 
 
 def honoured_by(request: Request, tool_choices: tuple[str, ...]) -> Request:

@@ -8,7 +8,8 @@ import httpx
 import httpx2
 import openai
 
-from toolwire.models.address import public
+from toolwire.errors import UsageError
+from toolwire.models.address import hide, public, secrets_among, without_secrets
 from toolwire.models.body import Body
 from toolwire.models.bridge import in_loop, in_thread
 from toolwire.models.clients import Clients
@@ -32,14 +33,13 @@ class Endpoint(Source):
         self._max_retries = max_retries
         self._streaming = streaming
         self._address = public(clients.address)
+        self._sent_secrets: list[str] = []
 
     def identity(self) -> dict[str, Any]:
-        return {"base_url": self._address, "provider": self.provider.name}
+        return {"base_url": without_secrets(self._clients.address), "provider": self.provider.name}
 
     def redact(self, text: str) -> str:
-        for secret in self._clients.secrets():
-            text = text.replace(secret, "[key]")
-        return text
+        return hide(text, [*self._sent_secrets, *self._clients.secrets()])
 
     def stream(self, request: Request) -> Generator[Any, None, None]:
         if not self._clients.has_sync:
@@ -64,7 +64,14 @@ class Endpoint(Source):
                     yield chunk
 
     def _body(self, response: httpx2.Response, request: Request) -> Body:
+        self._note_secrets(response.request, request)
         return Body(response, request.limits, response.request.extensions.get("timeout", {}).get("read"))
+
+    def _note_secrets(self, sent: httpx2.Request, request: Request) -> None:
+        """Servers quote what they refuse, and only the request as it went out has every header."""
+        self._sent_secrets = secrets_among(
+            [*sent.headers.items(), *request.options.get("extra_body", {}).items()]
+        )
 
     def _arguments(self, request: Request) -> dict[str, Any]:
         body = dict(request.options)
@@ -78,6 +85,8 @@ class Endpoint(Source):
         if (timeout := body.pop("timeout", self._timeout)) is not None:
             options["timeout"] = timeout
         extra_body = body.pop("extra_body", {})
+        if isinstance(body.get("response_format"), type):
+            raise UsageError("response_format takes a dict here. For a class, use with_structured_output.")
         for name in _TOKEN_CAPS:
             if name in body:
                 body[self.provider.token_cap_field] = body.pop(name)
@@ -98,6 +107,7 @@ class Endpoint(Source):
         try:
             yield
         except openai.APIStatusError as error:
+            self._note_secrets(error.request, request)
             who = f"{self._address} (model {request.options.get('model')!r})"
             moved = error.response.headers.get("location")
             body = f"it redirects to {moved}; give that as base_url" if moved else error.body or "no details"

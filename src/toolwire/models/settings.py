@@ -1,17 +1,18 @@
 """The settings of `ChatToolwire`, and the source and reading that follow from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.language_models import BaseChatModel, LangSmithParams
-from pydantic import AliasChoices, ConfigDict, Field, InstanceOf, PrivateAttr, SecretStr
+from pydantic import AliasChoices, ConfigDict, Field, InstanceOf, PrivateAttr, SecretStr, ValidationError
 
 from toolwire.errors import UsageError
 from toolwire.events import CallProgress
 from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
 from toolwire.limits import DEFAULT_LIMITS, Limits
-from toolwire.models.address import locate
+from toolwire.models.address import locate, secrets_among
 from toolwire.models.source import Reading, Source
 from toolwire.wire.catalog import for_model
 from toolwire.wire.pairing import Repair
@@ -20,13 +21,41 @@ from toolwire.wire.providers import Provider
 if TYPE_CHECKING:
     from toolwire.models.clients import Clients
 
-_SAMPLING = ("temperature", "top_p", "max_tokens", "seed", "stop", "reasoning_effort")
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "max_tokens",
+    "seed",
+    "stop",
+    "reasoning_effort",
+)
 _DEFAULT_RETRIES = 2
 
 
 def _unshown(default: Any = None) -> Any:
     """A field that stays out of dumps, since it is or may hold a secret."""
     return Field(default=default, exclude=True, repr=False)
+
+
+def _complaint(found: Mapping[str, Any]) -> str:
+    name = found["loc"][0] if found["loc"] else "A setting"
+    if found["type"] == "extra_forbidden":
+        return f"ChatToolwire has no setting {name!r}; a field of the request's body goes in extra_body=."
+    return f"{name}: {found['msg']}."
+
+
+def _masked(options: dict[str, Any]) -> dict[str, Any]:
+    """Some gateways take a key in the body. Its hash still tells two models apart in a cache."""
+    if not (body := options.get("extra_body")):
+        return options
+    hidden = {
+        name: f"[key {sha256(value.encode()).hexdigest()[:12]}]"
+        for name, value in body.items()
+        if secrets_among([(name, value)])
+    }
+    return {**options, "extra_body": body | hidden}
 
 
 class Settings(BaseChatModel):
@@ -52,11 +81,13 @@ class Settings(BaseChatModel):
     """Your own `httpx2.Client` or `httpx2.AsyncClient`; either serves sync and async calls."""
     http_async_client: Any = _unshown()
     default_headers: dict[str, str] | None = _unshown()
-    extra_body: dict[str, Any] | None = None
+    extra_body: dict[str, Any] | None = _unshown()
     """Fields that are added to each request's body as they are."""
 
     temperature: float | None = None
     top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     max_tokens: int | None = Field(
         default=None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
@@ -83,7 +114,12 @@ class Settings(BaseChatModel):
     _clients: "Clients | None" = PrivateAttr(default=None)
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise UsageError(" ".join(map(_complaint, error.errors()))) from None
+        if (self.client or self.async_client) and (self.base_url or self.api_key or self.default_headers):
+            raise UsageError("With client=, give base_url, api_key and default_headers to that client.")
         if self.streaming:  # LangChain reads an explicit True as "build a chunk per delta, heard or not".
             self.model_fields_set.discard("streaming")
         if self.source is None and not self.model:
@@ -94,6 +130,11 @@ class Settings(BaseChatModel):
 
     def __repr_args__(self) -> list[tuple[str, Any]]:
         return list(self._identifying_params.items())
+
+    @property
+    def model_name(self) -> str:
+        """`model`, under the name that code written for ChatOpenAI reads."""
+        return self.model
 
     @property
     def _llm_type(self) -> str:
@@ -109,7 +150,7 @@ class Settings(BaseChatModel):
         return {
             "model": self.model,
             **self._source(self.model).identity(),
-            **self._options(),
+            **_masked(self._options()),
             **formats,
             **tail,
         }

@@ -24,6 +24,8 @@ def structured_output(
         raise UsageError(f"method is {method!r}; choose from {_METHODS}.")
     if schema is None and method != "json_mode":
         raise UsageError("with_structured_output needs a schema, unless method='json_mode'.")
+    if isinstance(schema, dict) and "name" in schema and isinstance(schema.get("schema"), dict):
+        schema = {"parameters" if key == "schema" else key: value for key, value in schema.items()}
     tool = convert_to_openai_tool(schema, strict=strict) if schema is not None else {"function": {}}
     function = dict(tool["function"])
     kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}

@@ -10,7 +10,7 @@ from typing import Any
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import Event, ReasoningDelta, TextDelta
 from toolwire.formats.prompts import demand_for_a_call, write_prompt
-from toolwire.models.choice import honoured_by, must_call, narrowed
+from toolwire.models.choice import honoured_by, must_call, narrowed, refuse_unchosen
 from toolwire.models.faults import Fault, IncompleteFault, InvalidRequestFault, NoCallFault, from_parser
 from toolwire.models.source import Reading, Request, Source
 from toolwire.wire.calls import InvalidToolCall
@@ -81,7 +81,7 @@ class Turn:
             sent = honoured_by(request, self._tool_choices)
         # A choice that was only asked for in words is checked before any text goes out.
         self._insists = must_call(request) and (sent.tool_choice is None or self._source.writes_tools)
-        self._delivered = self._saw_done = False
+        self._delivered = self._saw_done = self._saw_choice = False
         self._read_as(self._reading)
         return sent
 
@@ -100,6 +100,7 @@ class Turn:
         if type(chunk) is Reading:
             self._read_as(chunk)
             return []
+        self._saw_choice = self._saw_choice or not self._source.signals_finish or bool(chunk.get("choices"))
         events = self._parser.feed(chunk)
         if not events:
             return events
@@ -116,6 +117,9 @@ class Turn:
             )
             fault.in_stream = True
             raise fault
+        if self._source.signals_finish and not (self._saw_choice or self._delivered or reply.tool_calls):
+            raise StreamError("The server's reply holds no completion. Check base_url, or try again.")
+        refuse_unchosen(reply, self._request)
         if self._insists and not reply.tool_calls and not reply.invalid_tool_calls:
             self._demand_again(reply)
             return []

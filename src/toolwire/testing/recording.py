@@ -45,7 +45,8 @@ def replay(path: str | PathLike[str], **settings: Any) -> ChatToolwire:
 
     Args:
         path: A file that `record` wrote.
-        settings: Fields of `ChatToolwire`. The model's name and address default to the recording's.
+        settings: Fields of `ChatToolwire`. The model's name and address default to the recording's;
+            give `format=` again if the recorded model had one.
     """
     exchanges = read_recording(Path(path).read_text(encoding="utf-8-sig"))
     unplayed = iter(exchanges)
@@ -75,16 +76,17 @@ def _played(exchange: Recorded) -> Iterator[bytes]:
 
 def _line(response: httpx2.Response, body: bytes, broken: bool) -> bytes:
     request = response.request
+    sent = json.loads(request.content)
     line = Recorded(
         url=public(str(request.url)),
-        request=json.loads(request.content),
+        request=sent,
         status=response.status_code,
         content_type=response.headers.get("content-type", ""),
         body=body.decode(errors="surrogateescape"),
         broken=broken,
     ).to_line()
     # Servers quote a key that they refuse.
-    for secret in secrets_among([*request.headers.items(), *request.url.params.multi_items()]):
+    for secret in secrets_among([*request.headers.items(), *request.url.params.multi_items(), *sent.items()]):
         line = line.replace(secret.encode(), b"[key]")
     return line
 

@@ -6,13 +6,15 @@ from typing import Any
 from toolwire.errors import StreamError
 from toolwire.events import CallProgress
 from toolwire.limits import Limits
-from toolwire.wire.calls import Call, ToolCall, to_json
+from toolwire.wire.calls import Call, InvalidToolCall, ToolCall, to_json
 from toolwire.wire.drafts import Draft
 from toolwire.wire.ids import given_id
 from toolwire.wire.surrogates import join_halves
 
-_ENTRY_KEYS = frozenset({"index", "id", "type", "function", "name", "arguments"})
+_OTHER_ARGUMENT_KEYS = ("args", "parameters", "input")
+_ENTRY_KEYS = frozenset({"index", "id", "type", "function", "name", "arguments", *_OTHER_ARGUMENT_KEYS})
 _LONGEST_NAME = 1024
+_TWO_WAYS = "the call came more than once under one id, with different arguments"
 
 
 class CallAssembler:
@@ -35,6 +37,8 @@ class CallAssembler:
         """Take one entry of `tool_calls`. In a `whole` message each entry is a call of its own."""
         function = entry.get("function") or entry
         index, name, piece = entry.get("index"), function.get("name"), function.get("arguments")
+        if piece is None:
+            piece = next(filter(None, map(function.get, _OTHER_ARGUMENT_KEYS)), None)
         if not isinstance(piece, str):
             piece = "" if piece is None else to_json(piece)
         draft = self._by_index.get(index)
@@ -65,13 +69,15 @@ class CallAssembler:
             if isinstance(first, ToolCall) and isinstance(call, ToolCall) and first.args == call.args:
                 first.repairs += ("dropped a repeat of the call",)
                 first.provider_fields = {**call.provider_fields, **first.provider_fields}
+            elif draft.echoes and draft.may_complete(draft.echoes):
+                calls[draft.echoes] = InvalidToolCall(draft.id, draft.name, draft.arguments.text(), _TWO_WAYS)
             else:
                 calls[draft] = call
         return list(calls.values())
 
     def _place(self, index: Any, call_id: str, name: str, piece: str, *, whole: bool) -> Draft | None:
         """The draft that an entry with an id, a name or an unknown index belongs to."""
-        draft = None if whole else self._candidate(index, call_id, name)
+        draft = None if whole else self._candidate(index, call_id, name, piece)
         if draft is None:
             if not (call_id or name or piece):
                 return None
@@ -92,13 +98,15 @@ class CallAssembler:
             self._by_index[index] = draft
         return draft
 
-    def _candidate(self, index: Any, call_id: str, name: str) -> Draft | None:
+    def _candidate(self, index: Any, call_id: str, name: str, piece: str) -> Draft | None:
         same_id = self._by_id.get(call_id) if call_id else None
         if index is None:
             return same_id or self._latest
         if index in self._by_index:
             at_index = self._by_index[index]
             return same_id if same_id and same_id.index == index and at_index.id != call_id else at_index
+        if _can_only_go_on(piece):
+            return same_id or self._latest
         if name or (call_id and not same_id):
             return None
         # Some servers count every fragment of a call as a new index.
@@ -120,6 +128,8 @@ class CallAssembler:
             draft.name = longer
             return draft
         arguments = draft.arguments
+        if _can_only_go_on(piece):
+            return draft
         if is_new_id:
             opens = not piece or (arguments.is_closed() and not piece.isspace())
             return self._open(draft.index) if opens else draft
@@ -140,3 +150,8 @@ class CallAssembler:
             raise self._limits.passed("calls")
         self.drafts.append(Draft(len(self.drafts), index, self._limits, echoes))
         return self.drafts[-1]
+
+
+def _can_only_go_on(piece: str) -> bool:
+    """No arguments start so. After a closed object, it shows that the object was not all of them."""
+    return piece.lstrip().startswith((",", ":", "}", "]"))

@@ -21,12 +21,20 @@ class ReportedError(StreamError):
         return f"The stream carried an error: {error_text(self.body)}"
 
 
+def is_bare_error(chunk: Mapping[str, Any]) -> bool:
+    """Whether a chunk without choices is itself the error, as vLLM, DashScope and gateways write one."""
+    if "error" in (chunk.get("object"), chunk.get("type")):
+        return True
+    has_message = isinstance(chunk.get("message") or chunk.get("msg"), str)
+    return has_message and chunk.get("code") not in (None, "", 0, "0", 200, "200")
+
+
 def error_text(body: Any) -> str:
     """The message in an error body, on one line."""
     if isinstance(body, list) and len(body) == 1:  # Gemini
         return error_text(body[0])
     if isinstance(body, Mapping):
-        for key in ("error", "message", "detail", "status_msg"):
+        for key in ("error", "message", "detail", "msg", "status_msg"):
             if body.get(key):
                 return error_text(body[key])
     return " ".join(str(body).split())

@@ -11,6 +11,9 @@ Content = str | list[dict[str, Any]]
 _CALL_PARTS = frozenset({"tool_call", "tool_call_chunk", "invalid_tool_call", "tool_use", "function_call"})
 _THINKING_PARTS = frozenset({"thinking", "reasoning", "redacted_thinking"})
 _TEXT_PARTS = frozenset({"text", "output_text", "input_text"})
+_DATA_PARTS = frozenset(
+    {"image", "video", "audio", "file", "text-plain", "image_url", "video_url", "input_audio"}
+)
 _AUDIO_FORMATS = {"mpeg": "mp3", "x-wav": "wav"}
 
 
@@ -30,6 +33,35 @@ def split_parts(parts: list[Any]) -> tuple[list[dict[str, Any]], str]:
         elif kind not in _CALL_PARTS:
             kept.append(_openai_part(kind, part))
     return kept, "".join(thinking)
+
+
+def call_parts(parts: list[Any]) -> list[dict[str, Any]]:
+    """The whole calls among parts, in LangChain's shape."""
+    return [
+        {"id": part.get("id"), "name": part.get("name"), "args": part.get("args", part.get("input"))}
+        for part in parts
+        if isinstance(part, Mapping)
+        and part.get("type") in ("tool_call", "tool_use")
+        and "partial_json" not in part
+    ]
+
+
+def is_part(item: Any) -> bool:
+    """Whether an item of a tool's result is content, and not a record that happens to have a `type`."""
+    if not isinstance(item, Mapping):
+        return isinstance(item, str)
+    kind = str(item.get("type"))
+    if kind in _TEXT_PARTS:
+        return isinstance(item.get("text"), str)
+    return kind in _DATA_PARTS and not {
+        kind,
+        "url",
+        "base64",
+        "data",
+        "file_id",
+        "source",
+        "text",
+    }.isdisjoint(item)
 
 
 def text_of(content: Any) -> str:

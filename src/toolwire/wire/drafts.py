@@ -11,6 +11,15 @@ from toolwire.wire.opaque import OpaqueFields
 from toolwire.wire.surrogates import join_halves
 
 _RESENT = "took the last of the arguments that the server sent more than once"
+_WAYS_TO_TAKE_SOME = (
+    "properties",
+    "additionalProperties",
+    "patternProperties",
+    "$ref",
+    "anyOf",
+    "oneOf",
+    "allOf",
+)
 
 
 class Draft:
@@ -44,6 +53,11 @@ class Draft:
         call.provider_fields = self.fields.merged()
         return call
 
+    def may_complete(self, earlier: "Draft") -> bool:
+        """Whether `earlier` may be this same call, sent before its end with the brackets closed for it."""
+        stem = earlier.arguments.text().rstrip('"]} \n')
+        return bool(self.id) and self.id == earlier.id and self.arguments.text().startswith(stem)
+
     def _read(self, text: str) -> Call:
         return read_call(self.id, join_halves(self.name), text, self._limits)
 
@@ -62,9 +76,9 @@ class Draft:
     ) -> Call:
         """Nothing is what a tool without parameters gets, and also what a cut leaves of any call."""
         name, written = join_halves(self.name), text.strip()
-        takes_none = parameters is not None and not parameters.get("properties")
+        takes_none = parameters is not None and not any(map(parameters.get, _WAYS_TO_TAKE_SOME))
         if written:  # Whole, unless it was only a placeholder for what the cut kept back.
-            may_be_cut = last and bool(parameters) and not takes_none and not ended_normally(finish)
+            may_be_cut = bool(parameters) and not takes_none and not ended_normally(finish)
         else:
             may_be_cut = not ended_normally(finish) and not (takes_none and (not last or finish is None))
         if may_be_cut:

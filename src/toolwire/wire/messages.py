@@ -7,7 +7,7 @@ from typing import Any, cast
 from toolwire.errors import HistoryError, LimitError
 from toolwire.wire.calls import Call, InvalidToolCall, ToolCall, checked, read_call, to_json
 from toolwire.wire.chunks import as_dict
-from toolwire.wire.content import Content, is_plain_text, split_parts, text_of
+from toolwire.wire.content import Content, call_parts, is_part, is_plain_text, split_parts, text_of
 from toolwire.wire.notes import NOTES, SPOILER
 from toolwire.wire.opaque import detail_text
 from toolwire.wire.reply import Reply
@@ -88,6 +88,8 @@ def read_message(message: Any, position: int = 0) -> Message:
 
 def _fields(message: Any) -> Mapping[str, Any]:
     if type(message) is dict:
+        if "content" not in message and isinstance(message.get("data"), dict):  # From messages_to_dict.
+            return {"type": message.get("type"), **message["data"]}
         return message
     if is_langchain(message):
         return cast("Mapping[str, Any]", vars(message))
@@ -113,6 +115,8 @@ def _read(fields: Mapping[str, Any]) -> Message:
     if role is None:
         given = fields.get("role") or fields.get("type")
         raise HistoryError(f"Its role is {given!r:.60}; use one of {', '.join(_ROLES)}.")
+    if "content" not in fields and role not in ("assistant", "tool"):
+        raise HistoryError("It has no 'content'.")
     content, thinking = _content(fields.get("content"), role)
     message = Message(role, content, fields.get("name"))
     if not _MESSAGE_KEYS.issuperset(fields):
@@ -130,12 +134,11 @@ def _read(fields: Mapping[str, Any]) -> Message:
 def _content(content: Any, role: str) -> tuple[Content, str]:
     if isinstance(content, str) or content is None:
         return content or "", ""
-    is_parts = isinstance(content, list) and all(
-        isinstance(part, str) or (isinstance(part, Mapping) and "type" in part) for part in content
-    )
-    if not is_parts:
-        if role in ("tool", "function"):
-            return to_json(content), ""
+    if role in ("tool", "function") and not (
+        isinstance(content, list) and content and all(map(is_part, content))
+    ):
+        return to_json(content), ""
+    if not isinstance(content, list) or not all(isinstance(part, str) or "type" in part for part in content):
         raise HistoryError("Its content must be a string, or a list of strings and parts that have a 'type'.")
     parts, thinking = split_parts(content)
     if role == "user" or not is_plain_text(parts):
@@ -161,6 +164,8 @@ def _read_assistant(message: Message, fields: Mapping[str, Any], thinking: str) 
     # LangGraph's own reducer moves a dict's invalid calls into additional_kwargs.
     for entry in fields.get("invalid_tool_calls") or kwargs.get("invalid_tool_calls") or ():
         message.calls.append(_invalid_call(entry, notes.get("reasons", {})))
+    if "tool_calls" not in fields and isinstance(fields.get("content"), list):
+        message.calls += [_call(part, message) for part in call_parts(fields["content"])]
     if call_fields := notes.get("call_fields"):
         for call in message.calls:
             call.provider_fields = {**call_fields.get(call.id, {}), **call.provider_fields}

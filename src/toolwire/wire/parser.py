@@ -13,7 +13,7 @@ from toolwire.formats.scanner import TextScanner
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.wire.assembly import CallAssembler
 from toolwire.wire.calls import Call, InvalidToolCall, ToolCall, checked
-from toolwire.wire.chunks import ReportedError, as_dict
+from toolwire.wire.chunks import ReportedError, as_dict, is_bare_error
 from toolwire.wire.content import split_parts, text_of
 from toolwire.wire.ids import fresh_id
 from toolwire.wire.opaque import OpaqueFields, detail_text
@@ -132,10 +132,11 @@ class StreamParser:
         choices = chunk.get("choices")
         if not choices:
             return self._without_choices(chunk)
+        events = []
         for choice in choices:
             if choice.get("index") in (0, None, "0", ""):
-                return self._choice(choice)
-        return []
+                events += self._choice(choice)
+        return events
 
     def _add_groq(self, extra: dict[str, Any]) -> None:
         if extra.get("error"):
@@ -144,8 +145,10 @@ class StreamParser:
 
     def _without_choices(self, chunk: dict[str, Any]) -> list[Event]:
         """A chunk of metadata, an error in another shape, or a choice or a delta on its own."""
-        if chunk.get("object") == "error":  # vLLM and SGLang
+        if is_bare_error(chunk):
             raise ReportedError(chunk)
+        if "additional_kwargs" in chunk:  # Its tool_calls are completed guesses.
+            raise UsageError("This is a LangChain message. ChatToolwire.from_stream reads streams of those.")
         if (chunk.get("base_resp") or {}).get("status_code"):  # MiniMax
             raise ReportedError(chunk["base_resp"])
         if isinstance(chunk.get("delta") or chunk.get("message"), dict):
@@ -159,7 +162,7 @@ class StreamParser:
     def _choice(self, choice: dict[str, Any]) -> list[Event]:
         self._saw_reply = True
         if delta := choice.get("delta"):
-            self._saw_deltas = True
+            self._saw_deltas = self._saw_deltas or any(delta[key] for key in delta.keys() - {"role"})
             events = self._delta(delta, whole=False)
         elif choice.get("message") and not self._saw_deltas:  # After deltas it only repeats them.
             events = self._delta(choice["message"], whole=True)
@@ -172,7 +175,8 @@ class StreamParser:
         if reason := choice.get("finish_reason"):
             if normalize_finish(reason) == "error":
                 raise ReportedError(f"the server stopped with finish_reason {reason!r}")
-            self._reply.finish_reason = join_halves(reason)
+            if ended_normally(self._reply.finish_reason or "stop"):  # A later "stop" undoes no cut.
+                self._reply.finish_reason = join_halves(reason)
         return events
 
     def _delta(self, delta: dict[str, Any], *, whole: bool) -> list[Event]:
@@ -222,13 +226,17 @@ class StreamParser:
                 f"No chunk was in the shape of OpenAI's chat completions. One was: {self._stranger!r:.300}"
             )
         reply = self._reply
-        reply.finish_reason = reply.finish_reason or finish_reason or ("stop" if self._saw_strings else None)
+        implied = "stop" if self._saw_strings and not self._calls.drafts else None
+        reply.finish_reason = reply.finish_reason or finish_reason or implied
         events = self._texts.end(reply.finish_reason)
+        structured = self._calls.finish(reply.finish_reason)
+        if structured:
+            events += self._texts.give_back_calls(unless_among=structured)
         reply.content, reply.reasoning = "".join(self._texts.content), "".join(self._texts.reasoning)
         reply.usage = read_usage(self._usage)
         reply.provider_fields = self._fields.merged()
         used_ids: set[str] = set()
-        for call in self._calls.finish(reply.finish_reason) or self._scanned_calls():
+        for call in structured or self._scanned_calls() or _missing_call(reply):
             if not call.id or call.id in used_ids or not call.id.isprintable():
                 call.id = fresh_id()
             used_ids.add(call.id)
@@ -248,6 +256,13 @@ class StreamParser:
             else checked(ToolCall(call.id, call.name, call.args, (*leak, *call.repairs)))
             for call in (self._scanner.calls if self._scanner else ())
         ]
+
+
+def _missing_call(reply: Reply) -> list[Call]:
+    """A server whose own parser fails can swallow a call. The run must not end silently on that."""
+    if reply.content.strip() or normalize_finish(reply.finish_reason or "") != "tool_call":
+        return []
+    return [InvalidToolCall("", "", "", "the server announced a call and sent none")]
 
 
 def parse_stream(

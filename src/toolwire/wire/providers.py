@@ -81,4 +81,6 @@ class Provider:
                 f"There is no provider {name!r}. Choose from {', '.join(PROVIDERS)}, "
                 "or give base_url= for any other OpenAI-compatible server."
             )
+        if unknown := overrides.keys() - vars(found).keys():
+            raise UsageError(f"Provider has no field {unknown.pop()!r}. It has {', '.join(vars(found))}.")
         return replace(found, **overrides) if overrides else found

@@ -2,6 +2,7 @@
 
 from toolwire.events import Event, ReasoningDelta, TextDelta
 from toolwire.formats.scanner import TextScanner
+from toolwire.wire.calls import Call, ToolCall
 from toolwire.wire.surrogates import HalfHolder, has_surrogate
 
 
@@ -36,6 +37,14 @@ class Texts:
             self._content_half.flush()
         )
         return events + self._keep(self._scanner.end(finish_reason)) if self._scanner else events
+
+    def give_back_calls(self, unless_among: list[Call]) -> list[Event]:
+        """Beside structured calls, one that was written as text is only text, or else their echo."""
+        made = [(call.name, call.args) for call in unless_among if isinstance(call, ToolCall)]
+        written = self._scanner.calls if self._scanner else ()
+        return self._keep(
+            [TextDelta(f"\n{call.raw}") for call in written if (call.name, call.args) not in made]
+        )
 
     def _keep(self, events: list[Event]) -> list[Event]:
         for event in events:

@@ -22,7 +22,12 @@ def arrange(exchanges: list[Exchange], provider: Provider, report: Report) -> li
 
 def _has_substance(exchange: Exchange, report: Report) -> bool:
     message = exchange.message
-    if message.role != "assistant" or message.content or message.calls:
+    if (
+        message.role != "assistant"
+        or message.content
+        or message.calls
+        or "function_call" in message.provider_fields
+    ):
         return True
     if refusal := message.provider_fields.get("refusal"):
         message.content = str(refusal)
