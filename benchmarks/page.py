@@ -20,7 +20,9 @@ def write_table(name, rows):
             f"{peer}: {figure(value)} ({figure(value / row.toolwire)}×)" for peer, value in row.peers.items()
         )
         lines.append(f"| {row.case} | {row.unit} | {figure(row.toolwire)} | {'<br>'.join(peers)} |\n")
-    PAGE.write_text(_place(name).sub(lambda _: _HEAD + "".join(lines), PAGE.read_text("utf-8")), "utf-8")
+    PAGE.write_text(
+        _place(name).sub(lambda _: _HEAD + "".join(lines), PAGE.read_text("utf-8"), count=1), "utf-8"
+    )
 
 
 def read_table(name):
