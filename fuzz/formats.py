@@ -4,9 +4,11 @@
 
 An input picks a format, a mode and a chunk size, and then spells a reply from that format's own
 pieces and from any text. Only toolwire's errors may come out, and chunking may not matter.
+FUZZ_FORMATS="glm glm-4.5" gives the whole run to the formats that it names.
 """
 
 import json
+import os
 import re
 import sys
 from dataclasses import replace
@@ -49,7 +51,8 @@ def pieces_of(format):
     return list(dict.fromkeys([*COMMON, *calls, *markers, *extra, *parts, *halves]))[:128]
 
 
-FORMATS = [(format, pieces_of(format)) for format in map(resolve_format, format_names())]
+NAMES = os.environ.get("FUZZ_FORMATS", "").split() or format_names()
+FORMATS = [(format, pieces_of(format)) for format in map(resolve_format, NAMES)]
 
 
 def scan(chunks, finish, *settings):
