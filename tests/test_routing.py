@@ -2,12 +2,20 @@ import operator
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, RemoveMessage, message_to_dict
 from langgraph.graph import END, MessagesState
 
 from tests.support.agents import booking_tool, graph_around, tool_loop
 from tests.support.streams import call_reply, delta, part, text_reply
-from toolwire import InvalidToolCallsError, UsageError, add_messages, parse_stream, route_tools, to_openai
+from toolwire import (
+    HistoryError,
+    InvalidToolCallsError,
+    UsageError,
+    add_messages,
+    parse_stream,
+    route_tools,
+    to_openai,
+)
 from toolwire.testing import ScriptedModel, call
 
 WHOLE = parse_stream(call_reply("book", {"room": "a"}))
@@ -108,3 +116,22 @@ def test_the_reducer_pairs_a_call_and_a_result_that_have_no_id():
     for text in "ab":
         asked = add_messages(asked, {"role": "tool", "content": text})
     assert [turn["content"] for turn in to_openai(asked)[1:]] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "removal",
+    [
+        RemoveMessage("1"),
+        RemoveMessage("1").model_dump(),
+        message_to_dict(RemoveMessage("1")),
+        {"role": "remove", "id": "1", "content": ""},
+    ],
+)
+def test_the_reducer_takes_a_removal_as_a_client_of_langgraphs_server_sends_it(removal):
+    history = [{"role": "user", "content": text, "id": text} for text in "12"]
+    assert [message.id for message in add_messages(history, [removal])] == ["2"]
+
+
+def test_a_removal_needs_an_id():
+    with pytest.raises(HistoryError, match=r"Message 0 .* 'id'"):
+        add_messages([], [{"type": "remove", "content": ""}])

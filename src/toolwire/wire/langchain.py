@@ -7,6 +7,7 @@ from langchain_core.messages import (
     BaseMessage,
     FunctionMessage,
     HumanMessage,
+    RemoveMessage,
     SystemMessage,
     ToolMessage,
     UsageMetadata,
@@ -65,6 +66,10 @@ def to_langchain(messages: Any) -> list[BaseMessage]:
             converted.append(original)
         elif isinstance(original, Reply):
             converted.append(original.to_message())
+        elif isinstance(original, dict) and "remove" in (original.get("role"), original.get("type")):
+            if not (target := message_field(original, "id")):
+                raise HistoryError(f"Message {position} asks for a removal and has no 'id'.")
+            converted.append(RemoveMessage(str(target)))
         else:
             message = read_message(original, position)
             blank_ids.fill(message)
