@@ -48,7 +48,9 @@ def test_standard_input_is_the_default_and_non_ascii_stays_readable(toolwire):
     assert "海景" in toolwire("parse", stdin=STREAM).out
 
 
-@pytest.mark.parametrize("format", ["qwen-xml", "Qwen/Qwen3-Coder-30B-A3B-Instruct"])
+@pytest.mark.parametrize(
+    "format", ["qwen-xml", "Qwen-XML", " qwen-xml ", "Qwen/Qwen3-Coder-30B-A3B-Instruct"]
+)
 def test_a_format_is_named_or_found_and_tools_type_its_values(toolwire, format):
     Path("tools.json").write_text(json.dumps(TOOLS))
     text = b"<tool_call>\n<function=book>\n<parameter=room>\n7\n</parameter>\n"

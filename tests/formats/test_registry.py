@@ -68,6 +68,11 @@ def test_a_path_is_a_name_too():
     assert format_for(Path("models") / "Qwen3-8B.gguf").name == "hermes"
 
 
+@pytest.mark.parametrize("name", format_names())
+def test_a_name_is_known_in_any_case_and_with_space_around_it(name):
+    assert resolve_format(f" {name.upper()}\n").name == name
+
+
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(UsageError, match=r"hermes, .*format_for"):
         resolve_format("Qwen/Qwen3-8B")

@@ -8,7 +8,7 @@ from typing import Any
 from toolwire.cli.files import read_text
 from toolwire.cli.terminal import print_json
 from toolwire.errors import StreamError, UsageError
-from toolwire.formats import Format, format_for, format_names
+from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
 from toolwire.wire.chunks import error_text
 from toolwire.wire.parser import parse_stream
@@ -45,7 +45,13 @@ def run_parse(file: Path | None, format_name: str | None, tools_file: Path | Non
 
 
 def _format(name: str) -> Format:
-    return (None if name in format_names() else format_for(name)) or resolve_format(name)
+    """The format of that name, or else of the model of that name."""
+    try:
+        return resolve_format(name)
+    except UsageError:
+        if format := format_for(name):
+            return format
+        raise
 
 
 def _from_server(

@@ -52,7 +52,7 @@ def resolve_format(format: Format | str) -> Format:
     """The format of that name. A `Format` is returned as it is."""
     if isinstance(format, Format):
         return format
-    name = format.lower() if isinstance(format, str) else ""
+    name = format.strip().lower() if isinstance(format, str) else ""
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     if name in _registered:
@@ -103,7 +103,7 @@ def register_format(
         thinking: Markup around the `{reasoning}`, if not `<think>`.
         models: Parts of model names, in any letter case, for which `format_for` returns this format.
     """
-    name = name.lower()
+    name = name.strip().lower()
     if not name or name in _BUILT_IN:
         raise UsageError(f"A format needs a name of its own, and {name!r} is not one.")
     block = _describe_calls(call, argument, section)
