@@ -44,6 +44,7 @@ KEYS = [
     "reasons",
     "reasoning_field",
     "refusal",
+    "function_call",
     "image_url",
     "url",
     "base64",

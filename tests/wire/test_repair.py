@@ -128,3 +128,30 @@ def test_the_strict_rules_do_refuse():
     foreign = {"messages": to_openai([asks("a"), answers("a"), "Hi", SystemMessage("Rule")])}
     refusing = {provider for provider in RULES if complaints(provider, foreign)}
     assert refusing == {"deepseek", "moonshot", "gemini", "mistral", "vllm", "sglang", "ollama"}
+
+
+LEGACY_CALL = {"name": "book", "arguments": '{"room": "a"}'}
+
+
+@pytest.mark.parametrize("provider", ["openai", "deepseek", "mistral"])
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"role": "assistant", "content": None, "function_call": LEGACY_CALL},
+        AIMessage("", additional_kwargs={"function_call": LEGACY_CALL}),
+    ],
+)
+def test_a_legacy_call_and_its_result_go_out_as_a_tool_call(provider, turn):
+    result = {"role": "function", "name": "book", "content": "booked"}
+    _, asked, answered = to_openai(["Go", turn, result], provider)
+    [call] = asked["tool_calls"]
+    assert (call["function"], bool(call["id"])) == (LEGACY_CALL, True)
+    assert answered == {"role": "tool", "tool_call_id": call["id"], "content": "booked"}
+
+
+@pytest.mark.parametrize("provider", [None, "openai"])
+def test_a_call_that_is_repeated_in_the_legacy_field_goes_out_once(provider):
+    asked, _ = to_openai(
+        [asks("a", additional_kwargs={"function_call": LEGACY_CALL}), answers("a")], provider
+    )
+    assert (len(asked["tool_calls"]), "function_call" in asked) == (1, False)

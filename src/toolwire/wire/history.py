@@ -9,7 +9,7 @@ from toolwire.wire.calls import REPLAY_KEY, Call, InvalidToolCall, to_json
 from toolwire.wire.catalog import UNKNOWN
 from toolwire.wire.content import with_thinking_part
 from toolwire.wire.ids import IdRewriter
-from toolwire.wire.messages import Message, as_history, read_message
+from toolwire.wire.messages import Message, as_history, modernise, read_message
 from toolwire.wire.pairing import Exchange, Repair, Report, answer, pair
 from toolwire.wire.providers import Provider
 from toolwire.wire.turns import arrange
@@ -42,6 +42,9 @@ def to_openai(
     rules = Provider.named(provider) if isinstance(provider, str) else provider or UNKNOWN
     report = on_repair or _ignore
     history = [read_message(message, position) for position, message in enumerate(as_history(messages))]
+    if rules.opaque_fields is not None and "function_call" not in rules.opaque_fields:
+        for message in history:
+            modernise(message)
     writer = _Writer(rules, report)
     for exchange in arrange(pair(history, report), rules, report):
         writer.write(exchange)

@@ -86,6 +86,15 @@ def read_message(message: Any, position: int = 0) -> Message:
         raise HistoryError(f"Message {position} is not in the shape of a chat message ({error}).") from error
 
 
+def modernise(message: Message) -> None:
+    """Turn a legacy `function_call` into a call, and a `function` message into a result, paired by order."""
+    if message.role == "function":
+        message.role, message.tool_call_id = "tool", ""
+    call = message.provider_fields.pop("function_call", None)
+    if isinstance(call, Mapping) and message.role == "assistant" and not message.calls:
+        message.calls.append(_call({"function": call}, message))
+
+
 def _fields(message: Any) -> Mapping[str, Any]:
     if type(message) is dict:
         if "content" not in message and isinstance(message.get("data"), dict):  # From messages_to_dict.
@@ -156,6 +165,9 @@ def _read_assistant(message: Message, fields: Mapping[str, Any], thinking: str) 
     for key in ("reasoning_details", "refusal"):
         if kwargs.get(key):
             message.provider_fields[key] = kwargs[key]
+    # Some LangChain models repeat one of their tool calls there.
+    if kwargs.get("function_call") and not (fields.get("tool_calls") or fields.get("invalid_tool_calls")):
+        message.provider_fields["function_call"] = kwargs["function_call"]
     came_in, message.reasoning = _reasoning(fields, kwargs, thinking, message.provider_fields)
     message.reasoning_field = str(notes.get("reasoning_field", came_in))
 
