@@ -5,7 +5,7 @@ import pytest
 from langchain_core.exceptions import ModelError, OutputParserException
 from pydantic import BaseModel
 
-from tests.support.streams import TOOLS, call_reply, made, mock_model, text_reply
+from tests.support.streams import TOOLS, call_reply, delta, made, mock_model, text_reply
 from toolwire import UsageError
 
 CALL = call_reply("book", {"room": "a"})
@@ -82,12 +82,15 @@ def test_a_text_model_gives_structured_output_and_obeys_none():
         ("function_calling", call_reply("Booking", {"other": 1}), "does not fit Booking"),
         ("function_calling", text_reply("No."), "did not call"),
         ("json_schema", text_reply('{"room": "a'), "cut off"),
+        ("json_schema", [delta(refusal="Not that."), delta("stop")], "refused: Not that"),
     ],
 )
-def test_structured_output_is_whole_or_an_error(method, reply, reason):
+@pytest.mark.parametrize("provider", ["vllm", "ollama"])
+def test_structured_output_is_whole_or_an_error(provider, method, reply, reason):
+    model = mock_model(reply, provider=provider)
     with pytest.raises(OutputParserException, match=reason):
-        mock_model(reply).with_structured_output(Booking, method=method).invoke("Go")
-    result = mock_model(reply).with_structured_output(Booking, method=method, include_raw=True).invoke("Go")
+        model.with_structured_output(Booking, method=method).invoke("Go")
+    result = model.with_structured_output(Booking, method=method, include_raw=True).invoke("Go")
     assert (result["parsed"], reason in str(result["parsing_error"])) == (None, True)
 
 

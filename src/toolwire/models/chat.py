@@ -225,7 +225,8 @@ class ChatToolwire(Settings):
         source = self._source(model)
         provider = self.provider if self.source and self.provider else source.provider
         history = to_openai(messages, provider, on_repair=self.on_repair)
-        request = Request(history, tools, choice, options, self.limits, live)
+        raise_if_no_call = options.pop("raise_if_no_call", True)
+        request = Request(history, tools, choice, options, self.limits, live, raise_if_no_call)
         return Turn(source, request, self._reading(model), self._retries())
 
     def _message(self, turn: Turn, kwargs: dict[str, Any]) -> AIMessage:

@@ -21,6 +21,7 @@ class Request:
     Attributes:
         options: The other fields of the body, such as `temperature`.
         live: Someone sees the reply as it arrives.
+        raise_if_no_call: Whether a forced choice that is ignored every time raises, or gives the last reply.
     """
 
     messages: list[dict[str, Any]]
@@ -29,6 +30,7 @@ class Request:
     options: dict[str, Any] = field(default_factory=dict)
     limits: Limits = DEFAULT_LIMITS
     live: bool = False
+    raise_if_no_call: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,7 +32,8 @@ def structured_output(
     read: Callable[[AIMessage, dict[str, Any]], dict[str, Any]] = _from_content
     if method == "function_calling":
         choice: Any = {"type": "function", "function": {"name": function["name"]}}
-        bound, read = model.bind_tools([tool], tool_choice=choice, **kwargs), _from_call
+        bound = model.bind_tools([tool], tool_choice=choice, raise_if_no_call=False, **kwargs)
+        read = _from_call
     elif method == "json_mode":
         bound = model.bind(response_format={"type": "json_object"}, **kwargs)
     else:
@@ -40,6 +41,8 @@ def structured_output(
         bound = model.bind(response_format={"type": "json_schema", "json_schema": described}, **kwargs)
 
     def parse(message: AIMessage) -> Any:
+        if refusal := message.additional_kwargs.get("refusal"):
+            raise OutputParserException(f"The model refused: {refusal}", llm_output=refusal)
         values = read(message, function)
         if not (isinstance(schema, type) and is_basemodel_subclass(schema)):
             return values

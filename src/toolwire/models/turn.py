@@ -120,7 +120,8 @@ class Turn:
         if self._source.signals_finish and not (self._saw_choice or self._delivered or reply.tool_calls):
             raise StreamError("The server's reply holds no completion. Check base_url, or try again.")
         refuse_unchosen(reply, self._request)
-        if self._insists and not reply.tool_calls and not reply.invalid_tool_calls:
+        gives_up = len(self._unanswered) + 1 == _MOST_DEMANDS and not self._request.raise_if_no_call
+        if self._insists and not (reply.tool_calls or reply.invalid_tool_calls or gives_up):
             self._demand_again(reply)
             return []
         self._accept(reply)
