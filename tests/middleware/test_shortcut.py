@@ -54,3 +54,11 @@ def test_a_bad_rule_is_named(build):
         Shortcut("(", echo)
     with pytest.raises(UsageError, match="a dict or None"):
         build(ScriptedModel(), [echo], middleware=[Shortcut(str.upper, echo)]).invoke(HELLO)
+
+
+def test_the_note_on_an_edited_call_is_not_given_as_the_answer(build, run):
+    stack = [Shortcut(RULE, echo, direct=True), HumanInTheLoopMiddleware({"echo": True})]
+    agent = build(ScriptedModel(["it said ho"]), [echo], middleware=stack, checkpointer=InMemorySaver())
+    run(agent, SAY, THREAD)
+    edit = {"type": "edit", "edited_action": {"name": "echo", "args": {"text": "ho"}}}
+    assert texts(run(agent, Command(resume={"decisions": [edit]}), THREAD))[-1] == "it said ho"

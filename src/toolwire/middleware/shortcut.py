@@ -14,6 +14,9 @@ from toolwire.middleware.messages import is_from_user, last_reply
 from toolwire.middleware.steps import Call, ModelWrapper, Steps
 from toolwire.wire.ids import fresh_id
 
+# In the note for the model that `HumanInTheLoopMiddleware` puts before the result of an edited call.
+_EDITED = " Executed instead: "
+
 
 class Shortcut(ModelWrapper):
     """Calls a tool, without asking the model, when the user's text meets a rule.
@@ -25,7 +28,7 @@ class Shortcut(ModelWrapper):
             function of the text, sync or async, that returns the arguments or None.
         tool: The tool, or its name.
         direct: Give the tool's result as the answer. Otherwise the model words the answer, as it
-            does in any case when the call fails or is rejected.
+            does in any case when the call fails, is edited or is rejected.
         name: Tells two shortcuts to one tool apart.
     """
 
@@ -68,7 +71,7 @@ class Shortcut(ModelWrapper):
         reply, following = last_reply(messages)
         if reply and reply.response_metadata.get("shortcut") == self.name and len(following) == 1:
             result = following[0]
-            if isinstance(result, ToolMessage) and result.status == "success":
+            if isinstance(result, ToolMessage) and result.status == "success" and _EDITED not in result.text:
                 return result
         return None
 
