@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.agents import booking_tool, tool_loop
 from tests.support.server import json_answer
-from tests.support.streams import delta, part, text_reply
+from tests.support.streams import delta, entry, part, text_reply
 from toolwire import ChatToolwire, Provider
 
 USAGE = {"choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}}
@@ -44,6 +44,19 @@ def refusing(word):
     return respond
 
 
+def without_streaming(body):
+    if body.get("stream"):
+        return json_answer({"error": {"message": "Tools cannot be used with stream"}}, 400)
+    calls = [entry(at, f"c{at}", *call) for at, call in enumerate(wanted(body))]
+    message = {"tool_calls": calls} if calls else {"content": "Done."}
+    return json_answer({"choices": [{"message": message, "finish_reason": "stop"}]})
+
+
+def small_context(body):
+    refusal = json_answer({"error": {"message": "This model's maximum context length is 2048 tokens"}}, 400)
+    return refusal if "max_tokens" in body else native(body)
+
+
 def without_tools(body):
     return (
         json_answer({"error": {"message": "m does not support tools"}}, 400)
@@ -62,6 +75,9 @@ def without_tools(body):
         (refusing("reasoning_content"), {"reasoning_accepted_back": False}),
         (refusing("tool_choice"), {"forced_choice": False}),
         (refusing("stream_options"), {"native_calls": True}),
+        (refusing("max_tokens"), {"native_calls": True}),
+        (small_context, {"native_calls": True}),
+        (without_streaming, {"native_calls": True}),
     ],
 )
 def test_the_findings_are_right_and_the_line_works(toolwire, server, respond, found):

@@ -1,9 +1,10 @@
 """The endpoint doctor: a handful of small requests, and what their replies say about a server."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from langchain_core.exceptions import ModelAPIError, ModelInvalidRequestError
+from langchain_core.exceptions import ContextOverflowError, ModelAPIError, ModelInvalidRequestError
 from langchain_core.messages import AIMessage, ToolMessage
 
 from toolwire.cli.options import ModelChoice
@@ -27,7 +28,9 @@ _TWO_CALLS = "What is the weather in Oslo and in Lima? Look up both at once."
 _NO_CALL = "Say hello."
 _MAX_TOKENS = 2048
 # A server that refuses a request's shape often does so with a 500.
-_REFUSALS = (ModelInvalidRequestError, ModelAPIError)
+_REFUSALS = (ModelInvalidRequestError, ModelAPIError, ContextOverflowError)
+_ABOUT_TOKENS = re.compile(r"max\w*_tokens|context", re.IGNORECASE)
+_ABOUT_STREAMING = re.compile(r"\bstream(ing)?\b", re.IGNORECASE)
 
 
 @dataclass
@@ -58,6 +61,7 @@ class Probe:
     def __init__(self, choice: ModelChoice) -> None:
         self._choice = choice
         self.provider, self.address = locate(choice.provider, choice.base_url)
+        self._max_tokens: int | None = _MAX_TOKENS
         self.findings = Findings()
         self.settings: dict[str, Any] = {}
         self.overrides: dict[str, Any] = {}
@@ -76,8 +80,7 @@ class Probe:
 
     def _native_call(self) -> AIMessage | None:
         reply = self._ask([_ONE_CALL], leaked_calls=False)
-        if reply is None and any("stream_options" in refusal for refusal in self.findings.refusals):
-            self.overrides["ask_for_usage"] = False
+        while reply is None and self._leave_out(self.findings.refusals[-1]):
             reply = self._ask([_ONE_CALL], leaked_calls=False)
         if reply is None or reply.tool_calls:
             self.findings.native_calls = reply is not None
@@ -90,8 +93,20 @@ class Probe:
             self.settings["leaked_calls"] = leak.name
         return self._with_call(self._ask([_ONE_CALL]))
 
+    def _leave_out(self, refusal: str) -> bool:
+        """Stop sending what a refusal names; False if that is nothing new."""
+        if "stream_options" in refusal and "ask_for_usage" not in self.overrides:
+            self.overrides["ask_for_usage"] = False
+        elif _ABOUT_TOKENS.search(refusal) and self._max_tokens:
+            self._max_tokens = None
+        elif _ABOUT_STREAMING.search(refusal) and "streaming" not in self.settings:
+            self.settings["streaming"] = False
+        else:
+            return False
+        return True
+
     def _prompted_call(self) -> AIMessage | None:
-        self.settings.clear()
+        self.settings.pop("leaked_calls", None)
         own = format_for(self._choice.model or "")
         for name in dict.fromkeys([*([own.name] if own else []), "hermes", "smollm2"]):
             if reply := self._with_call(self._ask([_ONE_CALL], format=name)):
@@ -125,7 +140,7 @@ class Probe:
         """The reply, or None if the server refuses this request. Faults that no setting cures are raised."""
         provider = replace(for_model(self.provider, self._choice.model or ""), **self.overrides)
         model = self._choice.build(
-            provider=provider, max_tokens=_MAX_TOKENS, max_retries=1, **self.settings | settings
+            provider=provider, max_tokens=self._max_tokens, max_retries=1, **self.settings | settings
         )
         try:
             reply = model.bind_tools([_TOOL]).invoke(history)
