@@ -22,9 +22,18 @@ WAYS_TO_SAVE = {
     "blank lines": lambda data: b"\n\n" + data.replace(b"\n", b"\n\n") + b"\n",
     "no blank lines": lambda data: data.replace(b"\n\n", b"\n").rstrip(),
     "curl -i": lambda data: HEAD + data,
+    "curl -i, with doubled line ends": lambda data: (HEAD + data).replace(b"\r\n", b"\r\r\n"),
+    "curl -i, with no blank line": lambda data: b"HTTP/1.1 200 OK\nx.trace-id: 7\n" + data,
     "all at once": lambda data: b"\xef\xbb\xbf\r\n" + HEAD + data.replace(b"\n", b"\r\n"),
 }
+CALL = {"id": "c", "function": {"name": "book", "arguments": '{"room": "海景"}'}}
+COMPLETION = {
+    "request_id": "r",
+    "choices": [{"message": {"content": "好的", "tool_calls": [CALL]}, "finish_reason": "tool_calls"}],
+}
 SHAPES = {
+    "a completion": json.dumps(COMPLETION).encode(),
+    "an indented completion": json.dumps(COMPLETION, indent=2).encode(),
     "events": STREAM,
     "JSON lines": "".join(json.dumps(chunk) + "\n" for chunk in CHUNKS).encode(),
     "a JSON list": json.dumps(CHUNKS, indent=2).encode(),
@@ -85,6 +94,9 @@ def test_a_recording_is_read(toolwire, server):
         (events(CHUNKS[:-1], done=False), "without a finish_reason"),
         (b"$ curl localhost\n" + STREAM, "starts on line 2"),
         (b"```jsonl\n" + SHAPES["JSON lines"] + b"```", "starts on line 2"),
+        (b"$ curl localhost\n" + SHAPES["an indented completion"], "starts on line 2"),
+        (b"HTTP/1.1 502 Bad Gateway\r\nserver: x\r\n\r\n<html>Down</html>", "status 502: <html>Down"),
+        (b"HTTP/2 404\r\n\r\n", "status 404"),
         (b'{"error": {"message": "Overloaded"}}', "Overloaded"),
     ],
 )
@@ -97,3 +109,9 @@ def test_a_file_that_cannot_be_read_names_the_cause(toolwire, data, cause):
 def test_a_missing_file_and_an_unknown_format_are_named(toolwire):
     assert "Cannot read nowhere" in toolwire("parse", "nowhere").err
     assert "hermes" in toolwire("parse", "--format", "hermez", stdin=TEXT).err
+
+
+def test_a_bare_call_with_choices_among_its_arguments_is_a_models_text(toolwire):
+    arguments = {"choices": [{"index": 0, "message": {}}]}
+    text = json.dumps({"name": "quiz", "arguments": arguments}, indent=2).encode()
+    assert calls(toolwire("parse", "--format", "json", stdin=text).json) == [("quiz", arguments)]

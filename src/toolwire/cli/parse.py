@@ -14,7 +14,7 @@ from toolwire.wire.chunks import error_text
 from toolwire.wire.parser import parse_stream
 from toolwire.wire.recordings import Recorded, is_recording, read_recording
 from toolwire.wire.reply import Reply
-from toolwire.wire.saved import DONE, is_event_stream, read_chunks, without_http_head
+from toolwire.wire.saved import DONE, find_completion, is_event_stream, read_chunks, without_http_head
 
 # JSON that is a server's, and not a call that a model wrote as bare JSON.
 _SERVER_JSON = re.compile(
@@ -32,14 +32,22 @@ def run_parse(file: Path | None, format_name: str | None, tools_file: Path | Non
     text = without_http_head(read_text(file))
     if not text.strip():
         raise UsageError("There is nothing to parse: give a file, or pipe a stream in.")
+    start = find_completion(text)
+    if start is None and (stray := _STRAY_EVENT.search(text)):
+        start = stray.start()
+    above = text[: start or 0]
     if is_recording(text):
         for exchange in read_recording(text):
             print_json(_recorded(exchange, format, tools, prompt_tail))
-    elif is_event_stream(text) or (_SERVER_JSON.match(text) and (not format or '"choices"' in text)):
+    elif (
+        is_event_stream(text)
+        or (start is not None and not above.strip())
+        or (_SERVER_JSON.match(text) and (not format or '"choices"' in text))
+    ):
         print_json(_plain(_from_server(text, format, tools, prompt_tail)))
-    elif stray := _STRAY_EVENT.search(text):
-        line = text.count("\n", 0, stray.end()) + 1
-        raise UsageError(f"A stream starts on line {line}, after other text. Remove what stands before it.")
+    elif start is not None:
+        line = above.count("\n") + 1
+        raise UsageError(f"A reply starts on line {line}, after other text. Remove what stands before it.")
     else:
         print_json(_plain(parse_stream([text], tools, format or "hermes", prompt_tail)))
 

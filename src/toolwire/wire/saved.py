@@ -5,26 +5,51 @@ import re
 from typing import Any
 
 from toolwire.errors import StreamError
+from toolwire.wire.chunks import error_text
 
 DONE = "[DONE]"
 
-_HTTP_HEAD = re.compile(r"\s*HTTP/[\d.]+ \d{3}[^\n]*\n(?:[\w-]+:[^\n]*\n)*\n")
+# Saving may have doubled each line end, or lost the blank line that ends the head.
+_HTTP_HEAD = re.compile(
+    r"\s*HTTP/[\d.]+ (?P<status>\d{3})[^\n]*(?P<end>\n+|\Z)"
+    r"(?:(?!(?:data|event|id|retry):)[\w.-]+:[^\n]*(?P=end))*(?P=end)?"
+)
 _EVENT_FIELD = re.compile(r"\s*(?:(?:data|event|id|retry):|:)")
 _DATA_LINE = re.compile(r"^[ \t]*data:[ \t]*", re.MULTILINE)
 _OTHER_LINE = re.compile(r"^[ \t]*(?:event|id|retry|):[^\n]*", re.MULTILINE)
+_JSON_LINE = re.compile(r"^[ \t]*(?:data: ?)?(?=\{|\[\s*\{)", re.MULTILINE)
 _SPACE = re.compile(r"\s*")
 
 
 def without_http_head(text: str) -> str:
-    """`text` without the status lines and headers that `curl -i` puts on top."""
-    at = 0
+    """`text` without the status lines and headers that `curl -i` puts on top.
+
+    Raises `StreamError` if the last status is a failure.
+    """
+    at = status = 0
     while head := _HTTP_HEAD.match(text, at):
-        at = head.end()
+        at, status = head.end(), int(head["status"])
+    if status >= 300:
+        raise StreamError(f"The server answered with status {status}: {error_text(text[at:])[:500]}")
     return text[at:]
 
 
 def is_event_stream(text: str) -> bool:
     return bool(_EVENT_FIELD.match(text) and _DATA_LINE.search(text))
+
+
+def find_completion(text: str) -> int | None:
+    """Where the first line of JSON starts, if that is a server's completion or chunk."""
+    if not (line := _JSON_LINE.search(text)):
+        return None
+    try:
+        value, _ = json.JSONDecoder().raw_decode(text, line.end())
+    except (ValueError, RecursionError):
+        return None
+    match value[0] if isinstance(value, list) else value:
+        case {"choices": [{"message": dict()} | {"delta": dict()}, *_]}:
+            return line.start()
+    return None
 
 
 def read_chunks(text: str) -> list[Any]:
