@@ -1,11 +1,16 @@
 import os
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 
 import pytest
+from langgraph.checkpoint.sqlite import SqliteSaver
 
 from tests.support.server import json_answer
-from tests.support.streams import call_reply, delta, text_reply
+from tests.support.streams import call_reply, delta, part, text_reply
+from toolwire.hooks import LongThreadState, create_agent
+from toolwire.testing import ScriptedModel
 
 GUARD = "from toolwire.middleware import WordGuard\nguard = WordGuard(['secret'], reply='Not that.')\n"
 
@@ -117,3 +122,55 @@ def test_a_refusal_is_a_failure(toolwire, server, at):
 
 def test_listing_makes_no_database_out_of_a_typo(toolwire):
     assert (toolwire("threads", "--db", "typo/none.db").code, Path("typo").exists()) == (2, False)
+
+
+REWRITERS = """
+from langchain.agents.middleware import SummarizationMiddleware
+from toolwire.middleware import Reask
+from toolwire.testing import ScriptedModel
+
+reask = Reask(lambda answer: "In digits." if answer.text == "four" else None)
+writer = ScriptedModel(["So far."] * 9)
+summary = SummarizationMiddleware(writer, trigger=("messages", 4), keep=("messages", 2))
+"""
+
+
+@pytest.mark.parametrize(("middleware", "answers"), [("reask", ["four", "4"]), ("summary", ["4"])])
+def test_the_report_covers_a_turn_that_middleware_rewrote(toolwire, server, at, notes, middleware, answers):
+    Path("rewriters.py").write_text(REWRITERS)
+    usage = {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 1}}
+    calls = [[part(0, text, "note", f'{{"text": "{text}"}}'), delta("tool_calls")] for text in "abc"]
+    server.replies = [[*reply, usage] for reply in (*calls, *map(text_reply, answers))]
+    result = toolwire(
+        "run", "Go", "--json", "--tools", notes.tools, "--middleware", f"rewriters.py:{middleware}", *at
+    )
+    assert [call["result"] for call in result.json["tool_calls"]] == ["noted a", "noted b", "noted c"]
+    assert (result.json["answer"], result.json["usage"]["input_tokens"]) == ("4", 10 * len(server.bodies))
+    assert result.err.endswith("".join(f"answer   {answer}\n" for answer in answers))
+
+
+def test_what_a_tool_prints_stays_out_of_standard_output(server, at):
+    Path("loud.py").write_text(
+        'import os\ndef shout():\n    "Shout."\n    print("one")\n    os.system("echo two")\n'
+    )
+    server.replies = [call_reply("shout", {}), text_reply("Done.")]
+    command = [sys.executable, "-m", "toolwire", "run", "Go", "--tools", "loud.py", *at]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert (result.stdout, "one\ntwo\n" in result.stderr) == ("Done.\n", True)
+
+
+def test_piped_chat_input_loses_its_byte_order_mark(toolwire, server, at):
+    server.replies = [text_reply("Hi.")]
+    toolwire("chat", *at, stdin="\ufeff你好\r\n".encode())
+    assert server.bodies[0]["messages"] == [{"role": "user", "content": "你好"}]
+
+
+def test_a_thread_on_a_delta_channel_is_listed(toolwire):
+    with SqliteSaver.from_conn_string("long.sqlite") as saver:
+        agent = create_agent(
+            ScriptedModel(["One.", "Two."]), state_schema=LongThreadState, checkpointer=saver
+        )
+        for text in ("hello", "again"):
+            agent.invoke({"messages": text}, {"configurable": {"thread_id": "long"}})
+    [listed] = toolwire("threads", "--json", "--db", "long.sqlite").json
+    assert (listed["messages"], listed["first"]) == (4, "hello")

@@ -9,7 +9,9 @@ from toolwire.arguments import Unreadable, read_arguments
 from toolwire.cli.terminal import as_json, console, safe
 from toolwire.errors import UsageError
 
-_CHOICES = ("approve", "edit", "reject")
+_LABELS = {"approve": "[a]pprove", "edit": "[e]dit", "reject": "[r]eject", "respond": "[w]rite its result"}
+_USUAL = ["approve", "edit", "reject"]
+_TYPED = {"y": "approve", "yes": "approve", "n": "reject", "no": "reject", "w": "respond", "write": "respond"}
 
 
 def waiting_calls(pauses: list[Interrupt]) -> list[dict[str, Any]]:
@@ -17,10 +19,26 @@ def waiting_calls(pauses: list[Interrupt]) -> list[dict[str, Any]]:
     return [call for pause in pauses for call in _calls(pause.value)]
 
 
+def is_per_call(pause: Interrupt) -> bool:
+    return isinstance(pause.value, dict) and pause.value.get("type") == "tool_approval"
+
+
+def allowed_decisions(pause: Interrupt, tool: str) -> list[str]:
+    """A pause for one call does not say; LangGraph checks its answer before it keeps it."""
+    configs = pause.value.get("review_configs", ())
+    return next((own["allowed_decisions"] for own in configs if own["action_name"] == tool), _USUAL)
+
+
 def decide_all(pauses: list[Interrupt], decision: str) -> Command[Any]:
     if not all(_calls(pause.value) for pause in pauses):
         raise UsageError("This thread waits for an answer that is no approval. Go on with `toolwire chat`.")
-    return Command(resume={pause.id: _resume(pause, lambda call: {"type": decision}) for pause in pauses})
+
+    def decide(call: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
+        if decision not in allowed:
+            raise UsageError(f"{call['name']!r} takes only {allowed}. Go on with `toolwire chat`.")
+        return {"type": decision}
+
+    return Command(resume={pause.id: _resume(pause, decide) for pause in pauses})
 
 
 def ask(pauses: list[Interrupt]) -> Command[Any]:
@@ -39,21 +57,29 @@ def _calls(request: Any) -> list[dict[str, Any]]:
     return [request] if request.get("type") == "tool_approval" else list(request.get("action_requests", ()))
 
 
-def _resume(pause: Interrupt, decide: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
-    decisions = [decide(call) for call in _calls(pause.value)]
+def _resume(
+    pause: Interrupt, decide: Callable[[dict[str, Any], list[str]], dict[str, Any]]
+) -> dict[str, Any]:
+    decisions = [decide(call, allowed_decisions(pause, call["name"])) for call in _calls(pause.value)]
     return {"decisions": decisions} if "action_requests" in pause.value else decisions[0]
 
 
-def _ask_about(call: dict[str, Any]) -> dict[str, Any]:
+def _ask_about(call: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
     # Never shortened: the person has to see all that they approve.
     console(stderr=True).print(f"Run {as_json(call['name'])} with {as_json(call['args'])}?", style="yellow")
+    offered = [choice for choice in _USUAL if choice in allowed]
+    if "respond" in allowed and "approve" not in allowed:
+        offered.append("respond")
+    prompt = " or ".join(", ".join(_LABELS[choice] for choice in offered).rsplit(", ", 1))
     while True:
-        typed = _input("[a]pprove, [e]dit or [r]eject: ").strip().lower()
-        choice = next((choice for choice in _CHOICES if typed and choice.startswith(typed)), None)
-        if choice == "approve" or typed in ("y", "yes"):
-            return {"type": "approve"}
-        if choice == "reject" or typed in ("n", "no"):
-            return {"type": "reject"}
+        typed = _input(f"{prompt}: ").strip().lower()
+        choice = _TYPED.get(typed) or next((own for own in _USUAL if typed and own.startswith(typed)), None)
+        if choice not in offered:
+            continue
+        if choice in ("approve", "reject"):
+            return {"type": choice}
+        if choice == "respond":
+            return {"type": choice, "message": _input("Its result: ")}
         if choice == "edit":
             try:
                 args, _ = read_arguments(_input("New arguments, as JSON: "))

@@ -1,6 +1,7 @@
 """`toolwire chat`."""
 
 import importlib
+import io
 import sys
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,8 @@ _RECALLED_MESSAGES = 6
 def run_chat(choice: AgentChoice) -> None:
     with suppress(ImportError):  # Line editing, where Python has it.
         importlib.import_module("readline")
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig")
     transcript = Transcript(console())
     with open_conversation(choice, transcript) as conversation:
         notice = f"Thread {one_line(conversation.thread)}. Ctrl+C stops a turn; Ctrl+D or /exit leaves."

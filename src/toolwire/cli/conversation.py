@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
-from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import BaseMessage
 from langgraph.types import Interrupt
 
 from toolwire.cli.approval import waiting_calls
+from toolwire.cli.approvers import with_approval
 from toolwire.cli.loading import load_middleware, load_tools
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.storage import Saver, open_saver, read_thread
@@ -37,6 +37,8 @@ class Conversation:
         self.messages: list[BaseMessage] = []
         self.pauses: list[Interrupt] = []
         self._reread()
+        # Since the person's last text. Kept here, since a summary may take them out of the thread.
+        self.turn = _last_turn(self.messages)
         self._agent = self._build_agent()
 
     def send(self, input: Any) -> None:
@@ -48,7 +50,12 @@ class Conversation:
             config["callbacks"] = [self.trace]
         try:
             asked = {"messages": [("user", input)]} if isinstance(input, str) else input
-            self._runner.run(self._transcript.follow(self._agent, asked, config, durability="sync"))
+            held = self._runner.run(self._transcript.follow(self._agent, asked, config, durability="sync"))
+            earlier = {message.id for message in self.messages}
+            self.turn = [
+                *(() if isinstance(input, str) else self.turn),
+                *(message for message in held if message.id not in earlier),
+            ]
         finally:
             self._reread()
             if self._choice.trace:
@@ -72,18 +79,20 @@ class Conversation:
             raise UsageError(
                 f"Thread {self.thread} waits to run {missing[0]!r}: load that tool with --tools."
             )
-        if any(isinstance(item, HumanInTheLoopMiddleware) for item in middleware):
-            if choice.approve:
-                raise UsageError(
-                    "Your middleware asks for approval already: name the tools there, not in --approve."
-                )
-        elif watched := [*choice.approve, *waiting]:
-            # First in the list, it is the last to see a reply, so a person approves what will really run.
-            middleware.insert(0, HumanInTheLoopMiddleware(dict.fromkeys(watched, True)))
+        middleware = with_approval(middleware, choice.approve, self.messages, self.pauses)
         model = choice.model.build(on_progress=self._transcript.show_progress)
         return create_agent(
             model, tools, system_prompt=choice.system, middleware=middleware, checkpointer=self._saver
         )
+
+
+def _last_turn(messages: list[BaseMessage]) -> list[BaseMessage]:
+    asked_at = [
+        at
+        for at, message in enumerate(messages)
+        if message.type == "human" and "feedback_from" not in message.response_metadata
+    ]
+    return messages[max(asked_at, default=-1) + 1 :]
 
 
 @contextmanager

@@ -4,14 +4,14 @@ import shlex
 import sys
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage
 
 from toolwire.arguments import ended_normally
 from toolwire.cli.approval import ask, decide_all, waiting_calls
 from toolwire.cli.conversation import Conversation, open_conversation
 from toolwire.cli.files import read_text
 from toolwire.cli.options import AgentChoice
-from toolwire.cli.terminal import console, print_json, safe
+from toolwire.cli.terminal import console, print_json, safe, stdout_to_stderr
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import ToolwireError, UsageError
 
@@ -21,7 +21,7 @@ def run_once(choice: AgentChoice, question: str | None, decision: str | None, *,
     transcript = Transcript(console(stderr=True))
     thread = choice.thread
     try:
-        with open_conversation(choice, transcript) as conversation:
+        with stdout_to_stderr(), open_conversation(choice, transcript) as conversation:
             thread = conversation.thread
             conversation.send(_first_input(conversation, question, decision))
             while conversation.pauses and sys.stdin.isatty() and not as_json:
@@ -56,7 +56,7 @@ def _first_input(conversation: Conversation, question: str | None, decision: str
 
 
 def _report(conversation: Conversation) -> dict[str, Any]:
-    turn = _last_turn(conversation.messages)
+    turn = conversation.turn
     replies = [message for message in turn if isinstance(message, AIMessage)]
     results = {message.tool_call_id: message.text for message in turn if isinstance(message, ToolMessage)}
     finish_reason = replies[-1].response_metadata.get("finish_reason") if replies else None
@@ -66,11 +66,12 @@ def _report(conversation: Conversation) -> dict[str, Any]:
         )
     if replies and (refusal := replies[-1].additional_kwargs.get("refusal")):
         raise ToolwireError(f"The model refused: {refusal}")
+    answers = [last.text for last in conversation.messages[-1:] if last.type != "human"]
     counts: list[Any] = [reply.usage_metadata for reply in replies if reply.usage_metadata]
     return {
         "status": "paused" if conversation.pauses else "answered",
         "thread": conversation.thread,
-        "answer": None if conversation.pauses else turn[-1].text if turn else "",
+        "answer": None if conversation.pauses else "".join(answers),
         "tool_calls": [
             {"name": call["name"], "args": call["args"], "result": results.get(call["id"] or "")}
             for reply in replies
@@ -81,8 +82,3 @@ def _report(conversation: Conversation) -> dict[str, Any]:
         ],
         "usage": {name: sum(count[name] for count in counts) for name in ("input_tokens", "output_tokens")},
     }
-
-
-def _last_turn(messages: list[BaseMessage]) -> list[BaseMessage]:
-    asked_at = max((at for at, message in enumerate(messages) if message.type == "human"), default=-1)
-    return messages[asked_at + 1 :]

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.graph import END, START, StateGraph
 from langgraph.types import Interrupt
 from platformdirs import user_data_path
 
 from toolwire.errors import ToolwireError, UsageError
+from toolwire.hooks import LongThreadState
 
 Saver = BaseCheckpointSaver[Any]
 
@@ -40,15 +43,27 @@ async def read_thread(saver: Saver, name: str) -> StoredThread | None:
         return None
     writes = stored.pending_writes or []
     finished = {task for task, channel, _ in writes if channel == "messages"}
+    # A task that failed after its answer keeps that answer, and would follow it whatever is decided next.
+    answered, failed = (
+        {task for task, channel, _ in writes if channel == name} for name in ("__resume__", "__error__")
+    )
+    finished |= answered & failed
     pauses = [
         item
         for task, _, value in writes
         for item in (value if isinstance(value, (list, tuple)) else [value])
         if isinstance(item, Interrupt) and task not in finished
     ]
-    return StoredThread(
-        name, stored.checkpoint["ts"], stored.checkpoint["channel_values"].get("messages", []), pauses
-    )
+    messages = stored.checkpoint["channel_values"].get("messages")
+    if not isinstance(messages, list):
+        messages = await _replayed_messages(saver, stored.config)
+    return StoredThread(name, stored.checkpoint["ts"], messages, pauses)
+
+
+async def _replayed_messages(saver: Saver, checkpoint: RunnableConfig) -> list[BaseMessage]:
+    """A `DeltaChannel` stores its writes, which only a graph can put together."""
+    reader = StateGraph(LongThreadState).add_edge(START, END).compile(saver)
+    return list((await reader.aget_state(checkpoint)).values.get("messages", ()))
 
 
 async def thread_names(saver: Saver) -> set[str]:

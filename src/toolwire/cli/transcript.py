@@ -25,19 +25,27 @@ class Transcript:
         self._status: Status | None = None
         self._progress = ""
 
-    async def follow(self, graph: Any, input: Any, config: RunnableConfig, **options: Any) -> None:
-        """Run a graph, and show it."""
+    async def follow(
+        self, graph: Any, input: Any, config: RunnableConfig, **options: Any
+    ) -> list[BaseMessage]:
+        """Run a graph and show it. Return each message that its state held, even if a hook removed it."""
+        held: dict[str, BaseMessage] = {}
         try:
             async for mode, item in graph.astream(
-                input, config, stream_mode=["messages", "updates"], **options
+                input, config, stream_mode=["messages", "updates", "values"], **options
             ):
                 if mode == "updates":
                     self._show_updates(item)
+                elif mode == "values":
+                    held |= {message.id: message for message in item.get("messages", ())}
                 elif isinstance(item[0], AIMessageChunk) and item[1].get("langgraph_node") == "model":
+                    if item[0].id not in self._streamed:
+                        self._close_line()
                     self._streamed.add(item[0].id)
                     self._show_texts(item[0])
         finally:
             self._close_line()
+        return list(held.values())
 
     def show_progress(self, progress: CallProgress) -> None:
         """A call that is still being written shows only until it is whole."""
