@@ -248,3 +248,50 @@ def test_a_call_ends_unclosed_thinking_only_where_the_format_says_so(scan):
     assert (reply.reasoning, reply.calls, reply.content) == ("Hm.", [PARIS], "Done.")
     reply = scan("hermes", f"<think>Hm.\n{HERMES}")
     assert (reply.reasoning, reply.all_calls) == (f"Hm.\n{HERMES}", [])
+
+
+TAGGED = {"qwen-xml": QWEN, "glm": GLM, "deepseek": dsml("tool_calls")}
+NOW = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("format", "right", "damaged"),
+    [
+        ("qwen-xml", "</parameter>", "</parameter>\n</parameter>"),
+        ("qwen-xml", "</parameter>", "</parameter>\n<exact>true</exact>"),
+        ("qwen-xml", "</parameter>", "</parameter>\n<days>\n3\n</parameter>"),
+        ("qwen-xml", "</parameter>", '</parameter>\n<parameter name="other">\n3\n</parameter>'),
+        ("qwen-xml", "</parameter>", "</content>"),
+        ("qwen-xml", "</parameter>", "</parameter"),
+        ("qwen-xml", "</parameter>", "</city>\n<parameter=days>\n3\n</parameter>"),
+        ("qwen-xml", "</function>\n</tool_call>", f"</invoke>\n</tool_call>\n{NOW}"),
+        ("glm", "</arg_value>", "</arg_value></arg_value>"),
+        ("glm", "</arg_value>", "</arg_value>days</arg_key><arg_value>3</arg_value>"),
+        ("glm", "</arg_value>", "</arg_value><arg_key>days<arg_value>3</arg_value>"),
+        ("glm", "</arg_value>", "</arg_value><arg_value>3</arg_value>"),
+        ("glm", "</arg_value>", "</arg_value><arg_key>days</arg_key>"),
+        ("glm", "</arg_value>", "</arg_key>"),
+        ("deepseek", "</｜DSML｜parameter>", "</parameter>"),
+        ("deepseek", "</｜DSML｜parameter>", "</｜DSML｜parameter>\n</｜DSML｜parameter>"),
+    ],
+)
+@pytest.mark.parametrize("leaked", [False, True])
+def test_damaged_markup_does_not_end_up_in_an_argument(scan, format, right, damaged, leaked):
+    reply = scan(format, TAGGED[format].replace(right, damaged), leaked=leaked)
+    assert (reply.calls, [call.name for call in reply.invalid]) == ([], ["weather"])
+
+
+@pytest.mark.parametrize(
+    ("format", "value"),
+    [
+        ("qwen-xml", "</parameter>"),
+        ("qwen-xml", "End it with </parameter>"),
+        ("qwen-xml", '<parameter name="a">\n1\n</parameter>'),
+        ("qwen-xml", "  <b>bold</b>\n</div>"),
+        ("glm", "End it with </arg_value>"),
+        ("glm", "a</arg_value>b"),
+        ("glm", "a</arg_value><arg_key>b"),
+    ],
+)
+def test_a_well_closed_value_may_quote_closing_tags(scan, format, value):
+    assert scan(format, TAGGED[format].replace("Paris", value)).calls == [("weather", {"city": value})]

@@ -12,6 +12,7 @@ from toolwire.formats.cursor import SPACE, Reading
 from toolwire.formats.description import Block, Call
 from toolwire.formats.markers import Hit, Marker, Markers, lead
 from toolwire.formats.raw_values import type_value
+from toolwire.formats.stray_tags import StrayTags
 from toolwire.formats.tape import Tape
 
 _NO_VALUE_CLOSER = "added a value's missing closing tag"
@@ -40,6 +41,7 @@ class Tags:
         self.call = call
         self.on_own_lines = opener.endswith("\n")
         self.closer = closer.strip()
+        self.strays = StrayTags(opener, self.closer)
         self.argument = Markers(Marker(opener))
         self.tail = Markers(Marker(tail) if tail else Marker("", then=close))
         self.close = Markers(Marker(close)) if close else Markers()
@@ -68,7 +70,7 @@ class TaggedReader:
     tags: Tags
     schema: dict[str, Any]
     repairs: list[str] = field(default_factory=list)
-    _values: list[tuple[str, str | None, str]] = field(default_factory=list)
+    _values: list[tuple[str, str | None, str, bool]] = field(default_factory=list)
     _keys: set[str] = field(default_factory=set)
 
     def read(self) -> Reading[bool]:
@@ -78,19 +80,24 @@ class TaggedReader:
             yield from cursor.skip(SPACE)
             if not (hit := (yield from cursor.accept(self.tags.argument))):
                 return bool((yield from cursor.accept(self.tags.tail)))
-            key, start = self._key(hit), self.tape.mark()
+            key, start, mends = self._key(hit), self.tape.mark(), len(self.repairs)
             self._keys.add(key)
             if not (found := (yield from self._value())):
                 return False
             end, was_last = found
-            self._values.append((key, hit.fields.get("type"), self._trim(self.tape.text(start, end))))
+            raw, mended = self._trim(self.tape.text(start, end)), _NO_VALUE_CLOSER in self.repairs[mends:]
+            self._values.append((key, hit.fields.get("type"), raw, mended))
             if was_last:
                 return True
 
     def arguments(self) -> dict[str, Any]:
         """What was read, typed. Raises `Unreadable`."""
         arguments: dict[str, Any] = {}
-        for key, stated, raw in self._values:
+        declared = self.schema.get("properties")
+        missing = declared.keys() - self._keys if isinstance(declared, dict) else ()
+        for key, stated, raw, mended in self._values:
+            if self.tags.strays.are_in(raw, missing, mended=mended):
+                raise Unreadable(f"the tags around the argument {key!r} do not match")
             value = type_value(raw, key, stated, self.tags.call, self.schema, self.tape.limits, self.repairs)
             if arguments.setdefault(key, value) != value:
                 raise Unreadable(f"the argument {key!r} is given twice, with different values")
