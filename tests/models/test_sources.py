@@ -14,7 +14,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 
 from tests.support.agents import booking_tool, tool_loop
 from tests.support.server import json_answer
-from tests.support.streams import TOOLS, call_reply, entry, made, text_reply
+from tests.support.streams import TOOLS, call_reply, delta, entry, made, text_reply
 from toolwire import ChatToolwire, UsageError
 
 CALL = call_reply("book", {"room": "a"})
@@ -197,3 +197,33 @@ async def test_a_reply_is_read_by_its_content_type(server, streaming):
     model = ChatToolwire(model="m", base_url=server.url, streaming=streaming)
     assert (made(await model.ainvoke("Go")), model.invoke("Go").text) == (BOOKED, "Hi")
     assert server.bodies[0]["stream"] is streaming
+
+
+@pytest.mark.parametrize("raw", [None, "", "{}", '{"room": "a"}', '{"room": "a",}', '{"room": "a'])
+def test_a_call_that_a_functions_message_calls_invalid_stays_invalid(raw):
+    invalid = {"id": "1", "name": "rooms", "args": raw, "error": "cut off"}
+    model = ChatToolwire.from_stream(lambda messages, tools: AIMessage("", invalid_tool_calls=[invalid]))
+    reply = model.bind_tools(TOOLS).invoke("Go")
+    assert (made(reply), [call["name"] for call in reply.invalid_tool_calls]) == ([], ["rooms"])
+
+
+def test_a_function_may_yield_the_events_of_the_sdks_stream_helper(server):
+    server.replies = [[delta(role="assistant", content="On it."), *CALL]]
+    client = openai.OpenAI(base_url=server.url, api_key="own")
+
+    def call_model(messages, tools):
+        with client.chat.completions.stream(model="m", messages=messages) as stream:
+            yield from stream
+
+    reply = ChatToolwire.from_stream(call_model).bind_tools(TOOLS).invoke("Go")
+    assert (reply.text, made(reply)) == ("On it.", BOOKED)
+
+
+def test_a_response_format_is_never_dropped_in_silence():
+    wanted = {"type": "json_object"}
+    model = ChatToolwire.from_stream(
+        lambda messages, tools, **settings: json.dumps(settings["response_format"])
+    )
+    assert json.loads(model.invoke("Go", response_format=wanted).text) == wanted
+    with pytest.raises(UsageError, match="ToolStrategy"):
+        ChatToolwire.from_stream(generator).invoke("Go", response_format=wanted)

@@ -15,6 +15,7 @@ from toolwire.errors import UsageError
 from toolwire.models.bridge import in_loop, in_thread
 from toolwire.models.fingerprint import fingerprint
 from toolwire.models.source import Request, Source
+from toolwire.wire.calls import still_invalid
 from toolwire.wire.catalog import UNKNOWN
 from toolwire.wire.content import split_parts, text_of
 from toolwire.wire.langchain import to_langchain
@@ -64,6 +65,11 @@ class Function(Source):
             **({"tool_choice": request.tool_choice} if request.tool_choice else {}),
         }
         taken = {name: value for name, value in settings.items() if self._takes_all or name in self._keywords}
+        if "response_format" in settings.keys() - taken.keys():
+            raise UsageError(
+                "The request has a response_format, and the function has no parameter of that name. "
+                "Add one, or give create_agent response_format=ToolStrategy(schema)."
+            )
         return self._fn(request.messages, request.tools, **taken)
 
 
@@ -134,7 +140,9 @@ class _Converter:
         # A chunk's own tool_calls are completed guesses; only its raw fragments are to be trusted.
         calls = getattr(chunk, "tool_call_chunks", None)
         if calls is None:
-            calls = [*getattr(chunk, "tool_calls", ()), *getattr(chunk, "invalid_tool_calls", ())]
+            calls = [*getattr(chunk, "tool_calls", ())]
+            for invalid in getattr(chunk, "invalid_tool_calls", ()):
+                calls.append({**invalid, "args": still_invalid(invalid["args"] or "")})
         delta = {
             "content": text_of(parts),
             "reasoning_content": chunk.additional_kwargs.get("reasoning_content") or thinking,

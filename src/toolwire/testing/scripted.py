@@ -11,7 +11,7 @@ from toolwire.errors import UsageError
 from toolwire.models.chat import ChatToolwire
 from toolwire.models.fingerprint import fingerprint
 from toolwire.models.source import Request, Source
-from toolwire.wire.calls import REPLAY_KEY, InvalidToolCall, ToolCall, read_call, to_json
+from toolwire.wire.calls import InvalidToolCall, ToolCall, still_invalid, to_json
 from toolwire.wire.content import text_of
 from toolwire.wire.messages import read_message
 
@@ -73,16 +73,8 @@ def _chunks(reply: Any) -> Generator[Any, None, None]:
         yield {"reasoning_content": message.reasoning}
         yield from re.findall(r"\s*\S+|\s+", text_of(message.content))
     for index, made in enumerate(calls):
-        arguments = to_json(made.args) if isinstance(made, ToolCall) else _still_invalid(made)
+        arguments = to_json(made.args) if isinstance(made, ToolCall) else still_invalid(made.raw)
         yield {"tool_calls": [{"index": index, "id": made.id, "name": made.name, "arguments": arguments}]}
     given = reply if isinstance(reply, AIMessage) else AIMessage("")
     finish_reason = given.response_metadata.get("finish_reason") or ("tool_calls" if calls else "stop")
     yield {"choices": [{"finish_reason": finish_reason}], "usage": given.usage_metadata}
-
-
-def _still_invalid(call: InvalidToolCall) -> str:
-    """The raw text, unless the parser would mend it and so run what the script calls invalid."""
-    is_broken = call.raw.strip() not in ("", "null") and isinstance(
-        read_call("", "_", call.raw), InvalidToolCall
-    )
-    return call.raw if is_broken else to_json({REPLAY_KEY: call.raw})

@@ -68,3 +68,9 @@ def checked(call: ToolCall) -> Call:
     if not call.name:
         return InvalidToolCall(call.id, "", to_json(call.args), "the call names no tool")
     return call
+
+
+def still_invalid(raw: str) -> str:
+    """An invalid call's text, marked if a second reading would mend it or fill it in, and so run it."""
+    is_broken = raw.strip() not in ("", "null") and isinstance(read_call("", "_", raw), InvalidToolCall)
+    return raw if is_broken else to_json({REPLAY_KEY: raw})

@@ -5,6 +5,8 @@ from typing import Any
 
 from toolwire.errors import StreamError, UsageError
 
+_REPEATING_EVENTS = ("content.", "refusal.", "tool_calls.function.", "logprobs.")
+
 
 class ReportedError(StreamError):
     """An error that the server put into the stream.
@@ -42,6 +44,12 @@ def error_text(body: Any) -> str:
 
 def as_dict(chunk: Any) -> dict[str, Any]:
     """A chunk that is a mapping, a pydantic model or an object with attributes."""
+    # The SDK's `.stream()` helper gives each chunk in an event, and repeats its parts in other events.
+    kind = getattr(chunk, "type", None)
+    if kind == "chunk":
+        chunk = getattr(chunk, "chunk", chunk)
+    elif isinstance(kind, str) and kind.startswith(_REPEATING_EVENTS):
+        return {"type": kind}
     plain = _plain(chunk)
     if not isinstance(plain, dict):
         raise UsageError(
