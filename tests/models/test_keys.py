@@ -10,7 +10,7 @@ from langchain_core.load import dumps
 from tests.support.server import Answer, json_answer
 from tests.support.streams import mock_model, text_reply
 from toolwire import ChatToolwire, UsageError
-from toolwire.testing import record
+from toolwire.testing import record, replay
 
 KEY = "sk-very-secret-0123456789"
 
@@ -133,3 +133,45 @@ def test_a_query_tells_endpoints_apart_but_for_its_secrets(server):
 def test_an_address_beside_a_client_is_refused_rather_than_ignored(server):
     with pytest.raises(UsageError, match="to that client"):
         ChatToolwire(model="m", client=openai.OpenAI(base_url=server.url, api_key=KEY), base_url=server.url)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda url: {"base_url": url, "extra_body": {"gateway": {"api_key": KEY}}},
+        lambda url: {"base_url": url, "extra_body": {"fallbacks": [{"password": KEY}]}},
+        lambda url: {"base_url": url.replace("//", f"//user:{KEY}@")},
+        lambda url: {"base_url": f"{url}?key={KEY}"},
+    ],
+)
+def test_a_key_is_hidden_wherever_it_was_given(server, tmp_path, settings):
+    server.replies = [json_answer({"error": f"bad {KEY}"}, 401)]
+    model = ChatToolwire(model="m", http_client=record(tmp_path / "file"), **settings(server.url))
+    with pytest.raises(ModelAuthenticationError, match=r"bad \[key\]") as refused:
+        model.invoke("Go")
+    assert KEY not in f"{model!r} {model.model_dump()} {refused.value} {(tmp_path / 'file').read_text()}"
+
+
+@pytest.mark.parametrize("slash", ["\\/", "\\u002f", "%2F"])
+def test_a_key_that_the_server_escapes_is_not_recorded(server, tmp_path, slash):
+    server.replies = [Answer([f'{{"error": "bad abcdef{slash}123456"}}'.encode()], 401)]
+    client = record(tmp_path / "file")
+    with pytest.raises(ModelAuthenticationError):
+        ChatToolwire(model="m", base_url=server.url, api_key="abcdef/123456", http_client=client).invoke("Go")
+    assert "bad [key]" in (tmp_path / "file").read_text()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"api_key": "lm-studio"},
+        {"extra_body": {"prompt_cache_key": "lm-studio-chat", "author": "lm-studio-chat"}},
+        {"default_headers": {"X-Design": "lm-studio-chat"}},
+    ],
+)
+def test_words_that_are_no_secret_are_recorded_as_they_came(server, tmp_path, settings):
+    server.replies = [text_reply("lm-studio-chat")]
+    ChatToolwire(model="m", base_url=server.url, http_client=record(tmp_path / "file"), **settings).invoke(
+        "Go"
+    )
+    assert replay(tmp_path / "file").invoke("Go").text == "lm-studio-chat"

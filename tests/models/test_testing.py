@@ -1,3 +1,4 @@
+import gzip
 import threading
 from pathlib import Path
 
@@ -74,3 +75,38 @@ def test_a_reply_is_recorded_though_the_server_keeps_it_open(server, tmp_path):
     ChatToolwire(model="m", base_url=server.url, http_client=record(tmp_path / "file")).invoke("Go")
     assert replay(tmp_path / "file").invoke("Go").text == "Hi"
     released.set()
+
+
+def test_replies_find_their_requests_in_any_order(server, tmp_path):
+    server.respond = lambda body: text_reply(body["messages"][0]["content"].upper())
+    ChatToolwire(model="m", base_url=server.url, http_client=record(tmp_path / "file")).batch([*"abc"])
+    model = replay(tmp_path / "file")
+    assert [model.invoke(text).text for text in "cab"] == [*"CAB"]
+
+
+def test_a_retry_is_replayed_and_a_final_failure_stays_one(server, tmp_path):
+    busy = Answer([b'{"error": "busy"}'], 503, headers={"retry-after-ms": "1"})
+    server.replies = [busy, text_reply("One"), json_answer({"error": "too long"}, 400), text_reply("Three")]
+
+    def converse(model):
+        assert model.invoke("1").text == "One"
+        with pytest.raises(ModelError, match="too long"):
+            model.invoke("2")
+        assert model.invoke("3").text == "Three"
+
+    converse(ChatToolwire(model="m", base_url=server.url, http_client=record(tmp_path / "file")))
+    converse(replay(tmp_path / "file"))
+
+
+def test_a_reply_that_a_proxy_compressed_is_recorded_as_text(server, tmp_path):
+    server.replies = [Answer([gzip.compress(events(text_reply("Hi")))], headers={"content-encoding": "gzip"})]
+    ChatToolwire(model="m", base_url=server.url, http_client=record(tmp_path / "file")).invoke("Go")
+    assert replay(tmp_path / "file").invoke("Go").text == "Hi"
+
+
+def test_a_file_that_cannot_be_written_or_read_is_named_at_once(tmp_path):
+    with pytest.raises(UsageError, match="Cannot record to"):
+        record(tmp_path / "missing" / "file")
+    (tmp_path / "file").write_text(FORMAT_1.read_text("utf-8"), "utf-16")
+    with pytest.raises(UsageError, match="not UTF-8"):
+        replay(tmp_path / "file")

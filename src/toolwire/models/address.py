@@ -1,19 +1,13 @@
 """Where requests go, and which key may go there."""
 
 import os
-import re
-from collections.abc import Iterable
-from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from toolwire.errors import UsageError
 from toolwire.models.faults import AuthenticationFault
+from toolwire.models.secrets import names_a_secret
 from toolwire.wire.catalog import PROVIDERS, is_home, provider_at
 from toolwire.wire.providers import Provider
-
-_SECRET_NAME = re.compile("key|auth|token|secret|cookie|sig", re.IGNORECASE)
-# Shorter ones are stand-ins such as "EMPTY", and hiding them would garble ordinary words.
-_SHORTEST_SECRET = 8
 
 
 def locate(provider: str | Provider | None, base_url: str | None) -> tuple[Provider, str]:
@@ -39,21 +33,8 @@ def public(address: str) -> str:
 
 def without_secrets(address: str) -> str:
     """`public(address)`, with the parameters that a server may need, such as `api-version`."""
-    kept = [pair for pair in parse_qsl(urlsplit(address).query) if not _SECRET_NAME.search(pair[0])]
+    kept = [pair for pair in parse_qsl(urlsplit(address).query) if not names_a_secret(pair[0])]
     return f"{public(address)}?{urlencode(kept)}" if kept else public(address)
-
-
-def secrets_among(named: Iterable[tuple[str, Any]]) -> list[str]:
-    """The secrets among headers, parameters or a body's fields, without a scheme such as "Bearer"."""
-    texts = (value for name, value in named if isinstance(value, str) and _SECRET_NAME.search(name))
-    values = (text.rpartition(" ")[2] for text in texts)
-    return [value for value in values if len(value) >= _SHORTEST_SECRET]
-
-
-def hide(text: str, secrets: Iterable[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, "[key]")
-    return text
 
 
 def find_key(provider: Provider, address: str, given: str | None) -> str | None:

@@ -10,7 +10,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import openai
 
-from toolwire.models.address import find_key, is_openai, public, secrets_among
+from toolwire.models.address import find_key, is_openai, public
+from toolwire.models.secrets import secrets_among
 from toolwire.wire.providers import Provider
 
 

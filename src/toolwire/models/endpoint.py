@@ -9,11 +9,12 @@ import httpx2
 import openai
 
 from toolwire.errors import UsageError
-from toolwire.models.address import hide, public, secrets_among, without_secrets
+from toolwire.models.address import public, without_secrets
 from toolwire.models.body import Body
 from toolwire.models.bridge import in_loop, in_thread
 from toolwire.models.clients import Clients
 from toolwire.models.faults import ConnectionFault, Fault, InvalidRequestFault, TimeoutFault, refusal
+from toolwire.models.secrets import hide, secrets_among
 from toolwire.models.source import Request, Source
 from toolwire.wire.providers import Provider
 

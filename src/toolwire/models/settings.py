@@ -12,7 +12,8 @@ from toolwire.events import CallProgress
 from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
 from toolwire.limits import DEFAULT_LIMITS, Limits
-from toolwire.models.address import locate, secrets_among
+from toolwire.models.address import locate
+from toolwire.models.secrets import hide, hide_within, secrets_among
 from toolwire.models.source import Reading, Source
 from toolwire.wire.catalog import for_model
 from toolwire.wire.pairing import Repair
@@ -50,12 +51,12 @@ def _masked(options: dict[str, Any]) -> dict[str, Any]:
     """Some gateways take a key in the body. Its hash still tells two models apart in a cache."""
     if not (body := options.get("extra_body")):
         return options
-    hidden = {
-        name: f"[key {sha256(value.encode()).hexdigest()[:12]}]"
-        for name, value in body.items()
-        if secrets_among([(name, value)])
-    }
-    return {**options, "extra_body": body | hidden}
+    secrets = secrets_among(body.items())
+    return {**options, "extra_body": hide_within(body, lambda text: hide(text, secrets, _digest))}
+
+
+def _digest(secret: str) -> str:
+    return f"[key {sha256(secret.encode()).hexdigest()[:12]}]"
 
 
 class Settings(BaseChatModel):

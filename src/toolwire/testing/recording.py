@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
@@ -9,17 +10,23 @@ from typing import Any
 
 import httpx2
 
-from toolwire.models.address import public, secrets_among
+from toolwire.errors import UsageError
+from toolwire.models.address import public
 from toolwire.models.chat import ChatToolwire
+from toolwire.models.secrets import hide, hide_within, secrets_among
 from toolwire.wire.recordings import Recorded, read_recording
 
 
 def record(path: str | PathLike[str], **client_settings: Any) -> httpx2.Client:
-    """An `http_client=` that appends each exchange to `path`. No key is written.
+    """An `http_client=` that appends each chat completion to `path`. No key is written.
 
     The file holds the whole conversation, so read it before you share it.
     """
     writing = threading.Lock()
+    try:
+        Path(path).open("ab").close()
+    except OSError as error:
+        raise UsageError(f"Cannot record to {path}: {error.strerror}.") from None
 
     def ask_for_plain_bytes(request: httpx2.Request) -> None:
         request.headers["accept-encoding"] = "identity"
@@ -30,10 +37,12 @@ def record(path: str | PathLike[str], **client_settings: Any) -> httpx2.Client:
             with writing, Path(path).open("ab") as file:
                 file.write(line)
 
+        if not response.request.url.path.endswith("/chat/completions"):
+            return
         if response.is_closed:  # A mock transport's reply is in memory already.
             save(response.content, False)
         else:
-            response.stream = _Tee(response.stream, save)
+            response.stream = _Tee(response.stream, lambda raw, broken: save(_decoded(raw, response), broken))
 
     return httpx2.Client(
         event_hooks={"request": [ask_for_plain_bytes], "response": [watch]}, **client_settings
@@ -41,31 +50,66 @@ def record(path: str | PathLike[str], **client_settings: Any) -> httpx2.Client:
 
 
 def replay(path: str | PathLike[str], **settings: Any) -> ChatToolwire:
-    """A model that gets the recorded replies in order, through the same code as live ones.
+    """A model that gets the recorded replies, through the same code as live ones.
+
+    A request gets the reply that was recorded for its messages, or else the next in order.
 
     Args:
         path: A file that `record` wrote.
         settings: Fields of `ChatToolwire`. The model's name and address default to the recording's;
-            give `format=` again if the recorded model had one.
+            give `format=` and `provider=` again if the recorded model had them.
     """
-    exchanges = read_recording(Path(path).read_text(encoding="utf-8-sig"))
-    unplayed = iter(exchanges)
-
-    def serve(request: httpx2.Request) -> httpx2.Response:
-        exchange = next(unplayed, None)
-        if exchange is None:
-            return httpx2.Response(410, json={"error": f"the recording has only {len(exchanges)} replies"})
-        headers = {"content-type": exchange.content_type, "retry-after-ms": "1"}
-        return httpx2.Response(exchange.status, headers=headers, content=_played(exchange))
-
+    try:
+        exchanges = read_recording(Path(path).read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    player = _Player(exchanges)
     recorded: dict[str, Any] = {
         "model": exchanges[0].request.get("model"),
         "base_url": exchanges[0].url,
-        "api_key": "replayed",
+        "api_key": "none",
+        "max_retries": player.most_repeats,
     }
     return ChatToolwire(
-        **recorded | settings, http_client=httpx2.Client(transport=httpx2.MockTransport(serve))
+        **recorded | settings, http_client=httpx2.Client(transport=httpx2.MockTransport(player.serve))
     )
+
+
+class _Player:
+    def __init__(self, exchanges: list[Recorded]) -> None:
+        self._count = len(exchanges)
+        self._lock = threading.Lock()
+        self._unplayed = OrderedDict(enumerate(exchanges))
+        self._by_messages: dict[str, deque[int]] = defaultdict(deque)
+        for number, exchange in self._unplayed.items():
+            self._by_messages[_messages(exchange.request)].append(number)
+        self._failures: dict[str, Recorded] = {}
+        self.most_repeats = max(map(len, self._by_messages.values())) - 1
+
+    def serve(self, request: httpx2.Request) -> httpx2.Response:
+        with self._lock:
+            exchange = self._take(_messages(json.loads(request.content)))
+        if exchange is None:
+            return httpx2.Response(410, json={"error": f"the recording has only {self._count} replies"})
+        headers = {"content-type": exchange.content_type, "retry-after-ms": "1"}
+        return httpx2.Response(exchange.status, headers=headers, content=_played(exchange))
+
+    def _take(self, messages: str) -> Recorded | None:
+        numbers = self._by_messages[messages]
+        while numbers:
+            if exchange := self._unplayed.pop(numbers.popleft(), None):
+                self._failures.pop(messages, None)
+                if exchange.broken or exchange.status >= 400:
+                    self._failures[messages] = exchange
+                return exchange
+        # A retry that the live model did not make fails the same way, and takes no other request's reply.
+        if messages in self._failures:
+            return self._failures[messages]
+        return self._unplayed.popitem(last=False)[1] if self._unplayed else None
+
+
+def _messages(request: dict[str, Any]) -> str:
+    return json.dumps(request.get("messages"), sort_keys=True)
 
 
 def _played(exchange: Recorded) -> Iterator[bytes]:
@@ -74,21 +118,23 @@ def _played(exchange: Recorded) -> Iterator[bytes]:
         raise httpx2.ReadError("as recorded")
 
 
+def _decoded(raw: bytes, response: httpx2.Response) -> bytes:
+    """Some proxies compress whatever the request asked for."""
+    return httpx2.Response(response.status_code, headers=response.headers, content=raw).content
+
+
 def _line(response: httpx2.Response, body: bytes, broken: bool) -> bytes:
     request = response.request
     sent = json.loads(request.content)
-    line = Recorded(
-        url=public(str(request.url)),
-        request=sent,
+    secrets = secrets_among([*request.headers.items(), *request.url.params.multi_items(), *sent.items()])
+    return Recorded(
+        url=hide(public(str(request.url)), secrets),
+        request=hide_within(sent, lambda text: hide(text, secrets)),
         status=response.status_code,
         content_type=response.headers.get("content-type", ""),
-        body=body.decode(errors="surrogateescape"),
+        body=hide(body.decode(errors="surrogateescape"), secrets),  # Servers quote a key that they refuse.
         broken=broken,
     ).to_line()
-    # Servers quote a key that they refuse.
-    for secret in secrets_among([*request.headers.items(), *request.url.params.multi_items(), *sent.items()]):
-        line = line.replace(secret.encode(), b"[key]")
-    return line
 
 
 class _Tee(httpx2.SyncByteStream):
