@@ -174,3 +174,8 @@ def test_a_thread_on_a_delta_channel_is_listed(toolwire):
             agent.invoke({"messages": text}, {"configurable": {"thread_id": "long"}})
     [listed] = toolwire("threads", "--json", "--db", "long.sqlite").json
     assert (listed["messages"], listed["first"]) == (4, "hello")
+
+
+def test_chat_names_piped_input_that_is_not_utf8(toolwire, at, server):
+    result = toolwire("chat", *at, stdin="你好\n".encode("gbk"))
+    assert (result.code, "not UTF-8" in result.err, server.bodies) == (2, True, [])

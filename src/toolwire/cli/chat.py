@@ -11,6 +11,7 @@ from toolwire.cli.conversation import Conversation, open_conversation
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.terminal import console, one_line, print_error
 from toolwire.cli.transcript import Transcript
+from toolwire.errors import UsageError
 
 _WAYS_OUT = ("/exit", "/quit")
 _RECALLED_MESSAGES = 6
@@ -46,6 +47,8 @@ def _listen(conversation: Conversation) -> Any:
         except EOFError:
             print()
             return None
+        except UnicodeDecodeError:
+            raise UsageError("Standard input is not UTF-8. Save it as UTF-8.") from None
         except KeyboardInterrupt:
             print()
             continue
