@@ -1,6 +1,7 @@
 """`toolwire chat` in a real terminal."""
 
 import os
+import signal
 import sys
 import threading
 
@@ -22,6 +23,11 @@ def wait() -> str:
 '''
 
 
+def obey_ctrl_c():
+    """Tests that run as a shell's background job ignore SIGINT, and their children would too."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def chat(at):
     started = []
@@ -30,7 +36,14 @@ def chat(at):
         arguments = ["-m", "toolwire", "chat", *at, *map(str, options)]
         environment = {**os.environ, "TERM": "xterm"}
         started.append(
-            pexpect.spawn(sys.executable, arguments, env=environment, encoding="utf-8", timeout=60)
+            pexpect.spawn(
+                sys.executable,
+                arguments,
+                env=environment,
+                encoding="utf-8",
+                timeout=60,
+                preexec_fn=obey_ctrl_c,
+            )
         )
         return started[-1]
 
