@@ -7,7 +7,7 @@ import openai
 from langchain_core.messages import HumanMessage
 
 from benchmarks import clients, payloads
-from benchmarks.measure import Row, cpu_seconds, show
+from benchmarks.measure import Row, in_turns, show
 from toolwire import to_openai
 
 MODELS = {
@@ -36,7 +36,7 @@ def by_pydantic_ai(ask, messages):
     return part.args_as_dict()["content"] if part.part_kind == "tool-call" else part.content
 
 
-def case(name, read, make_stream, deltas, messages=QUESTION, repeats=4):
+def case(name, read, make_stream, deltas, messages=QUESTION, repeats=11):
     pieces, expected = make_stream(deltas), "".join(payloads.words(deltas))
     runs = {
         client: partial(read, make(pieces).bind_tools(payloads.TOOLS), messages)
@@ -57,22 +57,18 @@ def case(name, read, make_stream, deltas, messages=QUESTION, repeats=4):
     def checked(run):
         assert run() == expected
 
-    # Turn by turn, so that a machine that slows down slows all of them.
-    rounds = [
-        {client: cpu_seconds(partial(checked, run), 1) for client, run in runs.items()}
-        for _ in range(repeats)
-    ]
-    least = {client: 1000 * min(times[client] for times in rounds) for client in runs}
-    return Row(name, "ms CPU", least.pop("toolwire"), least)
+    times = in_turns([partial(checked, run) for run in runs.values()], repeats)
+    taken = {client: 1000 * seconds for client, seconds in zip(runs, times, strict=True)}
+    return Row(name, "ms CPU", taken.pop("toolwire"), taken)
 
 
 def run():
     return [
         case("invoke, a call in 5,000 deltas", invoked, payloads.call_stream, 5000),
-        case("stream summed with +, a call in 2,000 deltas", summed, payloads.call_stream, 2000, repeats=2),
+        case("stream summed with +, a call in 2,000 deltas", summed, payloads.call_stream, 2000, repeats=5),
         case("streamed text, 5,000 deltas", streamed, payloads.text_stream, 5000),
         case(
-            "a request with 400 messages", invoked, payloads.text_stream, 1, payloads.history(400), repeats=20
+            "a request with 400 messages", invoked, payloads.text_stream, 1, payloads.history(400), repeats=41
         ),
     ]
 

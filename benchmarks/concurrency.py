@@ -7,6 +7,7 @@ import re
 import socket
 import time
 from concurrent.futures import ProcessPoolExecutor
+from statistics import median
 
 import psutil
 from langchain_openai import ChatOpenAI
@@ -44,7 +45,7 @@ def serve(listener):
 
 
 def measure(kind, url):
-    """The least CPU seconds of a run, and the resident megabytes after each."""
+    """The median CPU seconds of a run, and the resident megabytes after each."""
     model = kind(model="m", base_url=url, api_key="k", timeout=120)
     expected = "".join(payloads.words(DELTAS))
 
@@ -59,7 +60,7 @@ def measure(kind, url):
             seconds.append(time.process_time() - start)
             gc.collect()
             megabytes.append(psutil.Process().memory_info().rss / 1e6)
-        return min(seconds), megabytes
+        return median(seconds), megabytes
 
     return asyncio.run(main())
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from benchmarks.measure import Row, cpu_seconds, show
+from benchmarks.measure import Row, in_turns, show
 from toolwire import Limits, StreamParser
 from toolwire.formats import format_names
 from toolwire.formats.registry import resolve_format
@@ -102,10 +102,10 @@ def parse_by_peer(format, deltas):
     return parser.finalize()[0]
 
 
-def per_delta(*cases, rounds=7):
-    """Microseconds per delta of each (parser, format, deltas). They take turns, to share the noise."""
-    times = [[cpu_seconds(partial(*case), repeats=1) for case in cases] for _ in range(rounds)]
-    return [min(own) / len(case[2]) * 1e6 for case, own in zip(cases, zip(*times, strict=True), strict=True)]
+def per_delta(*cases, rounds=11):
+    """Microseconds per delta of each (parser, format, deltas)."""
+    times = in_turns([partial(*case) for case in cases], rounds)
+    return [seconds / len(case[2]) * 1e6 for case, seconds in zip(cases, times, strict=True)]
 
 
 def beside_the_peer(format):

@@ -7,6 +7,7 @@ import sqlite3
 import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
+from statistics import median
 
 from langchain.agents import create_agent as stock_agent
 from langchain.agents import middleware as stock
@@ -123,10 +124,10 @@ def one_run(build, rounds, saver, callbacks=(), **options):
     def converse():
         assert len(agent.invoke({"messages": [("user", "go")]}, config)["messages"]) == 2 * rounds + 2
 
-    return cpu_seconds(converse, 1)
+    return cpu_seconds(converse)
 
 
-def compare(case, *, rounds=20, sqlite=False, repeats=7, peers=None, **options):
+def compare(case, *, rounds=20, sqlite=False, repeats=15, peers=None, **options):
     builders = {"toolwire": toolwire.create_agent, STOCK: stock_agent} | (peers or {})
     cpu, size = {name: [] for name in builders}, {}
     for _ in range(repeats):  # in turns, so that a busy spell of the machine hits every side
@@ -137,7 +138,7 @@ def compare(case, *, rounds=20, sqlite=False, repeats=7, peers=None, **options):
             with sqlite_saver() as saver:
                 cpu[name].append(one_run(build, rounds, saver, **options))
                 size[name] = stored_bytes(saver) / 1e6
-    per_round = {name: min(times) * 1000 / rounds for name, times in cpu.items()}
+    per_round = {name: median(times) * 1000 / rounds for name, times in cpu.items()}
     case = f"{case}, {rounds} rounds{', SQLite' * sqlite}"
     yield Row(case, "CPU ms a round", per_round.pop("toolwire"), per_round)
     if sqlite:

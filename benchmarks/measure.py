@@ -4,6 +4,7 @@ import gc
 import time
 from dataclasses import dataclass
 from importlib import import_module
+from statistics import median
 
 from rich.console import Console
 from rich.table import Table
@@ -19,15 +20,20 @@ class Row:
     peers: dict[str, float]
 
 
-def cpu_seconds(fn, repeats=5):
-    """The least CPU time of this process over `repeats` runs of `fn`."""
-    times = []
-    for _ in range(repeats):
-        gc.collect()
-        start = time.process_time()
-        fn()
-        times.append(time.process_time() - start)
-    return min(times)
+def cpu_seconds(fn):
+    gc.collect()
+    start = time.process_time()
+    fn()
+    return time.process_time() - start
+
+
+def in_turns(fns, turns, measure=cpu_seconds):
+    """The median time of each of `fns`. They take turns, so that a machine that slows down slows them all.
+
+    The least time would let one lucky run of one side set the ratio.
+    """
+    times = [[measure(fn) for fn in fns] for _ in range(turns)]
+    return [median(own) for own in zip(*times, strict=True)]
 
 
 def figure(value):

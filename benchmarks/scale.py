@@ -3,7 +3,7 @@
 import tracemalloc
 
 from benchmarks import clients, payloads
-from benchmarks.measure import Row, cpu_seconds, show
+from benchmarks.measure import Row, in_turns, show
 
 
 def long_reply(make_stream):
@@ -43,11 +43,10 @@ def peak_megabytes(fn):
 def run():
     rows = []
     for name, (prepare, size) in CASES.items():
-        usual, large = prepare(size), prepare(10 * size)
-        for unit, measure in (("ms CPU", lambda fn: 1000 * cpu_seconds(fn, 7)), ("MB", peak_megabytes)):
-            rows.append(
-                Row(f"{10 * size:,} {name}", unit, measure(large), {f"10 × {size:,}": 10 * measure(usual)})
-            )
+        runs = [prepare(size), prepare(10 * size)]
+        milliseconds = [1000 * seconds for seconds in in_turns(runs, 11)]
+        for unit, (usual, large) in (("ms CPU", milliseconds), ("MB", map(peak_megabytes, runs))):
+            rows.append(Row(f"{10 * size:,} {name}", unit, large, {f"10 × {size:,}": 10 * usual}))
     return rows
 
 
