@@ -16,7 +16,7 @@ _TYPED = {"y": "approve", "yes": "approve", "n": "reject", "no": "reject", "w": 
 
 def waiting_calls(pauses: list[Interrupt]) -> list[dict[str, Any]]:
     """The calls, each with `name` and `args`, that `HumanInTheLoopMiddleware` has paused on."""
-    return [call for pause in pauses for call in _calls(pause.value)]
+    return [call for pause in pauses for call in _calls(pause)]
 
 
 def is_per_call(pause: Interrupt) -> bool:
@@ -30,7 +30,7 @@ def allowed_decisions(pause: Interrupt, tool: str) -> list[str]:
 
 
 def decide_all(pauses: list[Interrupt], decision: str) -> Command[Any]:
-    if not all(_calls(pause.value) for pause in pauses):
+    if not all(_calls(pause) for pause in pauses):
         raise UsageError("This thread waits for an answer that is no approval. Go on with `toolwire chat`.")
 
     def decide(call: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
@@ -45,22 +45,21 @@ def ask(pauses: list[Interrupt]) -> Command[Any]:
     """Raises `EOFError` or `KeyboardInterrupt` if the person leaves; the thread then stays paused."""
     return Command(
         resume={
-            pause.id: _resume(pause, _ask_about) if _calls(pause.value) else _ask_freely(pause)
-            for pause in pauses
+            pause.id: _resume(pause, _ask_about) if _calls(pause) else _ask_freely(pause) for pause in pauses
         }
     )
 
 
-def _calls(request: Any) -> list[dict[str, Any]]:
-    if not isinstance(request, dict):
-        return []
-    return [request] if request.get("type") == "tool_approval" else list(request.get("action_requests", ()))
+def _calls(pause: Interrupt) -> list[dict[str, Any]]:
+    if is_per_call(pause):
+        return [pause.value]
+    return list(pause.value.get("action_requests", ())) if isinstance(pause.value, dict) else []
 
 
 def _resume(
     pause: Interrupt, decide: Callable[[dict[str, Any], list[str]], dict[str, Any]]
 ) -> dict[str, Any]:
-    decisions = [decide(call, allowed_decisions(pause, call["name"])) for call in _calls(pause.value)]
+    decisions = [decide(call, allowed_decisions(pause, call["name"])) for call in _calls(pause)]
     return {"decisions": decisions} if "action_requests" in pause.value else decisions[0]
 
 
@@ -80,12 +79,11 @@ def _ask_about(call: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
             return {"type": choice}
         if choice == "respond":
             return {"type": choice, "message": _input("Its result: ")}
-        if choice == "edit":
-            try:
-                args, _ = read_arguments(_input("New arguments, as JSON: "))
-                return {"type": "edit", "edited_action": {"name": call["name"], "args": args}}
-            except Unreadable as reason:
-                console(stderr=True).print(safe(f"Not changed: {reason}."), style="red")
+        try:
+            args, _ = read_arguments(_input("New arguments, as JSON: "))
+            return {"type": "edit", "edited_action": {"name": call["name"], "args": args}}
+        except Unreadable as reason:
+            console(stderr=True).print(safe(f"Not changed: {reason}."), style="red")
 
 
 def _ask_freely(pause: Interrupt) -> str:
