@@ -4,7 +4,9 @@ import re
 from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+_Json = TypeVar("_Json")
 
 _SECRET_NAME = re.compile(
     r"(?<!cache.)key(?!word)|auth(?!or(?!i[sz]))|token(?!iz)|secret|cookie|passw|credential"
@@ -35,20 +37,19 @@ def secrets_among(named: Iterable[tuple[str, Any]]) -> list[str]:
     return [secret for secret in found if len(secret) >= _SHORTEST_SECRET and secret not in _STAND_INS]
 
 
-def hide(text: str, secrets: Iterable[str], mask: Callable[[str], str] = lambda _: "[key]") -> str:
-    """`text` without `secrets`, also where JSON or an address has escaped them."""
+def hide(value: _Json, secrets: Iterable[str], mask: Callable[[str], str] = lambda _: "[key]") -> _Json:
+    """A text or a JSON value without `secrets`, also where JSON or an address has escaped them."""
     for secret in secrets:
-        text = re.sub("".join(map(_spellings, secret)), mask(secret), text)
-    return text
+        value = _replaced(value, re.compile("".join(map(_spellings, secret))), mask(secret))
+    return value
 
 
-def hide_within(value: Any, hide_text: Callable[[str], str]) -> Any:
-    """A JSON value with `hide_text` applied to each of its strings."""
+def _replaced(value: Any, secret: re.Pattern[str], mask: str) -> Any:
     if isinstance(value, Mapping):
-        return {name: hide_within(item, hide_text) for name, item in value.items()}
+        return {name: _replaced(item, secret, mask) for name, item in value.items()}
     if isinstance(value, list):
-        return [hide_within(item, hide_text) for item in value]
-    return hide_text(value) if isinstance(value, str) else value
+        return [_replaced(item, secret, mask) for item in value]
+    return secret.sub(mask, value) if isinstance(value, str) else value
 
 
 def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:

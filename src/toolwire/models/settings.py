@@ -13,7 +13,7 @@ from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.models.address import locate
-from toolwire.models.secrets import hide, hide_within, secrets_among
+from toolwire.models.secrets import hide, secrets_among
 from toolwire.models.source import Reading, Source
 from toolwire.wire.catalog import for_model
 from toolwire.wire.pairing import Repair
@@ -51,8 +51,7 @@ def _masked(options: dict[str, Any]) -> dict[str, Any]:
     """Some gateways take a key in the body. Its hash still tells two models apart in a cache."""
     if not (body := options.get("extra_body")):
         return options
-    secrets = secrets_among(body.items())
-    return {**options, "extra_body": hide_within(body, lambda text: hide(text, secrets, _digest))}
+    return {**options, "extra_body": hide(body, secrets_among(body.items()), _digest)}
 
 
 def _digest(secret: str) -> str:

@@ -13,7 +13,7 @@ import httpx2
 from toolwire.errors import UsageError
 from toolwire.models.address import public
 from toolwire.models.chat import ChatToolwire
-from toolwire.models.secrets import hide, hide_within, secrets_among
+from toolwire.models.secrets import hide, secrets_among
 from toolwire.wire.recordings import Recorded, read_recording
 
 
@@ -129,7 +129,7 @@ def _line(response: httpx2.Response, body: bytes, broken: bool) -> bytes:
     secrets = secrets_among([*request.headers.items(), *request.url.params.multi_items(), *sent.items()])
     return Recorded(
         url=hide(public(str(request.url)), secrets),
-        request=hide_within(sent, lambda text: hide(text, secrets)),
+        request=hide(sent, secrets),
         status=response.status_code,
         content_type=response.headers.get("content-type", ""),
         body=hide(body.decode(errors="surrogateescape"), secrets),  # Servers quote a key that they refuse.
