@@ -1,15 +1,21 @@
 """Reading a call's arguments: mend what has one reading, refuse the rest."""
 
 from toolwire.arguments.finish import ended_normally
+from toolwire.arguments.fitting import fit_call
 from toolwire.arguments.literals import CutOff, Unreadable
+from toolwire.arguments.names import bound_name
 from toolwire.arguments.reading import read_arguments, read_value
-from toolwire.arguments.schema import fit_to_schema, schema_types
+from toolwire.arguments.schema import DeclaredKeys, fit_to_schema, means_not_given, schema_types
 
 __all__ = [
     "CutOff",
+    "DeclaredKeys",
     "Unreadable",
+    "bound_name",
     "ended_normally",
+    "fit_call",
     "fit_to_schema",
+    "means_not_given",
     "read_arguments",
     "read_value",
     "schema_types",

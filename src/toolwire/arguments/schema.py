@@ -1,6 +1,8 @@
-"""Values of the wrong JSON type that have one reading under the tool's schema."""
+"""What a tool's JSON schema says of keys and types, and the repairs that follow from it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from toolwire.arguments.literals import Unreadable
@@ -18,6 +20,65 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+_SEPARATORS = re.compile(r"[\s_.-]+")
+
+
+class DeclaredKeys:
+    """The keys that an object's schema declares, in any of its branches.
+
+    Attributes:
+        names: The schema of each declared key.
+        required: The keys that some branch requires.
+        allows_others: Whether the schema expressly allows undeclared keys.
+    """
+
+    def __init__(self, schema: Any, root: Any) -> None:
+        self.names: dict[str, Any] = {}
+        self.required: set[str] = set()
+        self.allows_others = False
+        for part in _parts(schema, root):
+            if isinstance(properties := part.get("properties"), Mapping):
+                # Where branches disagree about a key, nothing is known of its type.
+                self.names |= {k: v if self.names.get(k, v) == v else {} for k, v in properties.items()}
+            if isinstance(required := part.get("required"), list):
+                self.required.update(key for key in required if isinstance(key, str))
+            others = (part.get(word, False) for word in ("additionalProperties", "unevaluatedProperties"))
+            self.allows_others |= any(other not in (False, None) for other in others)
+            self.allows_others |= bool(part.get("patternProperties"))
+        self.names |= {key: {} for key in sorted(self.required) if key not in self.names}
+
+    def matching(self, key: str) -> list[str]:
+        """The declared keys that equal `key` but for case and separators: "dryRun" finds "dry_run"."""
+        return [key] if key in self.names else self._by_letters.get(_letters(key), [])
+
+    def meant_by(self, key: str) -> str | None:
+        """The one declared key that `key` stands for, if any."""
+        found = self.matching(key)
+        if len(found) != 1:
+            return None
+        # Where other keys are allowed, "Accept" may be meant as it is, beside an optional "accept".
+        return found[0] if found[0] == key or not self.allows_others or found[0] in self.required else None
+
+    @cached_property
+    def _by_letters(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.names:
+            found.setdefault(_letters(name), []).append(name)
+        return found
+
+
+def _letters(key: str) -> str:
+    return _SEPARATORS.sub("", key).lower() or key
+
+
+def means_not_given(value: Any, key: str, parameters: Any) -> bool:
+    """Whether `value` is blank text for an optional argument that cannot be a string."""
+    if not isinstance(value, str) or value.strip():
+        return False
+    declared = DeclaredKeys(parameters, parameters)
+    own = declared.meant_by(key)
+    types = schema_types(declared.names[own], parameters) if own and own not in declared.required else ()
+    return bool(types) and "string" not in types
 
 
 def schema_types(schema: Any, root: Any = None) -> frozenset[str]:
@@ -26,9 +87,9 @@ def schema_types(schema: Any, root: Any = None) -> frozenset[str]:
 
 
 def fit_to_schema(args: dict[str, Any], parameters: Any) -> tuple[dict[str, Any], list[str]]:
-    """`args` with such slips as "3" for an integer mended, and the repairs made.
+    """`args` after repairs such as "3" to 3 and "dryRun" to "dry_run", and a list of those repairs.
 
-    This is no validation: a value that does not fit is left for the tool to refuse.
+    This is not validation: a value that does not fit is left for the tool to refuse.
     """
     repairs: list[str] = []
     return _fit(args, parameters, parameters, "", repairs), repairs
@@ -47,6 +108,8 @@ def _fit(value: Any, schema: Any, root: Any, path: str, repairs: list[str]) -> A
     kind = _TYPE_NAMES[type(value)]
     fitting = [branch for branch in branches if kind in (_own_types(branch) or {kind})]
     if len(fitting) != 1:
+        if isinstance(value, dict) and not path:
+            return _respell_keys(value, DeclaredKeys(schema, root), "", repairs)
         return value
     shape = fitting[0]
     if isinstance(value, list):
@@ -57,9 +120,28 @@ def _fit(value: Any, schema: Any, root: Any, path: str, repairs: list[str]) -> A
     known = known if isinstance(known, Mapping) else {}
     other = shape.get("additionalProperties")
     prefix = f"{path}." if path else ""
+    if not value.keys() <= known.keys():
+        value = _respell_keys(value, DeclaredKeys(shape, root), prefix, repairs)
     return {
         key: _fit(item, known.get(key, other), root, prefix + key, repairs) for key, item in value.items()
     }
+
+
+def _respell_keys(
+    value: dict[str, Any], declared: DeclaredKeys, prefix: str, repairs: list[str]
+) -> dict[str, Any]:
+    meant = {key: declared.meant_by(key) or key for key in value}
+    values: dict[str, set[str]] = {}
+    for key, own in meant.items():
+        values.setdefault(own, set()).add(repr(value[key]))
+    respelt = {}
+    for key, own in meant.items():
+        if own != key and len(values[own]) == 1:
+            repairs.append(f"read the key {prefix + key!r} as {own!r}")
+            respelt[own] = value[key]
+        else:
+            respelt[key] = value[key]
+    return respelt
 
 
 def _is_allowed(value: Any, allowed: frozenset[str]) -> bool:
@@ -107,6 +189,22 @@ def _branches(schema: Any, root: Any) -> list[Schema]:
         else:
             found.append(node)
     return found
+
+
+def _parts(schema: Any, root: Any) -> Iterator[Schema]:
+    """A schema and every subschema that describes the same value."""
+    pending, seen = [schema], set()
+    while pending:
+        node = pending.pop()
+        if not isinstance(node, Mapping) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        yield node
+        pending += [node.get("then"), node.get("else")]
+        if isinstance(node.get("$ref"), str):
+            pending.append(_follow(node["$ref"], root))
+        for word in ("anyOf", "oneOf", "allOf"):
+            pending += node[word] if isinstance(node.get(word), list) else []
 
 
 def _follow(pointer: str, root: Any) -> Any:
