@@ -21,7 +21,7 @@ from platformdirs import user_cache_path
 
 from benchmarks.measure import Row, show
 from toolwire import ChatToolwire
-from toolwire.models.local import Local
+from toolwire.local import Local
 
 VERSION = "2026.3.23"
 CATEGORIES = ("simple_python", "multiple", "parallel", "parallel_multiple")

@@ -14,7 +14,8 @@ ROWS = re.findall(
     r"^\| `(\w+)` \|.*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE
 )
 ALLOWED = {
-    package: {package, "errors", "events", "limits", *re.findall(r"\w+", cell)} for package, cell in ROWS
+    package: {package, "errors", "events", "finish", "limits", *re.findall(r"\w+", cell)}
+    for package, cell in ROWS
 }
 CORE = ("errors", "events", "limits", "arguments", "formats", "wire")
 

@@ -16,7 +16,7 @@ from toolwire.errors import UsageError
 from toolwire.formats import format_names
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
-from toolwire.models.local.constraint import Constraint, Vocabulary
+from toolwire.local.constraint import Constraint, Vocabulary
 
 ORDER = {
     "type": "object",

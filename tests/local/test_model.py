@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from toolwire import ChatToolwire, ToolwireError
-from toolwire.models.local import engine
+from toolwire.local import engine
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = "Tell me a long story about a fox."

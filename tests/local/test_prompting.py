@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from toolwire import UsageError
 from toolwire.formats.registry import resolve_format
-from toolwire.models.local.prompting import Prompter
+from toolwire.local.prompting import Prompter
 from toolwire.models.source import Request
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": {"city": {}}}}}]

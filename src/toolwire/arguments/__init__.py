@@ -1,6 +1,5 @@
 """Reading a call's arguments: mend what has one reading, refuse the rest."""
 
-from toolwire.arguments.finish import ended_normally
 from toolwire.arguments.fitting import fit_call
 from toolwire.arguments.literals import CutOff, Unreadable
 from toolwire.arguments.names import bound_name
@@ -12,7 +11,6 @@ __all__ = [
     "DeclaredKeys",
     "Unreadable",
     "bound_name",
-    "ended_normally",
     "fit_call",
     "fit_to_schema",
     "means_not_given",

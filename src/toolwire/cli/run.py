@@ -6,7 +6,6 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
 
-from toolwire.arguments import ended_normally
 from toolwire.cli.approval import ask, decide_all, waiting_calls
 from toolwire.cli.conversation import Conversation, open_conversation
 from toolwire.cli.files import read_text
@@ -14,6 +13,7 @@ from toolwire.cli.options import AgentChoice
 from toolwire.cli.terminal import console, print_json, safe, stdout_to_stderr
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import ToolwireError, UsageError
+from toolwire.finish import ended_normally
 
 
 def run_once(choice: AgentChoice, question: str | None, decision: str | None, *, as_json: bool) -> bool:

@@ -1,6 +1,5 @@
 """Finding a format by its name or by a model's, and adding one."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
@@ -9,35 +8,7 @@ from toolwire.errors import UsageError
 from toolwire.formats.catalog import FORMATS
 from toolwire.formats.description import THINK, Block, Call, Format, Prompt, Thinking
 from toolwire.formats.markers import FIELD, lead
-
-# The first match wins, so a fine-tune comes before its base: Hermes 3 is a Llama, and speaks Hermes.
-_MODELS = (
-    (r"hermes|groq.*tool-use|smollm-?3\b|granite-?4(?![.-][2-9]\b)", "hermes"),
-    (r"smollm", "smollm2"),
-    (r"xlam", "json"),
-    (r"firefunction|phi-?4-mini", "phi"),
-    (r"deepseek-?v4[.p-][1-9]\b", "deepseek-v4.1"),
-    (r"deepseek.*v3[.p-]2\b", "deepseek-v3.2"),
-    (r"deepseek.*v3[.p-]1\b", "deepseek-v3.1"),
-    (r"deepseek.*(v[23]|r1)", "deepseek-v3"),
-    (r"deepseek", "deepseek"),
-    (r"qwen-?3(-?coder|[.p]\d(?![\d.]*b\b)|-[5-9]\b(?!-bit))|nemotron-?3\b|granite-?4", "qwen-xml"),
-    (r"qwen|qwq", "hermes"),
-    (r"gpt-?oss", "harmony"),
-    (r"kimi-?k3", "kimi-k3"),
-    (r"kimi", "kimi-k2"),
-    (r"glm-?4[.p-][56]v?\b", "glm-4.5"),
-    (r"(?<![a-z])(chat)?glm", "glm"),
-    (r"mixtral|mistral(-7b|-nemo|:|$)|(m|min)istral.*-(24\d\d|250[13])\b|mistral-small-?3\.1", "mistral-v3"),
-    (r"(mi|magi|mini|dev|code)stral|pixtral", "mistral"),
-    (r"(?<![a-z])llama-?4(?![\db])", "llama4"),
-    (r"(?<![a-z])llama(?![.-]?(cpp|server|file))", "llama"),
-    (r"gemma-?4(?![\db])", "gemma4"),
-    (r"lfm-?2", "lfm2"),
-    (r"minimax-?m2", "minimax-m2"),
-    (r"seed-?oss", "seed-oss"),
-    (r"granite-?3", "granite"),
-)
+from toolwire.providers.families import family_of, plain_name
 
 _BUILT_IN = {format.name: format for format in FORMATS}
 _registered: dict[str, tuple[Format, tuple[str, ...]]] = {}
@@ -65,20 +36,12 @@ def resolve_format(format: Format | str) -> Format:
 
 def format_for(model: str | PathLike[str]) -> Format | None:
     """The text format of a hub id, an Ollama tag, a GGUF file or a folder; None if it is not known."""
-    whole = _plain(str(model))
+    whole = plain_name(str(model))
     for format, fragments in reversed(_registered.values()):
         if any(fragment in whole for fragment in fragments):
             return format
-    # The model's own name says more than its owner's or its folder's.
-    for part in reversed(re.split(r"[/\\]", whole)):
-        for pattern, name in _MODELS:
-            if re.search(pattern, part):
-                return _BUILT_IN[name]
-    return None
-
-
-def _plain(model: str) -> str:
-    return model.lower().replace("_", "-").replace(" ", "-")
+    name = family_of(str(model)).format
+    return _BUILT_IN[name] if name else None
 
 
 def register_format(
@@ -117,7 +80,7 @@ def register_format(
         spans = (Thinking(opener.strip(), (closer.strip(),)),)
     format = Format(name, (block,), spans, prompt)
     fragments = [models] if isinstance(models, str) else models
-    _registered[name] = format, tuple(_plain(fragment) for fragment in fragments if fragment)
+    _registered[name] = format, tuple(plain_name(fragment) for fragment in fragments if fragment)
     return format
 
 

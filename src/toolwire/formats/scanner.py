@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from toolwire.arguments import ended_normally
 from toolwire.errors import UsageError
 from toolwire.events import Event
+from toolwire.finish import ended_normally
 from toolwire.formats.calls import ScannedCall, Schemas
 from toolwire.formats.channels import ChannelReader
 from toolwire.formats.cursor import Cursor

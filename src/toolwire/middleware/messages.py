@@ -5,10 +5,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
-_FINISH_FIELDS = ("normalized_finish_reason", "finish_reason", "stop_reason", "done_reason", "status")
-_UNFINISHED = frozenset(
-    {"length", "max_tokens", "content_filter", "safety", "refusal", "context_exceeded", "error", "incomplete"}
-)
+from toolwire.finish import ended_normally, finish_reason_in
 
 
 def last_reply(messages: Sequence[Any]) -> tuple[AIMessage | None, Sequence[Any]]:
@@ -25,7 +22,8 @@ def is_from_user(message: object) -> bool:
 
 def stopped_short(reply: BaseMessage) -> bool:
     """Whether something other than the model ended the reply, in any provider's words."""
-    return any(str(reply.response_metadata.get(field)).lower() in _UNFINISHED for field in _FINISH_FIELDS)
+    reason = finish_reason_in(reply.response_metadata)
+    return reason is not None and not ended_normally(reason)
 
 
 def answered_ids(messages: Sequence[Any]) -> set[str]:

@@ -73,7 +73,7 @@ class ChatToolwire(Settings):
             constrain: Hold calls to their tools' schemas while they are written.
             settings: Fields of this class.
         """
-        from toolwire.models.local import Local
+        from toolwire.local import Local
 
         source = Local(fspath(model), settings.get("format"), constrain=constrain)
         return cls(source=source, model=fspath(model), **settings)

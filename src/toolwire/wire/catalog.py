@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
+from toolwire.providers.families import family_of
 from toolwire.wire.providers import Provider
 
 # Serves a conversation with a server that toolwire knows nothing about.
@@ -147,7 +148,7 @@ PROVIDERS = {provider.name: provider for provider in _CATALOG}
 # On a self-hosted server the model's chat template adds rules of its own.
 _TEMPLATE_RULES: dict[str, dict[str, Any]] = {
     "kimi-k2": {"id_rule": "kimi"},  # Other ids make it return empty turns (kimchi#1066).
-    "stral": {"id_rule": "nine", "system_rule": "first", "user_after_tool": False},  # mlx-lm#1375
+    "mistral": {"id_rule": "nine", "system_rule": "first", "user_after_tool": False},  # mlx-lm#1375
     "gemma": {"system_rule": "first", "alternating_roles": True},
     "qwen": {"system_rule": "first"},
     "gpt-oss": {"tool_choices": ("none",)},  # vLLM does not enforce "required" for it.
@@ -175,5 +176,5 @@ def for_model(provider: Provider, model: str) -> Provider:
     """A built-in, self-hosted provider with the rules of the model's chat template added."""
     if not provider.self_hosted or provider not in (UNKNOWN, *_CATALOG):
         return provider
-    rules = next((rules for part, rules in _TEMPLATE_RULES.items() if part in model.lower()), None)
+    rules = next(filter(None, map(_TEMPLATE_RULES.get, family_of(model).lineage)), None)
     return replace(provider, **rules) if rules else provider

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from toolwire.arguments import ended_normally, schema_types
+from toolwire.arguments import schema_types
+from toolwire.finish import ended_normally
 from toolwire.limits import Limits
 from toolwire.wire.calls import Call, InvalidToolCall, ToolCall, checked, read_call
 from toolwire.wire.fragments import Fragments

@@ -13,8 +13,8 @@ from langchain_core.messages import (
     UsageMetadata,
 )
 
-from toolwire.arguments.finish import normalize_finish
 from toolwire.errors import HistoryError
+from toolwire.finish import finish_meaning
 from toolwire.wire.calls import InvalidToolCall, ToolCall
 from toolwire.wire.ids import IdRewriter
 from toolwire.wire.messages import Message, as_history, message_field, read_message
@@ -41,7 +41,7 @@ def response_metadata(reply: Reply) -> dict[str, Any]:
     if reply.model:
         metadata["model_name"] = reply.model
     if reply.finish_reason:
-        meaning = normalize_finish(reply.finish_reason)
+        meaning = finish_meaning(reply.finish_reason)
         metadata["finish_reason"] = reply.finish_reason
         metadata["normalized_finish_reason"] = (
             "tool_call" if meaning == "stop" and reply.tool_calls else meaning

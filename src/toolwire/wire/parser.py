@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
-from toolwire.arguments import ended_normally, fit_to_schema
-from toolwire.arguments.finish import normalize_finish
+from toolwire.arguments import fit_to_schema
 from toolwire.errors import StreamError, ToolwireError, UsageError
 from toolwire.events import Event
+from toolwire.finish import ended_normally, finish_meaning
 from toolwire.formats import Format
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
@@ -173,7 +173,7 @@ class StreamParser:
         if choice.get("usage"):  # Moonshot
             self._usage = {**choice["usage"]}
         if reason := choice.get("finish_reason"):
-            if normalize_finish(reason) == "error":
+            if finish_meaning(reason) == "error":
                 raise ReportedError(f"the server stopped with finish_reason {reason!r}")
             if ended_normally(self._reply.finish_reason or "stop"):  # A later "stop" undoes no cut.
                 self._reply.finish_reason = join_halves(reason)
@@ -260,7 +260,7 @@ class StreamParser:
 
 def _missing_call(reply: Reply) -> list[Call]:
     """A server whose own parser fails can swallow a call. The run must not end silently on that."""
-    if reply.content.strip() or normalize_finish(reply.finish_reason or "") != "tool_call":
+    if reply.content.strip() or finish_meaning(reply.finish_reason or "") != "tool_call":
         return []
     return [InvalidToolCall("", "", "", "the server announced a call and sent none")]
 

@@ -18,7 +18,7 @@ from toolwire.formats.prompts import (
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
 from toolwire.formats.writing import dump
-from toolwire.models.local.template import PROBE_TOOL, ChatTemplate, Message
+from toolwire.local.template import PROBE_TOOL, ChatTemplate, Message
 from toolwire.models.source import Request
 from toolwire.wire.content import text_of
 

@@ -15,9 +15,9 @@ from toolwire.models.source import Reading, Request, Source
 from toolwire.wire.catalog import UNKNOWN
 
 if TYPE_CHECKING:
-    from toolwire.models.local.constraint import Constraint
-    from toolwire.models.local.engine import Engine
-    from toolwire.models.local.prompting import Prompter
+    from toolwire.local.constraint import Constraint
+    from toolwire.local.engine import Engine
+    from toolwire.local.prompting import Prompter
 
 _PACKAGES = ("torch", "transformers", "llguidance")
 _PROMPT_TAIL_CHARS = 200
@@ -50,7 +50,7 @@ class Local(Source):
         return twin
 
     def stream(self, request: Request) -> Generator[Any, None, None]:
-        from toolwire.models.local.generation import Generation
+        from toolwire.local.generation import Generation
 
         engine, prompter = self._loaded()
         prompt = prompter.write(request)
@@ -65,8 +65,8 @@ class Local(Source):
     def _loaded(self) -> "tuple[Engine, Prompter]":
         with self._loading:
             if self._parts is None:
-                from toolwire.models.local.engine import Engine
-                from toolwire.models.local.prompting import Prompter
+                from toolwire.local.engine import Engine
+                from toolwire.local.prompting import Prompter
 
                 engine = Engine(self._model)
                 self._parts = engine, Prompter(engine.tokenizer, self._format, format_for(self._model))
@@ -74,8 +74,8 @@ class Local(Source):
 
 
 def _constraint(engine: "Engine", format: Format, request: Request, tail: str) -> "Constraint | None":
-    from toolwire.models.local.constraint import Constraint
-    from toolwire.models.local.prompting import answer_schema
+    from toolwire.local.constraint import Constraint
+    from toolwire.local.prompting import answer_schema
 
     if tools := offered_tools(request.tools, request.tool_choice):
         return Constraint(engine.vocabulary, format, tools, tail, forced=is_forced(request.tool_choice))

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, Dyna
 from transformers.utils.logging import set_tqdm_hook
 
 from toolwire.errors import UsageError
+from toolwire.local.constraint import Vocabulary
 from toolwire.models.faults import NotFoundFault
-from toolwire.models.local.constraint import Vocabulary
 
 _WIDE_FROM_TOKENS = 16
 _LOADING = threading.Lock()

@@ -1,5 +1,5 @@
 """The embedded model: transformers, in this process. Needs the extra `local`."""
 
-from toolwire.models.local.source import Local
+from toolwire.local.source import Local
 
 __all__ = ["Local"]

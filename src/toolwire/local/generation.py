@@ -7,9 +7,9 @@ import torch
 from tokenizers.decoders import DecodeStream
 from tqdm.auto import tqdm
 
+from toolwire.local.constraint import Constraint
+from toolwire.local.engine import Engine
 from toolwire.models.faults import OverflowFault
-from toolwire.models.local.constraint import Constraint
-from toolwire.models.local.engine import Engine
 from toolwire.models.source import Request
 
 _DEFAULT_MAX_TOKENS = 1024

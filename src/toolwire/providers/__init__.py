@@ -1,0 +1,1 @@
+"""What providers and model families ask of a request, as data."""
