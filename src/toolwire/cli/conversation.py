@@ -18,6 +18,7 @@ from toolwire.cli.storage import Saver, open_saver, read_thread
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
 from toolwire.hooks import Trace, create_agent
+from toolwire.middleware import LoopGuard, ResultLimit
 
 _STILL_RUNNING = "Waiting for a tool that is still running. Ctrl+C leaves at once."
 
@@ -79,11 +80,21 @@ class Conversation:
             raise UsageError(
                 f"Thread {self.thread} waits to run {missing[0]!r}: load that tool with --tools."
             )
-        middleware = with_approval(middleware, choice.approve, self.messages, self.pauses)
+        middleware = with_approval(_with_guards(middleware), choice.approve, self.messages, self.pauses)
         model = choice.model.build(on_progress=self._transcript.show_progress)
         return create_agent(
             model, tools, system_prompt=choice.system, middleware=middleware, checkpointer=self._saver
         )
+
+
+def _with_guards(middleware: list[Any]) -> list[Any]:
+    """Add `LoopGuard` and `ResultLimit`, unless the user's middleware has its own."""
+    missing = [
+        guard
+        for guard in (LoopGuard(), ResultLimit())
+        if not any(isinstance(own, type(guard)) or own.name == guard.name for own in middleware)
+    ]
+    return [*missing, *middleware]
 
 
 def _last_turn(messages: list[BaseMessage]) -> list[BaseMessage]:

@@ -4,8 +4,21 @@ from toolwire.middleware.audit import Audit
 from toolwire.middleware.cache import ResponseCache
 from toolwire.middleware.guard import WordGuard
 from toolwire.middleware.invalid_calls import AnswerInvalidCalls
+from toolwire.middleware.loop_guard import LoopGuard, ToolLoopError
 from toolwire.middleware.quota import MessageQuota
 from toolwire.middleware.reask import Reask
+from toolwire.middleware.result_limit import ResultLimit
 from toolwire.middleware.shortcut import Shortcut
 
-__all__ = ["AnswerInvalidCalls", "Audit", "MessageQuota", "Reask", "ResponseCache", "Shortcut", "WordGuard"]
+__all__ = [
+    "AnswerInvalidCalls",
+    "Audit",
+    "LoopGuard",
+    "MessageQuota",
+    "Reask",
+    "ResponseCache",
+    "ResultLimit",
+    "Shortcut",
+    "ToolLoopError",
+    "WordGuard",
+]

@@ -1,11 +1,13 @@
 """Small readings of a history that several middleware share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
 from toolwire.finish import ended_normally, finish_reason_in
+
+_MessageT = TypeVar("_MessageT", bound=BaseMessage)
 
 
 def last_reply(messages: Sequence[Any]) -> tuple[AIMessage | None, Sequence[Any]]:
@@ -33,6 +35,13 @@ def answered_ids(messages: Sequence[Any]) -> set[str]:
 def refusal(call_id: str | None, name: str | None, text: str) -> ToolMessage:
     """The answer to a call that did not run."""
     return ToolMessage(text, tool_call_id=call_id, name=name, status="error")
+
+
+def with_text_added(message: _MessageT, text: str) -> _MessageT:
+    """A copy of the message with one more paragraph."""
+    if isinstance(message.content, str):
+        return message.model_copy(update={"content": f"{message.content}\n\n{text}"})
+    return message.model_copy(update={"content": [*message.content, {"type": "text", "text": text}]})
 
 
 def ending(state: Mapping[str, Any], messages: list[Any]) -> dict[str, Any]:

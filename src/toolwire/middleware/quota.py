@@ -6,7 +6,7 @@ from langchain.agents.middleware import ModelRequest, ModelResponse, hook_config
 from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 
 from toolwire.errors import UsageError
-from toolwire.middleware.messages import answered_ids, ending, last_reply, refusal
+from toolwire.middleware.messages import answered_ids, ending, last_reply, refusal, with_text_added
 from toolwire.middleware.steps import ModelWrapper, Steps
 
 
@@ -48,7 +48,9 @@ class MessageQuota(ModelWrapper):
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         if self.warn_at is not None and len(request.state["messages"]) >= self.warn_at:
-            request = request.override(system_message=_extended(request.system_message, self._warning))
+            system = request.system_message
+            warned = with_text_added(system, self._warning) if system else SystemMessage(self._warning)
+            request = request.override(system_message=warned)
         response: ModelResponse[Any] = yield request
         return response
 
@@ -64,11 +66,3 @@ def _close_open_calls(messages: list[Any]) -> list[ToolMessage]:
         for call in calls
         if call["id"] and call["id"] not in done
     ]
-
-
-def _extended(system: SystemMessage | None, text: str) -> SystemMessage:
-    if system is None:
-        return SystemMessage(text)
-    if isinstance(system.content, str):
-        return system.model_copy(update={"content": f"{system.content}\n\n{text}"})
-    return system.model_copy(update={"content": [*system.content, {"type": "text", "text": text}]})
