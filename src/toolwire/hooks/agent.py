@@ -15,8 +15,9 @@ from langgraph.store.base import BaseStore
 from langgraph.types import Checkpointer
 from langgraph.typing import ContextT
 
-from toolwire.hooks.engine import Engine
+from toolwire.hooks.compiled import HookedGraph, HookLayout
 from toolwire.hooks.plan import Plan
+from toolwire.hooks.stand_ins import StandIns
 
 
 def create_agent(
@@ -53,9 +54,9 @@ def create_agent(
     """
     breakpoints = {*(interrupt_before or ()), *(interrupt_after or ())}
     plan = Plan(middleware, fuse=fuse and "*" not in breakpoints, apart=breakpoints)
-    engine = Engine(plan, tools, response_format, strict=strict)
-    engine.checks.check_stack()
-    return engine.build(
+    stand_ins = StandIns(plan, tools, response_format, strict=strict)
+    stand_ins.checks.check_stack()
+    agent = stand_ins.build(
         model,
         system_prompt=system_prompt,
         state_schema=state_schema,
@@ -69,3 +70,11 @@ def create_agent(
         cache=cache,
         transformers=transformers,
     )
+    layout = HookLayout(history_keys=["messages"], may_leave_calls_waiting=stand_ins.wraps_tools)
+    for phase in stand_ins.phases:
+        layout.add_phase(phase, "", lambda name, rest: rest.as_node(name))
+    reviewers = (*plan.hooks["wrap_model_call"], *plan.hooks["after_model"])
+    if not response_format and all(hook.middleware not in middleware for hook in reviewers):
+        # LangChain adds this edge for any wrapper. Ours never takes it, so the drawing stays LangChain's.
+        layout.undrawn_edge = ("model", stand_ins.first_node_of_round)
+    return HookedGraph.of(agent, layout)

@@ -8,21 +8,21 @@ from typing import Any, NoReturn
 from langchain.agents.middleware import ToolCallRequest
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 
-from toolwire.hooks.bridge import call_in_own_thread
 from toolwire.hooks.checks import Checks, StrictError
 from toolwire.hooks.plan import Hook
 from toolwire.hooks.results import Wrapped, read_model_result, read_tool_result, written_keys
-from toolwire.hooks.watch import Note, Watch, current_watch
+from toolwire.hooks.sync_hooks import call_in_own_thread, stop_if_cancelled
+from toolwire.hooks.watch import RunningHook, Watch, current_watch
 
-_Inner = Callable[[Any, Note | None], Wrapped]
-_AsyncInner = Callable[[Any, Note | None], Awaitable[Wrapped]]
+_Inner = Callable[[Any, RunningHook | None], Wrapped]
+_AsyncInner = Callable[[Any, RunningHook | None], Awaitable[Wrapped]]
 
 
 class _Passing(BaseException):
     """Takes a pause past a hook's `except Exception`."""
 
 
-class Chain:
+class WrapperChain:
     """The wrappers of one kind."""
 
     def __init__(self, hooks: tuple[Hook, ...], checks: Checks) -> None:
@@ -30,13 +30,13 @@ class Chain:
         self._checks = checks
 
     def run(self, request: Any, handler: Callable[[Any], Any]) -> Wrapped:
-        def innermost(request: Any, _: Note | None) -> Wrapped:
+        def innermost(request: Any, _: RunningHook | None) -> Wrapped:
             return Wrapped(handler(request))
 
         return self._nest(self.hooks, innermost, current_watch(), request, None)
 
     async def arun(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Wrapped:
-        async def innermost(request: Any, _: Note | None) -> Wrapped:
+        async def innermost(request: Any, _: RunningHook | None) -> Wrapped:
             return Wrapped(await handler(request))
 
         return await self._anest(self.hooks, innermost, current_watch(), request, None)
@@ -47,12 +47,12 @@ class Chain:
         innermost: _Inner,
         watch: Watch | None,
         request: Any,
-        outer: Note | None,
+        outer: RunningHook | None,
     ) -> Wrapped:
         if not hooks:
             return innermost(request, outer)
         layer = _Layer(hooks[0], request, partial(self._nest, hooks[1:], innermost, watch), self._checks)
-        return watch.run(hooks[0], _note(request, outer), layer.call) if watch else layer.call()
+        return watch.run(hooks[0], _running(request, outer), layer.call) if watch else layer.call()
 
     async def _anest(
         self,
@@ -60,7 +60,7 @@ class Chain:
         innermost: _AsyncInner,
         watch: Watch | None,
         request: Any,
-        outer: Note | None,
+        outer: RunningHook | None,
     ) -> Wrapped:
         if not hooks:
             return await innermost(request, outer)
@@ -71,7 +71,7 @@ class Chain:
                 lambda on_loop: self._nest(hooks[:blocking], on_loop, watch, request, outer), rest
             )
         layer = _Layer(hooks[0], request, rest, self._checks)
-        return await (watch.arun(hooks[0], _note(request, outer), layer.acall) if watch else layer.acall())
+        return await (watch.arun(hooks[0], _running(request, outer), layer.acall) if watch else layer.acall())
 
 
 class _Layer:
@@ -81,19 +81,19 @@ class _Layer:
     layer's outcome, whatever the hook makes of it.
     """
 
-    __slots__ = ("_checks", "_hook", "_inner", "_last", "_note", "_pause", "_request")
+    __slots__ = ("_checks", "_hook", "_inner", "_last", "_pause", "_request", "_running")
 
     def __init__(self, hook: Hook, request: Any, inner: Callable[..., Any], checks: Checks) -> None:
         self._hook = hook
         self._request = request
         self._inner = inner
         self._checks = checks
-        self._note: Note | None = None
+        self._running: RunningHook | None = None
         self._last: Wrapped | None = None
         self._pause: Exception | None = None
 
-    def call(self, note: Note | None = None) -> Wrapped:
-        self._note = note
+    def call(self, running: RunningHook | None = None) -> Wrapped:
+        self._running = running
         # With no sync form, LangChain's base method raises the error that explains it.
         method = self._hook.sync or getattr(self._hook.middleware, self._hook.kind)
         try:
@@ -104,8 +104,8 @@ class _Layer:
             result = None
         return self._read(result)
 
-    async def acall(self, note: Note | None = None) -> Wrapped:
-        self._note = note
+    async def acall(self, running: RunningHook | None = None) -> Wrapped:
+        self._running = running
         assert self._hook.async_
         try:
             result = await self._hook.async_(self._request, self._ahandle)
@@ -118,26 +118,27 @@ class _Layer:
     def _handle(self, request: Any) -> Any:
         started = self._enter()
         try:
-            self._last = last = self._inner(request, self._note)
+            self._last = last = self._inner(request, self._running)
         except Exception as error:
             self._fail(error)
         finally:
-            if self._note:
-                self._note.count_call(started)
+            if self._running:
+                self._running.count_call(started)
         return last.answer
 
     async def _ahandle(self, request: Any) -> Any:
         started = self._enter()
         try:
-            self._last = last = await self._inner(request, self._note)
+            self._last = last = await self._inner(request, self._running)
         except Exception as error:
             self._fail(error)
         finally:
-            if self._note:
-                self._note.count_call(started)
+            if self._running:
+                self._running.count_call(started)
         return last.answer
 
     def _enter(self) -> float:
+        stop_if_cancelled()
         if self._pause:
             raise _Passing from self._pause
         self._last = None  # only the last attempt's commands count
@@ -155,12 +156,14 @@ class _Layer:
         last = self._last
         if last and result is last.answer:
             return last
-        if self._note:
-            self._note.changed = written_keys(result)
+        if self._running:
+            self._running.changed = written_keys(result)
         if self._hook.kind == "wrap_model_call":
             return read_model_result(self._hook, result, last, self._checks)
         return read_tool_result(self._hook, result, last, self._checks, self._request)
 
 
-def _note(request: object, outer: Note | None) -> Note:
-    return Note(outer, tool=request.tool_call["name"] if isinstance(request, ToolCallRequest) else None)
+def _running(request: object, outer: RunningHook | None) -> RunningHook:
+    return RunningHook(
+        outer, tool=request.tool_call["name"] if isinstance(request, ToolCallRequest) else None
+    )

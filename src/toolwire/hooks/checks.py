@@ -13,7 +13,7 @@ from langgraph.channels import BaseChannel, LastValue
 from toolwire.errors import UsageError
 from toolwire.hooks.plan import PHASES, Hook, Plan
 from toolwire.middleware.cache import ResponseCache
-from toolwire.middleware.messages import answered_ids, last_reply
+from toolwire.middleware.messages import open_calls
 from toolwire.middleware.steps import ModelWrapper
 
 _TARGETS = ("end", "model", "tools")
@@ -41,7 +41,7 @@ class Checks:
         self.channels: Mapping[str, BaseChannel[Any, Any, Any]] = {}  # known once the graph is built
 
     def report(self, hook: Hook, problem: str) -> None:
-        self._warn(f"{hook.label} {problem}")
+        self.warn(f"{hook.label} {problem}")
 
     def check_stack(self) -> None:
         """Report what can be known before anything runs."""
@@ -59,7 +59,7 @@ class Checks:
         if isinstance(channel, LastValue):
             raise UsageError(f"'messages' has no reducer, so each reply would replace the history. {fix}")
         if getattr(channel, "operator", None) in (operator.add, operator.iadd):
-            self._warn(f"'messages' can only grow, but middleware replaces and removes messages by id. {fix}")
+            self.warn(f"'messages' can only grow, but middleware replaces and removes messages by id. {fix}")
 
     def possible_jumps(self, hook: Hook) -> list[str]:
         return [target for target in hook.declared_jumps if not self._obstacle(hook, target)]
@@ -78,7 +78,7 @@ class Checks:
             )
             if hook is not self.router:
                 return False
-        if target == "tools" and not _has_open_call(state["messages"]):
+        if target == "tools" and not open_calls(state["messages"]):
             self.report(
                 hook,
                 "jumped to 'tools' with no call to run, which is ignored. "
@@ -103,7 +103,7 @@ class Checks:
                 )
         return kept
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         if self._strict:
             raise StrictError(message)
         warnings.warn(message, HookWarning, stacklevel=_first_outside_frame())
@@ -150,11 +150,6 @@ class Checks:
             if other.pauses and getattr(other.middleware, "interrupt_mode", None) != "per_call":
                 return other.middleware.name
         return None
-
-
-def _has_open_call(messages: list[Any]) -> bool:
-    reply, following = last_reply(messages)
-    return reply is not None and bool({call["id"] for call in reply.tool_calls} - answered_ids(following))
 
 
 def _first_outside_frame() -> int:

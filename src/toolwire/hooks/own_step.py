@@ -12,7 +12,7 @@ from pydantic import Field
 
 from toolwire.errors import HistoryError, UsageError
 from toolwire.hooks.results import with_listed_result
-from toolwire.middleware.steps import Call
+from toolwire.middleware.steps import BlockingCall
 from toolwire.wire.langchain import to_langchain
 
 
@@ -23,10 +23,10 @@ class OwnStep(BaseChatModel):
     identity: str = Field(default_factory=lambda: uuid4().hex)
 
     def answer(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
-        return _as_response(Call(self.step, request).run())
+        return _as_response(BlockingCall(self.step, request).run())
 
     async def aanswer(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
-        return _as_response(await Call(self.step, request).arun())
+        return _as_response(await BlockingCall(self.step, request).arun())
 
     @property
     def _llm_type(self) -> str:

@@ -1,6 +1,5 @@
 """Runs the before- or after-hooks that share one graph node."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -9,14 +8,17 @@ from typing import Any
 
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
-from langgraph.runtime import Runtime
+from langgraph.runtime import Runtime, get_runtime
 from langgraph.types import Command
 
 from toolwire.hooks.checks import Checks
-from toolwire.hooks.draft import Draft
+from toolwire.hooks.nodes import NodeBody, Work, join_output
+from toolwire.hooks.pending_state import PendingState
 from toolwire.hooks.plan import Hook, Node
 from toolwire.hooks.results import read_update
-from toolwire.hooks.watch import Note, current_watch
+from toolwire.hooks.sync_hooks import call_in_thread, stop_if_cancelled
+from toolwire.hooks.watch import RunningHook, current_watch
+from toolwire.middleware.steps import Steps
 
 # What LangGraph gives a node that has a parameter of this name.
 _INJECTED: dict[str, Callable[[Runtime[Any]], Any]] = {
@@ -45,6 +47,20 @@ class Phase:
             for blocking, group in groupby(self._sync, lambda pair: pair[0].async_ is None)
         ]
 
+    def starting_at(self, hook: Hook) -> "Phase":
+        """The same node without the hooks that run before `hook`."""
+        hooks = self.node.hooks
+        rest = Phase(Node(self.node.owner, self.node.kind, hooks[hooks.index(hook) :]), self.checks)
+        rest.has_conditional_edge = self.has_conditional_edge
+        return rest
+
+    def steps(self, state: Mapping[str, Any]) -> Steps[Any]:
+        runtime = get_runtime()
+        return (yield Work(partial(self.run, state, runtime), partial(self.arun, state, runtime)))
+
+    def as_node(self, name: str) -> NodeBody:
+        return NodeBody(name, lambda state, config: self.steps(state))
+
     def run(self, state: Mapping[str, Any], runtime: Runtime[Any]) -> Any:
         run = _Run(self, state, runtime)
         run.call(self._sync)
@@ -55,7 +71,7 @@ class Phase:
         for blocking, hooks in self._stretches:
             if run.over:
                 break
-            await (asyncio.to_thread(run.call, hooks) if blocking else run.acall(hooks))
+            await (call_in_thread(run.call, hooks) if blocking else run.acall(hooks))
         return run.output()
 
 
@@ -66,7 +82,7 @@ class _Run:
         self._hooks = phase.node.hooks
         self._checks = phase.checks
         self._runtime = runtime
-        self._draft = Draft(state, phase.checks.channels, reduced_twice=phase.has_conditional_edge)
+        self._pending = PendingState(state, phase.checks.channels, reduced_twice=phase.has_conditional_edge)
         # A node with one hook is that hook's span already.
         self._watch = current_watch(spans=len(self._hooks) > 1)
         self._moves: list[Command[Any]] = []
@@ -75,8 +91,9 @@ class _Run:
 
     def call(self, hooks: Sequence[tuple[Hook, _Caller]]) -> None:
         for hook, call in hooks:
+            stop_if_cancelled()
             if self._watch:
-                self._watch.run(hook, Note(), partial(self._call_one, hook, call))
+                self._watch.run(hook, RunningHook(), partial(self._call_one, hook, call))
             else:
                 self._call_one(hook, call)
             if self.over:
@@ -85,51 +102,48 @@ class _Run:
     async def acall(self, hooks: Sequence[tuple[Hook, _Caller]]) -> None:
         for hook, call in hooks:
             if self._watch:
-                await self._watch.arun(hook, Note(), partial(self._acall_one, hook, call))
+                await self._watch.arun(hook, RunningHook(), partial(self._acall_one, hook, call))
             else:
                 await self._acall_one(hook, call)
             if self.over:
                 return
 
     def output(self) -> Any:
-        writes = self._draft.writes()
+        writes = self._pending.writes()
         if self._jump:
             writes.append(("jump_to", self._jump))
-        update = dict(writes)
-        if len(update) == len(writes) and not self._moves:
-            return update or None
-        return [*(Command(update={key: value}) for key, value in writes), *self._moves]
+        return join_output(writes, self._moves)
 
-    def _call_one(self, hook: Hook, call: _Caller, note: Note | None = None) -> None:
+    def _call_one(self, hook: Hook, call: _Caller, running: RunningHook | None = None) -> None:
         try:
-            result = call(self._draft.state.copy(), runtime=self._runtime)
+            result = call(self._pending.state.copy(), runtime=self._runtime)
         except GraphInterrupt:
             self._check_pause(hook)
             raise
-        self._take(hook, result, note)
+        self._take(hook, result, running)
 
-    async def _acall_one(self, hook: Hook, call: _Caller, note: Note | None = None) -> None:
+    async def _acall_one(self, hook: Hook, call: _Caller, running: RunningHook | None = None) -> None:
         try:
-            result = await call(self._draft.state.copy(), runtime=self._runtime)
+            result = await call(self._pending.state.copy(), runtime=self._runtime)
         except GraphInterrupt:
             self._check_pause(hook)
             raise
-        self._take(hook, result, note)
+        self._take(hook, result, running)
 
-    def _take(self, hook: Hook, result: object, note: Note | None) -> None:
+    def _take(self, hook: Hook, result: object, running: RunningHook | None) -> None:
         if result is None:
-            self._draft.apply([])
+            self._pending.apply([])
             return
         writes, moves = read_update(hook, result, self._checks)
         target = dict(writes).get("jump_to")
         writes = [(key, value) for key, value in writes if key != "jump_to"]
-        self._draft.apply(writes)
+        self._pending.apply(writes)
         self._moves += moves
-        if target and self._checks.allows_jump(hook, target, self._draft.state):
+        if target and self._checks.allows_jump(hook, target, self._pending.state):
             self._jump = target
         self.over = bool(self._jump) or any(move.graph == Command.PARENT for move in moves)
-        if note:
-            note.changed, note.jump = [key for key, _ in writes], self._jump
+        if running:
+            running.changed, running.jump = [key for key, _ in writes], self._jump
 
     def _check_pause(self, hook: Hook) -> None:
         if earlier := self._hooks[: self._hooks.index(hook)]:

@@ -1,18 +1,17 @@
-"""What hooks return, read into the few shapes that the engine passes on."""
+"""Checks what a hook returned, and converts it to state writes, a model response or a tool result."""
 
 import dataclasses
 import inspect
 import json
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelResponse, ToolCallRequest
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 from langgraph.types import Command
-from pydantic import BaseModel
 
 from toolwire.hooks.checks import Checks, StrictError
-from toolwire.hooks.draft import Channels, Writes, join_messages
+from toolwire.hooks.nodes import output_items
+from toolwire.hooks.pending_state import Channels, Writes, as_writes, join_messages
 from toolwire.hooks.plan import Hook
 
 
@@ -25,10 +24,9 @@ class Wrapped(NamedTuple):
 
 def read_update(hook: Hook, result: object, checks: Checks) -> tuple[Writes, list[Command[Any]]]:
     """The writes of a before- or after-hook, and its commands that lead somewhere."""
-    several = isinstance(result, list | tuple) and any(isinstance(item, Command) for item in result)
     writes: Writes = []
     moves: list[Command[Any]] = []
-    for item in result if several and isinstance(result, Sequence) else [result]:
+    for item in output_items(result):
         if isinstance(item, Command) and item.graph == Command.PARENT:
             moves.append(item)
             continue
@@ -40,7 +38,7 @@ def read_update(hook: Hook, result: object, checks: Checks) -> tuple[Writes, lis
             )
             moves.append(Command(goto=item.goto))
         update = item.update if isinstance(item, Command) else item
-        if (pairs := _pairs(update)) is None:
+        if (pairs := as_writes(update)) is None:
             _report_type(hook, update, checks, "is ignored", "a dict such as {'messages': [...]}, or None")
         writes += checks.declared(hook, pairs or ())
     return writes, moves
@@ -51,7 +49,7 @@ def read_model_result(hook: Hook, result: object, inner: Wrapped | None, checks:
     commands = inner.commands if inner else ()
     if isinstance(result, ExtendedModelResponse):
         if result.command is not None:
-            checks.declared(hook, _pairs(result.command.update) or ())
+            checks.declared(hook, as_writes(result.command.update) or ())
             commands += (result.command,)
         result = result.model_response
     if isinstance(result, AIMessage):
@@ -89,7 +87,7 @@ def read_tool_result(
     if items and all(isinstance(item, ToolMessage | Command) for item in items):
         for item in items:
             if isinstance(item, Command) and item.graph is None:
-                checks.declared(hook, _pairs(item.update) or ())
+                checks.declared(hook, as_writes(item.update) or ())
         return Wrapped(result)
 
     wanted = "handler(request), a ToolMessage, a Command or a string"
@@ -103,7 +101,7 @@ def read_tool_result(
 def written_keys(result: object) -> list[str]:
     """The state keys that a wrapper's own result writes."""
     command = result.command if isinstance(result, ExtendedModelResponse) else result
-    return [key for key, _ in _pairs(command.update) or ()] if isinstance(command, Command) else []
+    return [key for key, _ in as_writes(command.update) or ()] if isinstance(command, Command) else []
 
 
 def as_model_result(wrapped: Wrapped, channels: Channels) -> Any:
@@ -113,27 +111,11 @@ def as_model_result(wrapped: Wrapped, channels: Channels) -> Any:
     for command in wrapped.commands:
         if command.goto or command.resume or command.graph:
             return ExtendedModelResponse(wrapped.answer, command)  # for LangChain to refuse
-    writes = join_messages([pair for c in wrapped.commands for pair in _pairs(c.update) or ()], channels)
+    writes = join_messages([pair for c in wrapped.commands for pair in as_writes(c.update) or ()], channels)
     by_key = dict(writes)
     return ExtendedModelResponse(
         wrapped.answer, Command(update=by_key if len(by_key) == len(writes) else writes)
     )
-
-
-def _pairs(update: Any) -> Writes | None:
-    """An update in any form that LangGraph takes, as pairs; None if it is no update."""
-    if update is None:
-        return []
-    if isinstance(update, Mapping):
-        return list(update.items())
-    if isinstance(update, list | tuple):
-        is_pairs = all(isinstance(pair, tuple) and len(pair) == 2 for pair in update)
-        return list(update) if is_pairs else None
-    if isinstance(update, BaseModel) and not isinstance(update, BaseMessage):
-        return [(key, value) for key, value in update if value is not None or key in update.model_fields_set]
-    if dataclasses.is_dataclass(update) and not isinstance(update, type | ModelResponse):
-        return [(field.name, getattr(update, field.name)) for field in dataclasses.fields(update)]
-    return None
 
 
 def _as_text(result: object) -> str:

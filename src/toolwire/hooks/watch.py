@@ -19,10 +19,10 @@ _ids = count(1)
 
 
 @dataclass(slots=True)
-class Note:
+class RunningHook:
     """What is learned about a hook while it runs."""
 
-    outer: "Note | None" = None
+    outer: "RunningHook | None" = None
     tool: str | None = None
     id: int = field(default_factory=_ids.__next__)
     changed: list[str] = field(default_factory=list)
@@ -51,13 +51,13 @@ class Watch:
         self._traces = traces
         self._spans = spans
 
-    def run(self, hook: Hook, note: Note, body: Callable[[Note], _T]) -> _T:
+    def run(self, hook: Hook, running: RunningHook, body: Callable[[RunningHook], _T]) -> _T:
         results = []
 
         def spanned(_: object) -> dict[str, Any]:
-            with self._recording(hook, note):
-                results.append(body(note))
-            return {"changed": note.changed, "jump": note.jump}
+            with self._recording(hook, running):
+                results.append(body(running))
+            return {"changed": running.changed, "jump": running.jump}
 
         if self._spans:
             RunnableLambda(spanned, name=hook.label).invoke({})
@@ -65,19 +65,21 @@ class Watch:
             spanned({})
         return results[0]
 
-    async def arun(self, hook: Hook, note: Note, body: Callable[[Note], Awaitable[_T]]) -> _T:
+    async def arun(
+        self, hook: Hook, running: RunningHook, body: Callable[[RunningHook], Awaitable[_T]]
+    ) -> _T:
         results = []
 
         async def spanned(_: object) -> dict[str, Any]:
-            with self._recording(hook, note):
-                results.append(await body(note))
-            return {"changed": note.changed, "jump": note.jump}
+            with self._recording(hook, running):
+                results.append(await body(running))
+            return {"changed": running.changed, "jump": running.jump}
 
         await (RunnableLambda(spanned, name=hook.label).ainvoke({}) if self._spans else spanned({}))
         return results[0]
 
     @contextmanager
-    def _recording(self, hook: Hook, note: Note) -> Iterator[None]:
+    def _recording(self, hook: Hook, running: RunningHook) -> Iterator[None]:
         error: BaseException | None = None
         started = perf_counter()
         try:
@@ -86,23 +88,23 @@ class Watch:
             error = raised
             raise
         finally:
-            self._publish(hook, note, perf_counter() - started, error)
+            self._publish(hook, running, perf_counter() - started, error)
 
-    def _publish(self, hook: Hook, note: Note, seconds: float, error: BaseException | None) -> None:
+    def _publish(self, hook: Hook, running: RunningHook, seconds: float, error: BaseException | None) -> None:
         failed = error is not None and not isinstance(error, GraphBubbleUp)
         run = HookRun(
-            id=note.id,
-            parent=note.outer.id if note.outer else None,
-            depth=note.depth,
+            id=running.id,
+            parent=running.outer.id if running.outer else None,
+            depth=running.depth,
             step=self._metadata.get("langgraph_step", 0),
             node=self._metadata.get("langgraph_node", ""),
             middleware=hook.middleware.name,
             hook=hook.kind,
-            tool=note.tool,
-            seconds=max(seconds - note.handler_seconds, 0.0),  # handler calls may overlap
-            calls=note.calls,
-            changed=list(dict.fromkeys(note.changed)),
-            jump=note.jump,
+            tool=running.tool,
+            seconds=max(seconds - running.handler_seconds, 0.0),  # handler calls may overlap
+            calls=running.calls,
+            changed=list(dict.fromkeys(running.changed)),
+            jump=running.jump,
             paused=isinstance(error, GraphInterrupt),
             error=f"{type(error).__name__}: {error}" if failed else None,
         )

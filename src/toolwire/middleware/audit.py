@@ -16,7 +16,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from toolwire.errors import UsageError
 from toolwire.middleware.messages import last_reply, stopped_short
-from toolwire.middleware.steps import Call, ModelWrapper, Steps, adrive, drive
+from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps, adrive, drive
 
 _logger = logging.getLogger(__name__)
 # JSON leaves these as they are, but they end a line, steer a terminal or cannot be encoded.
@@ -63,8 +63,10 @@ class Audit(ModelWrapper):
         record = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "thread": thread, **subject}
         started = perf_counter()
 
-        def write(outcome: _Record) -> Call:
-            return Call(self._write, record | {"seconds": round(perf_counter() - started, 6)} | outcome)
+        def write(outcome: _Record) -> BlockingCall:
+            return BlockingCall(
+                self._write, record | {"seconds": round(perf_counter() - started, 6)} | outcome
+            )
 
         try:
             result = yield request

@@ -14,7 +14,7 @@ from langgraph.cache.base import BaseCache, FullKey
 from toolwire.errors import UsageError
 from toolwire.middleware.cache_key import call_ids, digest, request_key, with_call_ids
 from toolwire.middleware.messages import last_reply, stopped_short
-from toolwire.middleware.steps import Call, ModelWrapper, Steps
+from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
 from toolwire.wire.ids import fresh_id
 
 _logger = logging.getLogger(__name__)
@@ -54,12 +54,12 @@ class ResponseCache(ModelWrapper):
         self._scope = scope
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
-        scope = (yield Call(self._scope, request)) if callable(self._scope) else self._scope
+        scope = (yield BlockingCall(self._scope, request)) if callable(self._scope) else self._scope
         # The sync methods in a thread, because RedisCache's async ones block.
-        key, hit = (None, None) if scope is None else (yield Call(self._look_up, request, scope))
+        key, hit = (None, None) if scope is None else (yield BlockingCall(self._look_up, request, scope))
         response: ModelResponse[Any] = hit or (yield request)
         if key and not hit and _is_worth_storing(response):
-            yield Call(self._store, key, response)
+            yield BlockingCall(self._store, key, response)
         return response
 
     def _look_up(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
 
 from toolwire.finish import ended_normally, finish_reason_in
 
@@ -30,6 +30,13 @@ def stopped_short(reply: BaseMessage) -> bool:
 
 def answered_ids(messages: Sequence[Any]) -> set[str]:
     return {message.tool_call_id for message in messages if isinstance(message, ToolMessage)}
+
+
+def open_calls(messages: Sequence[Any]) -> list[ToolCall]:
+    """The calls of the last reply that have no result yet."""
+    reply, following = last_reply(messages)
+    answered = answered_ids(following)
+    return [call for call in reply.tool_calls if call["id"] not in answered] if reply else []
 
 
 def refusal(call_id: str | None, name: str | None, text: str) -> ToolMessage:

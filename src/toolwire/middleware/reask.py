@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from toolwire.errors import UsageError
 from toolwire.middleware.messages import is_from_user, last_reply
-from toolwire.middleware.steps import Call, ModelWrapper, Steps
+from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
 
 
 class Reask(ModelWrapper):
@@ -54,7 +54,9 @@ class Reask(ModelWrapper):
             response = yield request.override(messages=[*request.messages, *added])
             added += response.result
             answer = _final_answer(response)
-            if answer is None or not (feedback := self._as_feedback((yield Call(self._check, answer)))):
+            if answer is None or not (
+                feedback := self._as_feedback((yield BlockingCall(self._check, answer)))
+            ):
                 break
             if self._retries_in([*request.messages, *added]) < self.max_retries:
                 added.append(HumanMessage(feedback, response_metadata={"feedback_from": self.name}))

@@ -11,7 +11,7 @@ from langchain_core.tools import BaseTool
 
 from toolwire.errors import UsageError
 from toolwire.middleware.messages import is_from_user, last_reply
-from toolwire.middleware.steps import Call, ModelWrapper, Steps
+from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
 from toolwire.wire.ids import fresh_id
 
 # In the note for the model that `HumanInTheLoopMiddleware` puts before the result of an edited call.
@@ -55,7 +55,7 @@ class Shortcut(ModelWrapper):
         if self._direct and (result := self._own_result(request.messages)):
             return ModelResponse([AIMessage(result.text)])
         if (text := _new_user_text(request)) is not None:
-            arguments = yield Call(self._rule, text)
+            arguments = yield BlockingCall(self._rule, text)
             if arguments is not None and arguments is not False and self._is_offered(request):
                 return ModelResponse([self._call(arguments)])
         response: ModelResponse[Any] = yield request

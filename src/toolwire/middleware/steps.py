@@ -1,6 +1,6 @@
 """One body for the sync and the async form of a wrapper.
 
-The body is a generator. It yields a request to call the handler, or a `Call` to run something that
+The body is a generator. It yields a request to call the handler, or a `BlockingCall` to run something that
 may block, and gets back the result or has the error raised at the `yield`.
 """
 
@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 Steps: TypeAlias = Generator[Any, Any, _T]
 
 
-class Call:
+class BlockingCall:
     """A call of a function, sync or async, that must not block an event loop."""
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
@@ -49,7 +49,7 @@ def drive(steps: Steps[_T], handler: Callable[[Any], Any]) -> _T:
             result: _T = done.value
             return result
         try:
-            resume, outcome = steps.send, step.run() if isinstance(step, Call) else handler(step)
+            resume, outcome = steps.send, step.run() if isinstance(step, BlockingCall) else handler(step)
         except BaseException as error:
             resume, outcome = steps.throw, error
 
@@ -64,7 +64,10 @@ async def adrive(steps: Steps[_T], handler: Callable[[Any], Any]) -> _T:
             result: _T = done.value
             return result
         try:
-            resume, outcome = steps.send, await (step.arun() if isinstance(step, Call) else handler(step))
+            resume, outcome = (
+                steps.send,
+                await (step.arun() if isinstance(step, BlockingCall) else handler(step)),
+            )
         except BaseException as error:
             resume, outcome = steps.throw, error
 

@@ -1,18 +1,21 @@
 """The state as it stands between two hooks of one node.
 
-LangGraph applies a node's writes only when the node ends. A draft applies them at once, to copies,
-for the next hook to see, and then hands over writes that bring LangGraph to the same state.
+LangGraph applies a node's writes only when the node ends. `PendingState` applies them at once, to
+copies, so that the next hook sees them. It then gives the writes that bring LangGraph to the same state.
 """
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 from uuid import uuid4
 
+from langchain.agents.middleware import ModelResponse
 from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
 from langgraph.channels import AnyValue, BaseChannel, EphemeralValue, LastValue, UntrackedValue
 from langgraph.graph.message import add_messages
 from langgraph.types import Overwrite
+from pydantic import BaseModel
 
 Channels: TypeAlias = Mapping[str, BaseChannel[Any, Any, Any]]
 Writes: TypeAlias = list[tuple[str, Any]]
@@ -21,7 +24,7 @@ _LAST_WRITE_WINS = (LastValue, EphemeralValue, UntrackedValue, AnyValue)
 _OVERWRITE = "__overwrite__"
 
 
-class Draft:
+class PendingState:
     """Collects the writes of one node's hooks.
 
     `reduced_twice` says that a conditional edge follows the node. LangGraph runs the reducers once
@@ -67,7 +70,7 @@ class Draft:
 
     def _reduce(self, key: str, value: Any, channel: BaseChannel[Any, Any, Any]) -> None:
         written = self._writes.setdefault(key, [])
-        if overwrite := _as_overwrite(value):
+        if overwrite := as_overwrite(value):
             # An Overwrite beats every other write of its step, even those that come after it.
             self.state[key] = overwrite.value
             self._replaced.add(key)
@@ -86,6 +89,22 @@ class Draft:
         self.state[key] = scratch.get()
         if self._reduced_twice and _differ(given, before):
             self._replaced.add(key)
+
+
+def as_writes(update: Any) -> Writes | None:
+    """An update in any form that LangGraph takes, as pairs of key and value. None if it is no update."""
+    if update is None:
+        return []
+    if isinstance(update, Mapping):
+        return list(update.items())
+    if isinstance(update, list | tuple):
+        is_pairs = all(isinstance(pair, tuple) and len(pair) == 2 for pair in update)
+        return list(update) if is_pairs else None
+    if isinstance(update, BaseModel) and not isinstance(update, BaseMessage):
+        return [(key, value) for key, value in update if value is not None or key in update.model_fields_set]
+    if dataclasses.is_dataclass(update) and not isinstance(update, type | ModelResponse):
+        return [(field.name, getattr(update, field.name)) for field in dataclasses.fields(update)]
+    return None
 
 
 def join_messages(writes: Writes, channels: Channels) -> Writes:
@@ -107,7 +126,7 @@ def _adds_messages(channel: BaseChannel[Any, Any, Any]) -> bool:
     return getattr(channel, "operator", None) is add_messages
 
 
-def _as_overwrite(value: object) -> Overwrite | None:
+def as_overwrite(value: object) -> Overwrite | None:
     match value:
         case Overwrite():
             return value

@@ -1,7 +1,7 @@
 """Turns a plan into stand-in middleware, from which LangChain builds the agent's graph.
 
-LangChain keeps the model call, structured output and all routing. It sees one stand-in for each
-owner of nodes, and the first of them wraps the model and the tools for all.
+LangChain keeps the model call, structured output and all routing. In place of the user's middleware
+it gets one stand-in for each name that owns graph nodes. The first stand-in runs all the wrappers.
 """
 
 import inspect
@@ -22,14 +22,13 @@ from langchain.agents.middleware import (
 from langchain.agents.structured_output import ProviderStrategy
 from typing_extensions import TypedDict
 
-from toolwire.hooks.chain import Chain
+from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks
-from toolwire.hooks.edges import Agent, trimmed
+from toolwire.hooks.compiled import Agent
 from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.plan import WRAPPERS, Hook, Middleware, Plan
 from toolwire.hooks.results import as_model_result
-from toolwire.middleware.invalid_calls import AnswerInvalidCalls
 
 _NO_PAYLOAD = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
 
@@ -38,8 +37,8 @@ class _NoState(TypedDict):
     pass
 
 
-class Engine:
-    """The hooks of one agent loop."""
+class StandIns:
+    """The stand-in middleware of one agent loop, and the wrapper chains that they run."""
 
     def __init__(
         self, plan: Plan, tools: Sequence[Any] | None, response_format: Any, *, strict: bool
@@ -56,8 +55,10 @@ class Engine:
             has_tools=bool(runnable) or self.wraps_tools,
             has_output_tools=not isinstance(response_format, ProviderStrategy | None),
         )
-        self._model_chain = Chain(plan.hooks["wrap_model_call"], self.checks)
-        self._tool_chain = Chain(plan.hooks["wrap_tool_call"], self.checks)
+        self.phases = [Phase(node, self.checks) for node in plan.nodes]
+        self.first_node_of_round = next((n.name for n in plan.nodes if n.kind == "before_model"), "model")
+        self._model_chain = WrapperChain(plan.hooks["wrap_model_call"], self.checks)
+        self._tool_chain = WrapperChain(plan.hooks["wrap_tool_call"], self.checks)
 
     def build(self, model: Any, **options: Any) -> Agent:
         """The agent's graph. `options` go to LangChain's `create_agent`."""
@@ -66,7 +67,7 @@ class Engine:
             model, self._tools, middleware=stand_ins, response_format=self._response_format, **options
         )
         self.checks.channels = agent.builder.channels
-        return trimmed(agent, only_tools_answer=self._only_tools_answer(model))
+        return agent
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
         def ask(request: ModelRequest[Any]) -> Any:
@@ -86,26 +87,20 @@ class Engine:
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         return (await self._tool_chain.arun(request, handler)).answer
 
-    def _only_tools_answer(self, model: object) -> bool:
-        """Whether nothing but the tools node can answer the calls of a reply."""
-        hooks = (*self._plan.hooks["wrap_model_call"], *self._plan.hooks["after_model"])
-        is_plain_model = not isinstance(model, OwnStep) and not self._response_format
-        return is_plain_model and all(type(hook.middleware) is AnswerInvalidCalls for hook in hooks)
-
     def _stand_in(self, name: str, middleware: Middleware | None) -> Middleware:
         members: dict[str, Any] = {"name": name, "state_schema": _NoState}
         hooks: list[Hook] = []
-        for node in self._plan.nodes:
-            if node.owner == name:
-                members |= _node_methods(Phase(node, self.checks))
-                hooks += node.hooks
+        for phase in self.phases:
+            if phase.node.owner == name:
+                members |= _node_methods(phase)
+                hooks += phase.node.hooks
         if name == self._plan.shared_owner:
             members["state_schema"] = AgentState
             for kind in filter(self._plan.hooks.get, WRAPPERS):
                 members |= {method: _with_signature(getattr(self, method)) for method in (kind, f"a{kind}")}
                 hooks += self._plan.hooks[kind]
         if middleware is None:
-            members["trace_policy"] = _shared_policy(hooks)
+            members["trace_policy"] = shared_trace_policy(hooks)
         else:
             for attribute in ("state_schema", "tools", "transformers", "trace_policy"):
                 members[attribute] = getattr(middleware, attribute, ())
@@ -130,6 +125,6 @@ def _with_signature(method: Callable[..., Any]) -> Callable[..., Any]:
     return staticmethod(hook)
 
 
-def _shared_policy(hooks: Iterable[Hook]) -> TracePolicy | None:
+def shared_trace_policy(hooks: Iterable[Hook]) -> TracePolicy | None:
     """One span cannot follow several policies, so it records nothing that any of them might hide."""
     return _NO_PAYLOAD if any(hook.middleware.trace_policy for hook in hooks) else None
