@@ -72,14 +72,22 @@ def six_of_langchains():
     ]
 
 
-def bare_graph(model, tools, *, checkpointer, **_):
+def two_nodes(model, tools):
     graph = StateGraph(MessagesState)
     graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
     graph.add_node("tools", ToolNode(tools))
     graph.add_edge(START, "model")
     graph.add_conditional_edges("model", tools_condition)
-    graph.add_edge("tools", "model")
-    return graph.compile(checkpointer)
+    return graph.add_edge("tools", "model")
+
+
+def bare_graph(model, tools, *, checkpointer, **_):
+    return two_nodes(model, tools).compile(checkpointer)
+
+
+def attached_graph(model, tools, *, checkpointer, middleware):
+    hooks = toolwire.Hooks(middleware)
+    return hooks.attach(two_nodes(model, tools), model="model", tools="tools").compile(checkpointer)
 
 
 def four_node_graph(model, tools, *, checkpointer, **_):
@@ -127,8 +135,8 @@ def one_run(build, rounds, saver, callbacks=(), **options):
     return cpu_seconds(converse)
 
 
-def compare(case, *, rounds=20, sqlite=False, repeats=15, peers=None, **options):
-    builders = {"toolwire": toolwire.create_agent, STOCK: stock_agent} | (peers or {})
+def compare(case, *, rounds=20, sqlite=False, repeats=15, peers=None, own=toolwire.create_agent, **options):
+    builders = {"toolwire": own, STOCK: stock_agent} | (peers or {})
     cpu, size = {name: [] for name in builders}, {}
     for _ in range(repeats):  # in turns, so that a busy spell of the machine hits every side
         for name, build in builders.items():
@@ -149,6 +157,13 @@ def traced_agent(*args, **kwargs):
     return toolwire.create_agent(*args, **kwargs).with_config(callbacks=[Trace()])
 
 
+def attach_rows():
+    options = {"own": attached_graph, "peers": {BARE: bare_graph}}
+    yield from compare("attach, ten middleware", middleware=ten(), **options)
+    yield from compare("attach, ten with wrappers too", middleware=ten(wrappers=True), **options)
+    yield from compare("attach, ten middleware", sqlite=True, middleware=ten(), **options)
+
+
 def run():
     bare = {BARE: bare_graph}
     others = {"bare graph with two empty nodes": four_node_graph, "toolwire, traced": traced_agent}
@@ -157,6 +172,7 @@ def run():
         *compare("ten middleware", repeats=25, peers=bare | others, middleware=ten()),
         *compare("ten with wrappers too", peers=bare, middleware=ten(wrappers=True)),
         *compare("ten middleware", sqlite=True, peers=bare, middleware=ten()),
+        *attach_rows(),
         *compare("six of LangChain's", middleware=six_of_langchains()),
         *compare("six of LangChain's", sqlite=True, middleware=six_of_langchains()),
         *compare("ten middleware", rounds=200, sqlite=True, repeats=1, middleware=ten()),

@@ -1,11 +1,13 @@
 """The two forms of an agent, and the two ways of running one."""
 
 import asyncio
+from typing import TypedDict, get_type_hints
 
-from langchain.agents.middleware import AgentMiddleware
+from langchain.agents.middleware import AgentMiddleware, AgentState
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
-from langgraph.graph import START
+from langgraph.graph import START, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
 
 import toolwire
 
@@ -24,6 +26,19 @@ def hand_built(model, tools=(), *, middleware=(), checkpointer=None, system_prom
     graph = hooks.graph()
     graph.add_edge(START, hooks.add_loop(graph, model, tools, system_prompt=system_prompt))
     return graph.compile(checkpointer)
+
+
+def attached(model, tools=(), *, middleware=(), checkpointer=None, state_schema=None, **options):
+    """An ordinary graph, with the hooks attached. It declares the keys that it wants in its output."""
+    bound = model.bind_tools(tools) if tools else model
+    schemas = (AgentState, *(item.state_schema for item in middleware), state_schema or AgentState)
+    fields = {k: v for schema in schemas for k, v in get_type_hints(schema, include_extras=True).items()}
+    state = TypedDict("State", {k: v for k, v in fields.items() if "OmitFromSchema" not in repr(v)})
+    graph = StateGraph(state)
+    graph.add_node("model", lambda state: {"messages": [bound.invoke(state["messages"])]})
+    graph.add_node("tools", ToolNode(tools))
+    graph.add_edge(START, "model").add_conditional_edges("model", tools_condition).add_edge("tools", "model")
+    return toolwire.Hooks(middleware, **options).attach(graph, model="model").compile(checkpointer)
 
 
 def invoke(agent, *args, **kwargs):

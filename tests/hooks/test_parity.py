@@ -11,7 +11,7 @@ from langgraph.types import Command
 
 import toolwire
 from tests.hooks import stacks
-from tests.hooks.support import HELLO, THREAD, ainvoke, echo, hand_built, invoke
+from tests.hooks.support import HELLO, THREAD, ainvoke, attached, echo, hand_built, invoke
 from toolwire.hooks import LongThreadState
 
 SEEDS = range(int(os.environ.get("TOOLWIRE_TEST_STACKS", "60")))
@@ -59,6 +59,6 @@ def converse(build, run, seed):
 def test_same_hook_order_requests_and_state(seed):
     run = ainvoke if seed % 2 else invoke
     expected = converse(stock_agent, run, seed)
-    forms = [toolwire.create_agent, hand_built, partial(toolwire.create_agent, fuse=False)]
-    for build in forms if seed % 5 == 0 else forms[:2]:
+    forms = [toolwire.create_agent, hand_built, attached, partial(toolwire.create_agent, fuse=False)]
+    for build in forms if seed % 5 == 0 else forms[:3]:
         assert converse(build, run, seed) == expected

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,13 +11,15 @@ from typing import Any, Self
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.graph import Graph
+from langgraph.channels import LastValue
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, StateSnapshot
 
 from toolwire.hooks.nodes import Builder, OverlapCheck
+from toolwire.hooks.pending_state import as_overwrite
 from toolwire.hooks.phase import Phase
-from toolwire.hooks.state_view import as_messages
+from toolwire.hooks.state_view import as_messages, fields_of, with_field
 from toolwire.middleware.messages import open_calls, refusal
 
 Agent = CompiledStateGraph[Any, Any, Any, Any]
@@ -135,9 +137,9 @@ class HookedGraph(Agent):
         keys = (key for key in self.layout.history_keys if thread.values.get(key))
         if not thread.next or (key := next(keys, None)) is None:
             return input
-        values = input if isinstance(input, Mapping) else vars(input)
-        if not isinstance(new := values.get(key), str | list | tuple | dict) and not hasattr(new, "content"):
-            return input
+        new = fields_of(input).get(key, [])
+        if as_overwrite(new) or isinstance(self.channels[key], LastValue):
+            return input  # the input replaces the history
         calls = open_calls(as_messages(thread.values[key]))
         text = _NEVER_STARTED
         if not self.layout.after_model_nodes.issuperset(thread.next):
@@ -152,12 +154,7 @@ class HookedGraph(Agent):
         # An input may repeat the stored history, and the answers have to follow their reply.
         stored = {message.id for message in as_messages(thread.values[key])} - {None}
         repeated = max((at for at, message in enumerate(given, 1) if message.id in stored), default=0)
-        messages = [*given[:repeated], *answers, *given[repeated:]]
-        if isinstance(input, Mapping):
-            return {**input, key: messages}
-        changed = copy.copy(input)
-        object.__setattr__(changed, key, messages)
-        return changed
+        return with_field(input, key, [*given[:repeated], *answers, *given[repeated:]])
 
 
 def _asks_approval(pause: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """`Hooks`: the agent loop and its middleware, inside a graph of the user's own."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, cast, get_type_hints
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest
 from langchain_core.language_models import BaseChatModel
@@ -13,11 +13,14 @@ from langgraph.prebuilt import ToolNode
 from typing_extensions import is_typeddict
 
 from toolwire.errors import UsageError
+from toolwire.hooks.attach.rewiring import Rewiring, named_nodes, tool_nodes_of
 from toolwire.hooks.loop import CopiedLoop
 from toolwire.hooks.nodes import Builder, typed_dict
 from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.plan import Plan
 from toolwire.hooks.stand_ins import StandIns
+
+_BuilderT = TypeVar("_BuilderT", bound=Builder)
 
 
 class Hooks:
@@ -25,7 +28,8 @@ class Hooks:
 
     Args:
         middleware: As for `create_agent`: the first is outermost.
-        state_schema: Your graph's state, a `TypedDict`. It need not declare `messages`.
+        state_schema: For `graph` and `add_loop`: your state, a `TypedDict`. It need not declare `messages`.
+            `attach` takes the state from the graph.
         fuse: False gives every hook a node of its own.
         strict: Raise `UsageError` for a mistake in a hook, in the place of a `HookWarning`.
 
@@ -47,7 +51,8 @@ class Hooks:
         self._strict = strict
         # LangChain merges the schemas, and shows the result only on a graph that it has built.
         stand_ins = StandIns(self._plan, (), None, strict=strict)
-        self._schemas = stand_ins.build(OwnStep(step=repr), state_schema=state_schema).builder
+        self._template = stand_ins.build(OwnStep(step=repr), state_schema=state_schema)
+        self._schemas = self._template.builder
         self.state_schema: type[Any] = self._schemas.state_schema
 
     def graph(self, context_schema: type[Any] | None = None) -> Builder:
@@ -62,6 +67,44 @@ class Hooks:
     def order(self) -> str:
         """The order in which the hooks will run, as text to print."""
         return self._plan.describe()
+
+    def attach(
+        self,
+        builder: _BuilderT,
+        *,
+        model: str | Sequence[str],
+        tools: str | Sequence[str] | None = None,
+        messages_key: str | None = None,
+    ) -> _BuilderT:
+        """Return a copy of `builder` with the hooks around its model and tools nodes.
+
+        The graph's nodes, routers and commands work as before. Its state may be a `TypedDict`, a Pydantic
+        model or a dataclass.
+
+        Args:
+            builder: A `StateGraph` with all its nodes and edges. It is not changed.
+            model: The name of the node that calls the model, or several names.
+            tools: The name of the node that runs the tools, or several names. By default, every `ToolNode`.
+            messages_key: The state key of the history, needed only if several keys could hold it.
+        """
+        if not isinstance(builder, StateGraph):
+            raise UsageError(
+                f"attach takes a StateGraph before it is compiled, not a {type(builder).__name__}."
+            )
+        models = named_nodes(builder, "model", model)
+        tool_nodes = tool_nodes_of(builder) if tools is None else named_nodes(builder, "tools", tools)
+        if not models or set(models) & set(tool_nodes):
+            raise UsageError("model= has to name at least one node, and none of the tools nodes.")
+        rewiring = Rewiring(
+            builder,
+            self._plan,
+            self._template,
+            models=models,
+            tools=tool_nodes,
+            messages_key=messages_key,
+            strict=self._strict,
+        )
+        return cast("_BuilderT", rewiring.build())
 
     def add_loop(
         self,
@@ -117,4 +160,6 @@ def _merged(first: type[Any], second: type[Any]) -> type[Any]:
 
 def _require_typed_dict(schema: type[Any]) -> None:
     if not is_typeddict(schema):
-        raise UsageError(f"Middleware reads the state as a dict, so {schema!r} has to be a TypedDict.")
+        raise UsageError(
+            f"For add_loop, {schema!r} has to be a TypedDict. Hooks(middleware).attach takes others too."
+        )

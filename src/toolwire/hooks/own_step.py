@@ -38,7 +38,7 @@ class OwnStep(BaseChatModel):
 
     def _generate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(
-            "request.model cannot be called: this loop has a model step of your own. "
+            "request.model cannot be called: the model is inside a step or a node of your own. "
             "Give the code that calls it a chat model."
         )
 

@@ -60,6 +60,11 @@ class Hook:
             return True
         return bool(getattr(self.middleware, _PAUSING_MARK, False))
 
+    @property
+    def pauses_per_call(self) -> bool:
+        """Whether this tool wrapper may pause for a single call."""
+        return self.pauses and getattr(self.middleware, "interrupt_mode", "per_call") == "per_call"
+
 
 @dataclass(frozen=True, slots=True)
 class Node:

@@ -1,8 +1,10 @@
 """Translates between a graph's own state and the dict with `messages` that hooks expect."""
 
+import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Iterable, Mapping, Sequence
+from types import NoneType, UnionType
+from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin
 from uuid import NAMESPACE_OID, uuid5
 
 from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage
@@ -10,11 +12,14 @@ from langgraph.channels import BaseChannel, BinaryOperatorAggregate, LastValue
 from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
 from langgraph.types import Overwrite
 from pydantic import BaseModel
+from typing_extensions import is_typeddict
 
 from toolwire.errors import UsageError
 from toolwire.hooks.nodes import ROUTE_KEY, Builder, as_list
-from toolwire.hooks.pending_state import Channels, Writes, as_overwrite, join_messages
+from toolwire.hooks.pending_state import Channels, Writes, as_overwrite, as_writes, join_messages
 from toolwire.wire.langchain import to_langchain
+
+_WRAPPING_TYPES = (Annotated, Required, NotRequired, Union, UnionType)
 
 
 class StateView:
@@ -54,9 +59,12 @@ class StateView:
     def from_hooks(self, seen: Mapping[str, Any]) -> dict[str, Any]:
         return dict(self.renamed(list(seen.items())))
 
+    def keys_read(self, schema: type[Any]) -> Iterable[str]:
+        return self._graph.schemas[schema]
+
     def for_node(self, schema: type[Any], state: Mapping[str, Any]) -> Any:
         """The state as LangGraph would give it to a node or a router that reads `schema`."""
-        values = {key: state[key] for key in self._graph.schemas[schema] if key in state}
+        values = {key: state[key] for key in self.keys_read(schema) if key in state}
         return schema(**values) if is_object_schema(schema) else values
 
     def renamed(self, writes: Writes) -> Writes:
@@ -112,6 +120,24 @@ class StateView:
         return "messages" if key == self.key else self.key if key == "messages" else key
 
 
+def history_key(graph: Builder) -> str:
+    """The one key of the state that holds its history."""
+    if not (is_typeddict(graph.state_schema) or is_object_schema(graph.state_schema)):
+        raise UsageError(
+            f"The state has to be a TypedDict, a Pydantic model or a dataclass, not {graph.state_schema!r}."
+        )
+    possible = {key: c for key, c in graph.channels.items() if not _holds_only_scalars(c.ValueType)}
+    if "messages" in possible:
+        return "messages"
+    lists = [key for key, channel in possible.items() if _is_list(channel.ValueType)]
+    keys = history_keys(graph) or [key for key in lists if not isinstance(possible[key], LastValue)] or lists
+    if len(keys) != 1:
+        raise UsageError(
+            f"Which of {keys or list(graph.channels)} holds the history? Name it with messages_key=."
+        )
+    return keys[0]
+
+
 def history_keys(graph: Builder) -> list[str]:
     """The keys, other than `messages`, whose reducer or type says that they hold messages."""
     others = {key: channel for key, channel in graph.channels.items() if key != "messages"}
@@ -127,15 +153,41 @@ def is_object_schema(schema: type[Any]) -> bool:
     return isinstance(schema, type) and (issubclass(schema, BaseModel) or dataclasses.is_dataclass(schema))
 
 
+def fields_of(state: Any) -> Mapping[str, Any]:
+    """A state, or the payload of a `Send`, as a dict."""
+    return state if isinstance(state, Mapping) else dict(as_writes(state) or ())
+
+
+def with_field(state: Any, key: str, value: Any) -> Any:
+    """A copy of a dict, a Pydantic model or a dataclass with one value replaced."""
+    if isinstance(state, Mapping):
+        return {**state, key: value}
+    changed = copy.copy(state)
+    object.__setattr__(changed, key, value)  # it may be frozen
+    return changed
+
+
 def as_messages(items: Any) -> list[Any]:
     items = items if isinstance(items, list) else [items]
     return items if all(isinstance(item, BaseMessage) for item in items) else to_langchain(items)
 
 
+def _is_list(annotation: Any) -> bool:
+    if get_origin(annotation) in _WRAPPING_TYPES:
+        return _is_list(get_args(annotation)[0])
+    return getattr(annotation, "__name__", "") in ("list", "List", "Sequence")
+
+
+def _holds_only_scalars(annotation: Any) -> bool:
+    """True for `int` and `list[str]`, and False for `list` and `list[dict]`."""
+    parts = get_args(annotation)[: 1 if get_origin(annotation) is Annotated else None]
+    return all(map(_holds_only_scalars, parts)) if parts else annotation in (str, int, float, bool, NoneType)
+
+
 def _lists_messages(annotation: Any, *, inside_list: bool = False) -> bool:
     if isinstance(annotation, type) and issubclass(annotation, BaseMessage):
         return inside_list
-    inside_list = inside_list or getattr(annotation, "__name__", "") in ("list", "List", "Sequence")
+    inside_list = inside_list or _is_list(annotation)
     return any(_lists_messages(part, inside_list=inside_list) for part in get_args(annotation))
 
 

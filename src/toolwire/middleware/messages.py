@@ -39,6 +39,13 @@ def open_calls(messages: Sequence[Any]) -> list[ToolCall]:
     return [call for call in reply.tool_calls if call["id"] not in answered] if reply else []
 
 
+def up_to_reply(messages: Sequence[Any], calls: Sequence[ToolCall]) -> list[Any]:
+    """The history up to its last reply, with only `calls` in that reply."""
+    reply, following = last_reply(messages)
+    earlier = messages[: len(messages) - len(following) - 1] if reply else messages
+    return [*earlier, (reply or AIMessage("")).model_copy(update={"tool_calls": list(calls)})]
+
+
 def refusal(call_id: str | None, name: str | None, text: str) -> ToolMessage:
     """The answer to a call that did not run."""
     return ToolMessage(text, tool_call_id=call_id, name=name, status="error")

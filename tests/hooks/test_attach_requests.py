@@ -1,0 +1,101 @@
+"""A wrapper's change to the request reaches any LangChain model inside the node, or is reported."""
+
+import pytest
+from langchain.agents.middleware import dynamic_prompt, wrap_model_call
+from langchain_core.messages import AIMessage, message_chunk_to_message
+from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from langgraph.prebuilt import ToolNode
+
+from tests.hooks.support import HELLO, THREAD, ainvoke, echo, texts
+from tests.hooks.test_attach import attach, loop
+from tests.support.streams import text_reply
+from toolwire.hooks import HookWarning
+from toolwire.testing import ScriptedModel
+
+
+@tool
+def delete() -> str:
+    """Delete it all."""
+    return "gone"
+
+
+def changing(**changes):
+    def change(request, handler):
+        return handler(request.override(**{k: v(request) if callable(v) else v for k, v in changes.items()}))
+
+    return wrap_model_call(change)
+
+
+def only_echo(request):
+    return [tool for tool in request.tools if tool.name == "echo"]
+
+
+def names(tools):
+    return [tool["function"]["name"] for tool in tools]
+
+
+@pytest.mark.parametrize("how", ["invoke", "stream", "ainvoke", "astream"])
+def test_a_change_reaches_another_providers_model_in_a_chain(server, how):
+    server.respond = lambda body: text_reply("hi")
+    model = ChatOpenAI(base_url=server.url, api_key="none", model="m", streaming=True)
+    prompt = ChatPromptTemplate([("system", "own"), ("placeholder", "{messages}")])
+    chain = prompt | model.bind_tools([echo, delete], tool_choice="delete").bind(seed=1)
+
+    async def chat(state):
+        if how == "astream":
+            first, *rest = [chunk async for chunk in chain.astream(state)]
+        elif how == "stream":
+            first, *rest = chain.stream(state)
+        else:
+            first, rest = await chain.ainvoke(state) if how == "ainvoke" else chain.invoke(state), []
+        return {"messages": [message_chunk_to_message(sum(rest, first))]}
+
+    change = changing(system_prompt="added", tools=only_echo, model_settings={"top_p": 0.5})
+    assert texts(ainvoke(attach(loop(chat, ToolNode([echo, delete])), change), HELLO, THREAD)) == [
+        "hello",
+        "hi",
+    ]
+    chain.invoke(HELLO)
+    changed, outside = server.bodies
+    assert (changed["messages"][0]["content"], names(changed["tools"])) == ("own\n\nadded", ["echo"])
+    assert (changed["seed"], changed["top_p"], changed.get("tool_choice")) == (1, 0.5, None)
+    assert (outside["messages"][0]["content"], names(outside["tools"])) == ("own", ["echo", "delete"])
+
+
+def test_another_model_gets_the_tools_and_the_choice(run, server):
+    first = ChatOpenAI(base_url=server.url, api_key="none", model="m").bind_tools([echo], tool_choice="none")
+    other = ScriptedModel(["other"])
+    agent = attach(loop(lambda state: {"messages": [first.invoke(state["messages"])]}), changing(model=other))
+    assert texts(run(agent, HELLO, THREAD)) == ["hello", "other"]
+    assert (server.bodies, other.requests[0].tool_choice) == ([], "none")
+
+
+def test_all_tools_can_be_taken_away(run):
+    model = ScriptedModel(["hi"])
+    graph = loop(lambda state: {"messages": [model.bind_tools([echo]).invoke(state["messages"])]})
+    run(attach(graph, changing(tools=[])), HELLO, THREAD)
+    assert not model.requests[0].tools
+
+
+@pytest.mark.parametrize(
+    ("change", "lost"),
+    [
+        (dynamic_prompt(lambda request: "be brief"), "system message"),
+        (changing(tools=[]), "tools"),
+        (changing(model=ScriptedModel()), "model"),
+        (changing(response_format={"type": "object"}), "response format"),
+    ],
+)
+def test_a_change_that_reaches_no_model_is_reported(run, change, lost):
+    agent = attach(loop(lambda state: {"messages": [AIMessage("hi")]}), change)
+    with pytest.warns(HookWarning, match=f"changed the {lost}, but .*'chat'.*from_stream"):
+        run(agent, HELLO, THREAD)
+
+
+def test_a_filter_that_was_not_shown_a_tool_is_reported():
+    model = ScriptedModel(["hi"]).bind_tools([echo, delete])
+    graph = loop(lambda state: {"messages": [model.invoke(state["messages"])]}, lambda state: None)
+    with pytest.warns(HookWarning, match=r"not shown \['echo', 'delete'\]"):
+        attach(graph, changing(tools=only_echo)).invoke(HELLO, THREAD)
