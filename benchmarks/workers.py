@@ -4,7 +4,6 @@ Run `source .ci/services` first. The model answers at once, so this measures the
 """
 
 import asyncio
-import math
 import multiprocessing
 import operator
 import os
@@ -14,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
+from statistics import median
 from typing import Annotated
 from uuid import uuid4
 
@@ -27,7 +27,7 @@ import toolwire
 from benchmarks.measure import Row, show
 from toolwire.middleware import MessageQuota, ResponseCache, WordGuard
 
-PROCESSES, THREADS = 4, 200
+PROCESSES, THREADS, REPEATS = 4, 200, 5
 BUILDERS = {"toolwire": toolwire.create_agent, "langchain create_agent": stock_agent}
 
 
@@ -133,14 +133,15 @@ def run():
     if not all(urls) or not find_spec("psycopg"):
         print("workers: skipped. It needs the postgres extra, and `source .ci/services`.", file=sys.stderr)
         return []
-    rates, cpu = dict.fromkeys(BUILDERS, 0.0), dict.fromkeys(BUILDERS, math.inf)
+    rates, cpu = ({builder: [] for builder in BUILDERS} for _ in range(2))
     with Fleet(*urls) as fleet:
         fleet.serve(new_turns(PROCESSES))  # the processes start and import
-        for builder in [*BUILDERS] * 2:
+        for builder in [*BUILDERS] * REPEATS:
             spent, started = fleet.cpu_seconds(), time.perf_counter()
             fleet.serve(new_turns(), builder=builder)
-            rates[builder] = max(rates[builder], THREADS / (time.perf_counter() - started))
-            cpu[builder] = min(cpu[builder], (fleet.cpu_seconds() - spent) * 1000 / THREADS)
+            rates[builder].append(THREADS / (time.perf_counter() - started))
+            cpu[builder].append((fleet.cpu_seconds() - spent) * 1000 / THREADS)
+    rates, cpu = ({builder: median(values) for builder, values in taken.items()} for taken in (rates, cpu))
     case = f"{THREADS} threads, {PROCESSES} processes, Postgres and Redis"
     return [
         Row(case, "turns a second (more is better)", rates.pop("toolwire"), rates),

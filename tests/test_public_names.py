@@ -14,7 +14,8 @@ NAMES = {
         route_tools to_langchain to_openai""",
     "toolwire.formats": "Format format_for format_names register_format",
     "toolwire.hooks": "HookRun HookWarning Hooks LongThreadState Trace create_agent pausing",
-    "toolwire.middleware": "AnswerInvalidCalls Audit MessageQuota Reask ResponseCache Shortcut WordGuard",
+    "toolwire.middleware": """AnswerInvalidCalls Audit LoopGuard MessageQuota Reask ResponseCache ResultLimit
+        Shortcut ToolLoopError WordGuard""",
     "toolwire.testing": "ScriptedModel call record replay",
 }
 MODEL = "-m --model --base-url --provider --key-env"

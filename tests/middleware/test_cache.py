@@ -95,7 +95,10 @@ def test_the_run_goes_on_without_the_cache(build, run, tmp_path, caplog):
 
     for down in (Down(), RedisCache(Redis(unix_socket_path=str(tmp_path / "none"), retry=None))):
         assert texts(run(build(ScriptedModel(["hi"]), middleware=[ResponseCache(down)]), HELLO))[-1] == "hi"
-    assert len(caplog.records) == 2
+    assert [message.split(" the response cache: ")[0] for message in caplog.messages] == [
+        "Could not read",
+        "Could not write to",
+    ] * 2
 
 
 async def test_the_cache_is_never_called_on_the_loop(build):

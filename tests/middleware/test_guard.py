@@ -41,6 +41,36 @@ def test_words_are_found_and_masked(text, masked):
     assert words.masked(text, "*") == (masked or text)
 
 
+@pytest.mark.parametrize(
+    ("words", "text", "masked"),
+    [
+        (["top", "top secret", "secret"], "  top \t secret, top", "  *, *"),
+        (["top secret", "top"], "top secrets", "* secrets"),
+        (["哈哈"], "哈哈哈哈哈", "**哈"),
+        (["🙂", "bad"], "\ud83d 🙂 bad", "\ud83d * *"),
+    ],
+)
+def test_the_longest_whole_word_is_masked(words, text, masked):
+    assert WordList(words, whole_words=True).masked(text, "*") == masked
+
+
+def test_one_word_among_50000_is_found():
+    words = WordList((f"word{number}x" for number in range(50_000)), whole_words=True)
+    assert words.masked("word49999x word50000x word7xy", "*") == "* word50000x word7xy"
+
+
+def test_only_new_text_is_searched(build, monkeypatch):
+    searched, search = [], WordList._search
+    monkeypatch.setattr(WordList, "_search", lambda self, text: searched.append(text) or search(self, text))
+    guard = WordGuard(WORDS, reply="no")
+    agent = build(ScriptedModel(list("123")), middleware=[guard], checkpointer=InMemorySaver())
+    for text in ("one", "two", "three"):
+        agent.invoke({"messages": [HumanMessage(text, id=text)]}, THREAD)
+    assert searched == ["one", "two", "three"]
+    edited = {"messages": [HumanMessage("one", id="one"), ("ai", "1"), HumanMessage("hack", id="two")]}
+    assert texts(build(ScriptedModel(), middleware=[guard]).invoke(edited))[-1] == "no"
+
+
 def test_part_of_a_word_is_found_on_request():
     assert WordList("hack", whole_words=False).masked("a hacker", "*") == "a *er"
     assert not WordList([], whole_words=True).found_in("anything")

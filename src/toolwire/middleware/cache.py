@@ -1,5 +1,6 @@
 """Answers a repeated request without the model."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from uuid import uuid4
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, message_to_dict, messages_from_dict
 from langgraph.cache.base import BaseCache, FullKey
+from langgraph.cache.redis import RedisCache
 
 from toolwire.errors import UsageError
 from toolwire.middleware.cache_key import call_ids, digest, request_key, with_call_ids
@@ -20,6 +22,8 @@ from toolwire.wire.ids import fresh_id
 _logger = logging.getLogger(__name__)
 # A change to the key or to the entry takes a new version, so that old entries are simply not found.
 _NAMESPACE = ("toolwire", "responses-v1")
+_READ_FAILED = "Could not read the response cache: %r"
+_WRITE_FAILED = "Could not write to the response cache: %r"
 
 
 class ResponseCache(ModelWrapper):
@@ -49,6 +53,9 @@ class ResponseCache(ModelWrapper):
         seconds = ttl.total_seconds() if isinstance(ttl, timedelta) else ttl
         if seconds is not None and seconds <= 0:
             raise UsageError(f"ttl has to be positive or None, not {ttl}.")
+        if isinstance(cache, RedisCache):
+            cache = copy.copy(cache)
+            cache.redis = _LoggedRedis(cache.redis)
         self._cache = cache
         self._ttl = None if seconds is None else math.ceil(seconds)  # Redis takes whole seconds
         self._scope = scope
@@ -74,7 +81,7 @@ class ResponseCache(ModelWrapper):
             entry = self._cache.get([key]).get(key)
             return key, entry and _replayed(entry)
         except Exception as error:
-            _logger.warning("Could not read the response cache: %r", error)
+            _logger.warning(_READ_FAILED, error)
             return key, None
 
     def _store(self, key: FullKey, response: ModelResponse[Any]) -> None:
@@ -86,7 +93,34 @@ class ResponseCache(ModelWrapper):
         try:
             self._cache.set({key: (entry, self._ttl)})
         except Exception as error:
-            _logger.warning("Could not write to the response cache: %r", error)
+            _logger.warning(_WRITE_FAILED, error)
+
+
+class _LoggedRedis:
+    """A Redis client or pipeline that logs its errors, because LangGraph's `RedisCache` swallows them."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_client"), name)
+
+    def pipeline(self, *args: Any, **options: Any) -> "_LoggedRedis":
+        return _LoggedRedis(self._client.pipeline(*args, **options))
+
+    def mget(self, *args: Any) -> Any:
+        return _logged(_READ_FAILED, self._client.mget, *args)
+
+    def execute(self, *args: Any) -> Any:
+        return _logged(_WRITE_FAILED, self._client.execute, *args)
+
+
+def _logged(warning: str, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except Exception as error:
+        _logger.warning(warning, error)
+        raise
 
 
 def _is_worth_storing(response: ModelResponse[Any]) -> bool:

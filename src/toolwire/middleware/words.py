@@ -1,37 +1,52 @@
 """Finds listed words in text, whatever their case or width."""
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+
+from ahocorasick import Automaton
 
 from toolwire.errors import UsageError
 
 # Thai, Lao, Myanmar, Khmer, Korean, Japanese and Chinese put no space around a word.
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u11ff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 _LETTER = rf"[^\W_{_UNSPACED}]"
+_INSIDE_A_WORD = re.compile(f"(?<={_LETTER})(?={_LETTER})")
 _INVISIBLE = re.compile(r"[\u00ad\u034f\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff]")
+_MAX_CLEAN_TEXTS = 100_000
+
+_Span = tuple[int, int]
 
 
 class WordList:
-    """Words, which match as whole words unless told otherwise, and compiled patterns."""
+    """Plain words and compiled patterns. The time of a search does not depend on the number of words."""
 
     def __init__(self, words: Iterable[str | re.Pattern[str]], *, whole_words: bool) -> None:
-        listed = [words] if isinstance(words, str | re.Pattern) else list(words)
-        self._given = [
-            re.compile(w.pattern, w.flags | re.IGNORECASE) for w in listed if isinstance(w, re.Pattern)
-        ]
-        self._patterns = list(self._given)
-        plain = [word for word in listed if not isinstance(word, re.Pattern)]
-        for word in plain:
-            if not isinstance(word, str) or not _fold(word).strip():
+        self._whole_words = whole_words
+        self._patterns: list[re.Pattern[str]] = []
+        self._words = Automaton()
+        for word in [words] if isinstance(words, str | re.Pattern) else words:
+            if isinstance(word, re.Pattern):
+                self._patterns.append(re.compile(word.pattern, word.flags | re.IGNORECASE))
+            elif isinstance(word, str) and (folded := _single_spaced(_fold(word))):
+                self._words.add_word(folded, len(folded))
+            else:
                 raise UsageError(f"{word!r} is neither a word nor a compiled pattern.")
-        if plain:
-            self._patterns.append(_any_of({_fold(word).strip() for word in plain}, whole_words))
+        self._words.make_automaton()
+        self._clean_digests: set[bytes] = set()
 
     def found_in(self, text: str) -> bool:
-        folded = _fold(text)
-        # A pattern may spell out what folding changes, such as ß or a full-width digit.
-        return any(p.search(folded) for p in self._patterns) or any(p.search(text) for p in self._given)
+        # A history comes back every turn. Its texts are known by digest, because a client can reuse an id.
+        digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+        if digest in self._clean_digests:
+            return False
+        if self._search(text):
+            return True
+        if len(self._clean_digests) >= _MAX_CLEAN_TEXTS:
+            self._clean_digests.clear()
+        self._clean_digests.add(digest)
+        return False
 
     def masked(self, text: str, mask: str) -> str:
         """The text with each match replaced, and all else as it was written."""
@@ -42,44 +57,53 @@ class WordList:
             pieces.append(_fold(text[start:end]))
             origins += [(start, end)] * len(pieces[-1])
         folded = "".join(pieces)
-        spans = [match.span() for pattern in self._given for match in pattern.finditer(text) if match[0]]
-        for pattern in self._patterns:
-            spans += [
-                (origins[m.start()][0], origins[m.end() - 1][1]) for m in pattern.finditer(folded) if m[0]
-            ]
+        in_folded = [*self._pattern_spans(folded), *self._longest_word_spans(folded)]
+        spans = [(origins[start][0], origins[end - 1][1]) for start, end in in_folded]
 
         kept, position = [], 0
-        for start, end in sorted(spans):
+        for start, end in sorted([*spans, *self._pattern_spans(text)]):
             if start >= position:
                 kept += [text[position:start], mask]
             position = max(position, end)
         return "".join([*kept, text[position:]])
+
+    def _search(self, text: str) -> bool:
+        folded = _fold(text)
+        # A pattern may spell out what folding changes, such as ß or a full-width digit.
+        return any(self._word_spans(_single_spaced(folded))) or any(
+            pattern.search(folded) or pattern.search(text) for pattern in self._patterns
+        )
+
+    def _pattern_spans(self, text: str) -> list[_Span]:
+        return [match.span() for pattern in self._patterns for match in pattern.finditer(text) if match[0]]
+
+    def _word_spans(self, single_spaced: str) -> Iterator[_Span]:
+        for last, length in self._words.iter(single_spaced) if len(self._words) else ():
+            span = (last + 1 - length, last + 1)
+            if not (self._whole_words and any(_INSIDE_A_WORD.match(single_spaced, edge) for edge in span)):
+                yield span
+
+    def _longest_word_spans(self, folded: str) -> Iterator[_Span]:
+        """From left to right, without overlaps: "top secret" wins over "top" and over "secret"."""
+        # Where each character of the single-spaced text stands in `folded`.
+        places = [at for run in re.finditer(r"\S+\s?", folded) for at in range(*run.span())]
+        position = 0
+        for start, end in sorted(self._word_spans(_single_spaced(folded)), key=lambda at: (at[0], -at[1])):
+            if start >= position:
+                position = end
+                yield places[start], places[end - 1] + 1
 
 
 def _fold(text: str) -> str:
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
 
 
-def _any_of(words: set[str], whole_words: bool) -> re.Pattern[str]:
-    def alternatives(words: Iterable[str]) -> str:
-        longest_first = sorted(words, key=len, reverse=True)
-        return "|".join(r"\s+".join(map(re.escape, word.split())) for word in longest_first)
-
-    # Words are grouped by the edges that need a boundary, which keeps a long list quick to compile.
-    groups: dict[tuple[str, str], list[str]] = {}
-    for word in words:
-        opens = f"(?<!{_LETTER})" if whole_words and re.match(_LETTER, word[0]) else ""
-        closes = f"(?!{_LETTER})" if whole_words and re.match(_LETTER, word[-1]) else ""
-        groups.setdefault((opens, closes), []).append(word)
-    return re.compile(
-        "|".join(
-            f"{opens}(?:{alternatives(group)}){closes}" for (opens, closes), group in sorted(groups.items())
-        )
-    )
+def _single_spaced(text: str) -> str:
+    return " ".join(text.split())
 
 
-def _clusters(text: str) -> Iterator[tuple[int, int]]:
-    """The spans of each character with the marks that fold into it."""
+def _clusters(text: str) -> Iterator[_Span]:
+    """The span of each character together with its combining marks, such as "e" and U+0301 for "é"."""
     start = 0
     for index in range(1, len(text)):
         if not unicodedata.combining(unicodedata.normalize("NFKD", text[index])[0]):
