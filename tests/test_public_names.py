@@ -13,7 +13,8 @@ NAMES = {
         ToolwireError UsageError add_messages aparse_stream create_agent format_for message_field parse_stream
         route_tools to_langchain to_openai""",
     "toolwire.formats": "Format format_for format_names register_format",
-    "toolwire.hooks": "HookRun HookWarning Hooks LongThreadState Trace create_agent pausing",
+    "toolwire.hooks": """HookRun HookWarning Hooks LongThreadState ThreadBusyError ThreadLock Trace
+        create_agent pausing""",
     "toolwire.middleware": """AnswerInvalidCalls Audit LoopGuard MessageQuota Reask ResponseCache ResultLimit
         Shortcut ToolLoopError WordGuard""",
     "toolwire.testing": "ScriptedModel call record replay",
@@ -26,7 +27,7 @@ FLAGS = {
     "probe": f"{MODEL} --json",
     "chat": AGENT,
     "run": f"{AGENT} --decide --json",
-    "threads": "--db --json",
+    "threads": "--db --json --delete",
 }
 
 

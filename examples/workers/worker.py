@@ -19,13 +19,15 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.types import Command
 from redis import Redis
 
+from toolwire.hooks import ThreadLock
+
 
 def serve(thread, user, given):
     redis = Redis.from_url(os.environ["REDIS_URL"], socket_timeout=1, socket_connect_timeout=1)
-    with redis, PostgresSaver.from_conn_string(os.environ["POSTGRES_URL"]) as saver:
+    url = os.environ["POSTGRES_URL"]
+    # LangGraph lets two workers run one thread at once, so the second has to wait here.
+    with ThreadLock(url, thread, wait=60), redis, PostgresSaver.from_conn_string(url) as saver:
         saver.setup()  # in a real fleet, once for each deployment
-        # LangGraph lets two workers run one thread at once. This lock ends with the connection.
-        saver.conn.execute("SELECT pg_advisory_lock(hashtextextended(%s, 0))", [thread])
         config = {"configurable": {"thread_id": thread}}
         agent = build(saver, RedisCache(redis))
         stored = agent.get_state(config)

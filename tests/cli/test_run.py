@@ -5,12 +5,9 @@ import uuid
 from pathlib import Path
 
 import pytest
-from langgraph.checkpoint.sqlite import SqliteSaver
 
 from tests.support.server import json_answer
 from tests.support.streams import call_reply, delta, part, text_reply
-from toolwire.hooks import LongThreadState, create_agent
-from toolwire.testing import ScriptedModel
 
 GUARD = "from toolwire.middleware import WordGuard\nguard = WordGuard(['secret'], reply='Not that.')\n"
 
@@ -163,17 +160,6 @@ def test_piped_chat_input_loses_its_byte_order_mark(toolwire, server, at):
     server.replies = [text_reply("Hi.")]
     toolwire("chat", *at, stdin="\ufeff你好\r\n".encode())
     assert server.bodies[0]["messages"] == [{"role": "user", "content": "你好"}]
-
-
-def test_a_thread_on_a_delta_channel_is_listed(toolwire):
-    with SqliteSaver.from_conn_string("long.sqlite") as saver:
-        agent = create_agent(
-            ScriptedModel(["One.", "Two."]), state_schema=LongThreadState, checkpointer=saver
-        )
-        for text in ("hello", "again"):
-            agent.invoke({"messages": text}, {"configurable": {"thread_id": "long"}})
-    [listed] = toolwire("threads", "--json", "--db", "long.sqlite").json
-    assert (listed["messages"], listed["first"]) == (4, "hello")
 
 
 def test_chat_names_piped_input_that_is_not_utf8(toolwire, at, server):

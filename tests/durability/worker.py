@@ -9,7 +9,7 @@ from langchain.tools import ToolRuntime
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from toolwire import ChatToolwire, create_agent
-from toolwire.hooks import LongThreadState
+from toolwire.hooks import LongThreadState, ThreadLock
 from toolwire.middleware import MessageQuota, WordGuard
 
 START = {"messages": [("user", "pay them all")]}
@@ -61,6 +61,12 @@ def work(database, ledger, thread, given, *, linger=False, **options):
         build(saver, ledger, **options).invoke(given, config(thread), durability="sync")
         if linger:
             threading.Event().wait(60)
+
+
+def hold_lock(database, thread, held):
+    with ThreadLock(database, thread):
+        held.set()
+        threading.Event().wait(60)
 
 
 def entries(ledger):

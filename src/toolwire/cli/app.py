@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from toolwire.cli import options as opt
-from toolwire.cli.terminal import print_error
+from toolwire.cli.terminal import print_error, replace_closed_streams
 from toolwire.errors import UsageError
 
 app = Typer(help="Reliable tool calls from any model.", no_args_is_help=True, add_completion=False)
@@ -137,14 +137,16 @@ def threads(
     thread: Annotated[str | None, Argument(help="Show this one.", show_default=False)] = None,
     database: opt.Database = None,
     as_json: opt.AsJson = False,
+    delete: Annotated[bool, Option("--delete", help="Delete the named thread.")] = False,
 ) -> None:
-    """List the stored conversations, or show one."""
+    """List the stored conversations, or show or delete one."""
     from toolwire.cli.threads import run_threads
 
-    run_threads(thread, database, as_json=as_json)
+    run_threads(thread, database, as_json=as_json, delete=delete)
 
 
 def main() -> None:
+    replace_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write any character, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8")
     try:

@@ -8,16 +8,19 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+from langgraph.channels import DeltaChannel
 from langgraph.types import Interrupt
 
 from toolwire.cli.approval import waiting_calls
 from toolwire.cli.approvers import with_approval
+from toolwire.cli.database import Database
 from toolwire.cli.loading import load_middleware, load_tools
 from toolwire.cli.options import AgentChoice
-from toolwire.cli.storage import Saver, open_saver, read_thread
+from toolwire.cli.savers import PruningSaver
+from toolwire.cli.storage import read_thread
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
-from toolwire.hooks import Trace, create_agent
+from toolwire.hooks import LongThreadState, Trace, create_agent
 from toolwire.middleware import LoopGuard, ResultLimit
 
 _STILL_RUNNING = "Waiting for a tool that is still running. Ctrl+C leaves at once."
@@ -27,9 +30,14 @@ class Conversation:
     """Turns run on an event loop, where Ctrl+C cancels them cleanly; prompts happen between turns."""
 
     def __init__(
-        self, choice: AgentChoice, transcript: Transcript, runner: asyncio.Runner, saver: Saver
+        self,
+        thread: str,
+        choice: AgentChoice,
+        transcript: Transcript,
+        runner: asyncio.Runner,
+        saver: PruningSaver,
     ) -> None:
-        self.thread = choice.thread or secrets.token_hex(4)
+        self.thread = thread
         self.trace = Trace()
         self._choice = choice
         self._transcript = transcript
@@ -37,10 +45,14 @@ class Conversation:
         self._saver = saver
         self.messages: list[BaseMessage] = []
         self.pauses: list[Interrupt] = []
+        self._is_long_thread = False
         self._reread()
-        # Since the person's last text. Kept here, since a summary may take them out of the thread.
+        # The messages after the user's last one. Summarization may drop them from the thread.
         self.turn = _last_turn(self.messages)
         self._agent = self._build_agent()
+        saver.keeps_every_checkpoint = any(
+            isinstance(own, DeltaChannel) for own in self._agent.channels.values()
+        )
 
     def send(self, input: Any) -> None:
         """Run until the agent answers or pauses. `input` is the user's text or a resuming `Command`."""
@@ -65,6 +77,7 @@ class Conversation:
     def _reread(self) -> None:
         if stored := self._runner.run(read_thread(self._saver, self.thread)):
             self.messages, self.pauses = stored.messages, stored.pauses
+            self._is_long_thread = stored.is_long_thread
 
     def _build_agent(self) -> Any:
         choice = self._choice
@@ -83,7 +96,12 @@ class Conversation:
         middleware = with_approval(_with_guards(middleware), choice.approve, self.messages, self.pauses)
         model = choice.model.build(on_progress=self._transcript.show_progress)
         return create_agent(
-            model, tools, system_prompt=choice.system, middleware=middleware, checkpointer=self._saver
+            model,
+            tools,
+            system_prompt=choice.system,
+            middleware=middleware,
+            state_schema=LongThreadState if self._is_long_thread else None,
+            checkpointer=self._saver,
         )
 
 
@@ -108,17 +126,29 @@ def _last_turn(messages: list[BaseMessage]) -> list[BaseMessage]:
 
 @contextmanager
 def open_conversation(choice: AgentChoice, transcript: Transcript) -> Iterator[Conversation]:
-    # A thread cannot be cancelled, and ending a tool half-way is for the person to decide.
+    if choice.thread is not None and not choice.thread.strip():
+        raise UsageError("--thread is empty. Give a name, or leave the option out to start a new thread.")
+    thread = choice.thread or secrets.token_hex(4)
+    database = Database(choice.database, create=True)
+    with database.lock(thread), _event_loop(transcript) as runner:
+        stack = AsyncExitStack()
+        try:
+            saver = runner.run(stack.enter_async_context(database.open()))
+            yield Conversation(thread, choice, transcript, runner, saver)
+        finally:
+            runner.run(stack.aclose())
+
+
+@contextmanager
+def _event_loop(transcript: Transcript) -> Iterator[asyncio.Runner]:
+    """Closing the loop waits for sync tools, which cannot be cancelled. If that takes long, say why."""
     notice = threading.Timer(1, transcript.console.print, [_STILL_RUNNING])
     notice.daemon = True
     try:
         with asyncio.Runner() as runner:
-            stack = AsyncExitStack()
             try:
-                saver = runner.run(stack.enter_async_context(open_saver(choice.database)))
-                yield Conversation(choice, transcript, runner, saver)
+                yield runner
             finally:
-                runner.run(stack.aclose())
                 notice.start()
     finally:
         notice.cancel()

@@ -1,24 +1,24 @@
-"""Stored conversations: LangGraph's checkpointers, on SQLite or Postgres."""
+"""Reads stored threads, without their model or their tools."""
 
-import sqlite3
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.checkpoint.base import PendingWrite
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Interrupt
-from platformdirs import user_data_path
 
-from toolwire.errors import ToolwireError, UsageError
+from toolwire.cli.savers import LatestCheckpoint, PruningSaver, summarize
+from toolwire.errors import ToolwireError
 from toolwire.hooks import LongThreadState
 
-Saver = BaseCheckpointSaver[Any]
+
+class DamagedThreadError(ToolwireError):
+    """A thread's latest checkpoint cannot be read."""
 
 
 @dataclass
@@ -27,86 +27,69 @@ class StoredThread:
     updated: str
     messages: list[BaseMessage]
     pauses: list[Interrupt]
+    is_long_thread: bool
+
+    def summary(self) -> dict[str, Any]:
+        return {"thread": self.name, **summarize(self.updated, self.messages), "paused": bool(self.pauses)}
 
 
-@asynccontextmanager
-async def open_saver(database: str | None, *, create: bool = True) -> AsyncIterator[Saver]:
-    is_postgres = (database or "").startswith(("postgres://", "postgresql://"))
-    async with _postgres(database or "") if is_postgres else _sqlite(database or "", create) as saver:
-        yield saver
-
-
-async def read_thread(saver: Saver, name: str) -> StoredThread | None:
-    """A thread as its checkpoint has it, so that reading needs neither its model nor its tools."""
-    stored = await saver.aget_tuple({"configurable": {"thread_id": name}})
-    if stored is None:
+async def read_thread(saver: PruningSaver, name: str) -> StoredThread | None:
+    if not await saver.has_thread(name):
         return None
-    writes = stored.pending_writes or []
-    finished = {task for task, channel, _ in writes if channel == "messages"}
-    # A task that failed after its answer keeps that answer, and would follow it whatever is decided next.
-    answered, failed = (
-        {task for task, channel, _ in writes if channel == name} for name in ("__resume__", "__error__")
+    try:
+        stored = await saver.aget_tuple({"configurable": {"thread_id": name}})
+        if stored is None:
+            return None
+        whole = stored.checkpoint["channel_values"].get("messages")
+        messages = whole if isinstance(whole, list) else await _replayed_messages(saver, stored.config)
+        return StoredThread(
+            name,
+            stored.checkpoint["ts"],
+            convert_to_messages(messages),
+            _pauses(stored.pending_writes or []),
+            is_long_thread=bool(messages) and messages is not whole,
+        )
+    except (ValueError, TypeError, LookupError, AttributeError, NotImplementedError) as error:
+        raise DamagedThreadError(
+            f"Thread {name!r} is damaged ({type(error).__name__}: {error}). "
+            "`toolwire threads NAME --delete` removes it."
+        ) from error
+
+
+async def list_threads(saver: PruningSaver) -> list[dict[str, Any]]:
+    """A summary of each thread, the newest first. That of a damaged thread has an `error`."""
+    return [await _summary(saver, latest) for latest in await saver.latest_checkpoints()]
+
+
+async def _summary(saver: PruningSaver, latest: LatestCheckpoint) -> dict[str, Any]:
+    empty = {"thread": latest.thread, "updated": None, "messages": 0, "first": "", "paused": False}
+    if latest.summary and not latest.has_interrupt:
+        with suppress(ValueError, TypeError):
+            return empty | dict(json.loads(latest.summary))
+    try:
+        thread = await read_thread(saver, latest.thread)
+    except DamagedThreadError as error:
+        return empty | {"error": str(error)}
+    return thread.summary() if thread else empty
+
+
+def _pauses(writes: Sequence[PendingWrite]) -> list[Interrupt]:
+    """The interrupts that still wait for an answer."""
+    wrote_messages, answered, failed = (
+        {task for task, channel, _ in writes if channel == name}
+        for name in ("messages", "__resume__", "__error__")
     )
-    finished |= answered & failed
-    pauses = [
+    # A task that failed after it was resumed keeps that decision, so asking again would change nothing.
+    finished = wrote_messages | (answered & failed)
+    return [
         item
         for task, _, value in writes
         for item in (value if isinstance(value, (list, tuple)) else [value])
         if isinstance(item, Interrupt) and task not in finished
     ]
-    messages = stored.checkpoint["channel_values"].get("messages")
-    if not isinstance(messages, list):
-        messages = await _replayed_messages(saver, stored.config)
-    return StoredThread(name, stored.checkpoint["ts"], messages, pauses)
 
 
-async def _replayed_messages(saver: Saver, checkpoint: RunnableConfig) -> list[BaseMessage]:
-    """A `DeltaChannel` stores its writes, which only a graph can put together."""
+async def _replayed_messages(saver: PruningSaver, checkpoint: RunnableConfig) -> list[BaseMessage]:
+    """A thread on `LongThreadState` stores only writes, and it takes a graph to replay them."""
     reader = StateGraph(LongThreadState).add_edge(START, END).compile(saver)
     return list((await reader.aget_state(checkpoint)).values.get("messages", ()))
-
-
-async def thread_names(saver: Saver) -> set[str]:
-    inputs = saver.alist(None, filter={"source": "input"})
-    return {stored.config["configurable"]["thread_id"] async for stored in inputs}
-
-
-@asynccontextmanager
-async def _sqlite(database: str, create: bool) -> AsyncIterator[Saver]:
-    if "://" in database and not database.startswith("sqlite:///"):
-        raise UsageError("--db takes a SQLite file or a postgresql:// URL.")
-    if database:
-        path = Path(database.removeprefix("sqlite:///")).expanduser()
-        if not (create or path.exists()):
-            raise UsageError(f"There is no database {path}.")
-    else:
-        path = user_data_path("toolwire", appauthor=False) / "threads.sqlite"
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        async with AsyncSqliteSaver.from_conn_string(str(path)) as saver:
-            await saver.setup()
-            yield saver
-    except sqlite3.Error as error:
-        raise ToolwireError(f"Cannot use {path} as a database of threads: {error}.") from error
-
-
-@asynccontextmanager
-async def _postgres(url: str) -> AsyncIterator[Saver]:
-    try:
-        import psycopg
-        from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
-    except ImportError:
-        raise UsageError(
-            "Postgres needs the extra 'postgres': "
-            'run `uv run --extra postgres ...` or `pip install ".[postgres]"` in the checkout.'
-        ) from None
-    try:
-        async with AsyncPostgresSaver.from_conn_string(url) as saver:
-            await saver.setup()
-            yield saver
-    except psycopg.OperationalError as error:
-        raise ToolwireError(f"Cannot use the Postgres server: {error} Check --db.") from None
-    except psycopg.ProgrammingError as error:
-        # Its complaint about a malformed URL quotes the password.
-        cause = error if error.sqlstate else "the URL is malformed"
-        raise ToolwireError(f"Cannot use the Postgres server: {cause}. Check --db.") from None

@@ -6,9 +6,12 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+
+from toolwire.errors import ToolwireError, UsageError
 
 # Control characters but tab and newline, halves of surrogate pairs, and marks that reorder text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -16,6 +19,14 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u20
 
 def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def replace_closed_streams() -> None:
+    """Treat a closed standard stream (`<&-`, `>&-`) as the null device."""
+    # In this order, each takes the lowest free descriptor, which is its own.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
 
 
 @contextmanager
@@ -50,8 +61,13 @@ def print_json(value: Any) -> None:
     sys.stdout.write(as_json(value, indent=2) + "\n")
 
 
-def print_error(error: BaseException) -> None:
-    from toolwire.errors import ToolwireError
+def missing_extra(feature: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{feature} needs the extra '{extra}': "
+        f'run `uv run --extra {extra} ...` or `pip install ".[{extra}]"` in the checkout.'
+    )
 
+
+def print_error(error: BaseException) -> None:
     kind = "" if isinstance(error, ToolwireError) else f"{type(error).__name__}: "
     console(stderr=True).print(f"error: {kind}{one_line(str(error))}", style="red")

@@ -9,58 +9,59 @@ from rich.table import Table
 from rich.text import Text
 
 from toolwire.cli.approval import waiting_calls
-from toolwire.cli.storage import StoredThread, open_saver, read_thread, thread_names
+from toolwire.cli.database import Database
+from toolwire.cli.storage import StoredThread, list_threads, read_thread
 from toolwire.cli.terminal import console, one_line, print_json
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
 
 
-def run_threads(name: str | None, database: str | None, *, as_json: bool) -> None:
-    threads = asyncio.run(_read(name, database))
-    if name is None:
-        _list([_summary(thread) for thread in threads], as_json=as_json)
-    elif not threads:
-        raise UsageError(f"There is no thread {name!r}. `toolwire threads` lists them.")
-    elif as_json:
-        print_json({**_summary(threads[0]), "messages": messages_to_dict(threads[0].messages)})
-    else:
-        transcript = Transcript(console())
-        for message in threads[0].messages:
-            transcript.show(message)
-        for call in waiting_calls(threads[0].pauses):
-            transcript.line("paused", f"{call['name']} waits for approval")
+def run_threads(name: str | None, location: str | None, *, as_json: bool, delete: bool) -> None:
+    if delete and name is None:
+        raise UsageError("Name the thread to delete: toolwire threads NAME --delete.")
+    asyncio.run(_run(name, Database(location, create=False), as_json, delete))
 
 
-async def _read(name: str | None, database: str | None) -> list[StoredThread]:
-    async with open_saver(database, create=False) as saver:
-        names = await thread_names(saver) if name is None else {name}
-        threads = [thread for each in names if (thread := await read_thread(saver, each))]
-    return sorted(threads, key=lambda thread: thread.updated, reverse=True)
+async def _run(name: str | None, database: Database, as_json: bool, delete: bool) -> None:
+    async with database.open() as saver:
+        has_tables = await saver.has_tables()
+        if name is None:
+            summaries = await list_threads(saver) if has_tables else []
+            (print_json if as_json else _print_table)(summaries)
+        elif has_tables and delete and await saver.has_thread(name):
+            with database.lock(name):
+                await saver.adelete_thread(name)
+            if as_json:
+                print_json({"thread": name, "deleted": True})
+            else:
+                console().print(f"Deleted thread {one_line(name)}.")
+        elif has_tables and (thread := await read_thread(saver, name)):
+            if as_json:
+                print_json({**thread.summary(), "messages": messages_to_dict(thread.messages)})
+            else:
+                _print_thread(thread)
+        else:
+            raise UsageError(f"There is no thread {name!r}. `toolwire threads` lists them.")
 
 
-def _summary(thread: StoredThread) -> dict[str, Any]:
-    return {
-        "thread": thread.name,
-        "updated": thread.updated,
-        "messages": len(thread.messages),
-        "paused": bool(thread.pauses),
-        "first": next((message.text for message in thread.messages if message.type == "human"), ""),
-    }
+def _print_thread(thread: StoredThread) -> None:
+    transcript = Transcript(console())
+    for message in thread.messages:
+        transcript.show(message)
+    for call in waiting_calls(thread.pauses):
+        transcript.line("paused", f"{call['name']} waits for approval")
 
 
-def _list(summaries: list[dict[str, Any]], *, as_json: bool) -> None:
-    if as_json:
-        print_json(summaries)
-        return
+def _print_table(summaries: list[dict[str, Any]]) -> None:
     table = Table("thread", "updated", "messages", "state", "first message", box=None)
     table.columns[0].overflow = "fold"
     for summary in summaries:
-        updated = datetime.fromisoformat(summary["updated"]).astimezone().strftime("%Y-%m-%d %H:%M")
+        updated = summary["updated"] and datetime.fromisoformat(summary["updated"]).astimezone()
         cells = (
             summary["thread"],
-            updated,
+            f"{updated:%Y-%m-%d %H:%M}" if updated else "",
             summary["messages"],
-            "paused" if summary["paused"] else "",
+            "damaged" if "error" in summary else "paused" if summary["paused"] else "",
             summary["first"],
         )
         table.add_row(*(Text(one_line(str(cell), 80)) for cell in cells))

@@ -5,6 +5,17 @@ from toolwire.hooks.checks import HookWarning
 from toolwire.hooks.graph import Hooks
 from toolwire.hooks.long_thread import LongThreadState
 from toolwire.hooks.plan import pausing
+from toolwire.hooks.thread_lock import ThreadBusyError, ThreadLock
 from toolwire.hooks.trace import HookRun, Trace
 
-__all__ = ["HookRun", "HookWarning", "Hooks", "LongThreadState", "Trace", "create_agent", "pausing"]
+__all__ = [
+    "HookRun",
+    "HookWarning",
+    "Hooks",
+    "LongThreadState",
+    "ThreadBusyError",
+    "ThreadLock",
+    "Trace",
+    "create_agent",
+    "pausing",
+]

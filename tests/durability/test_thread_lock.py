@@ -1,0 +1,84 @@
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from uuid import uuid4
+
+import pytest
+
+from tests.durability.worker import hold_lock
+from toolwire import UsageError
+from toolwire.hooks import ThreadBusyError, ThreadLock
+
+
+@pytest.fixture
+def thread():
+    return f"../{uuid4()}/线程"
+
+
+def test_a_second_holder_is_refused_and_other_threads_are_free(database, thread):
+    with ThreadLock(database, thread), ThreadLock(database, f"{thread}2"):
+        for wait in (0, 0.1):
+            with pytest.raises(ThreadBusyError, match="in use"), ThreadLock(database, thread, wait=wait):
+                pass
+    with pytest.raises(KeyError), ThreadLock(database, thread):
+        raise KeyError
+    with ThreadLock(database, thread):
+        pass
+
+
+def test_waiting_workers_take_turns(database, thread):
+    events = []
+
+    def work(number):
+        with ThreadLock(database, thread, wait=None):
+            events.append(number)
+            time.sleep(0.01)
+            events.append(number)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert (events[::2], len(events)) == (events[1::2], 8)
+
+
+async def test_tasks_take_turns_and_a_cancelled_one_holds_nothing(database, thread):
+    events = []
+
+    async def work(number):
+        async with ThreadLock(database, thread, wait=30):
+            events.append(number)
+            await asyncio.sleep(0.01)
+            events.append(number)
+
+    cancelled = asyncio.create_task(work("cancelled"))
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    await asyncio.gather(*map(work, range(3)))
+    assert (events[::2], sorted(events)) == (events[1::2], [0, 0, 1, 1, 2, 2])
+
+
+def test_a_killed_holder_leaves_no_lock(database, processes, thread):
+    held = processes.Event()
+    holder = processes.Process(target=hold_lock, args=(database, thread, held))
+    holder.start()
+    try:
+        assert held.wait(60)
+        with pytest.raises(ThreadBusyError), ThreadLock(database, thread):
+            pass
+    finally:
+        holder.kill()
+    with ThreadLock(database, thread, wait=30):
+        holder.join()
+
+
+def test_two_paths_to_one_file_share_their_locks(tmp_path):
+    (tmp_path / "link.db").symlink_to(tmp_path / "threads.db")
+    with ThreadLock(tmp_path / "threads.db", 7), pytest.raises(ThreadBusyError):
+        ThreadLock(tmp_path / "link.db", "7").__enter__()
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(UsageError, match="postgresql://"):
+        ThreadLock("redis://127.0.0.1", "t")
+    lock = ThreadLock(tmp_path / "threads.db", "t")
+    with lock, pytest.raises(UsageError, match="new one for each run"):
+        lock.__enter__()
