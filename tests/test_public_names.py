@@ -20,7 +20,8 @@ NAMES = {
     "toolwire.testing": "ScriptedModel call record replay",
 }
 MODEL = "-m --model --base-url --provider --key-env"
-AGENT = f"{MODEL} --format --tools --middleware --approve --system --thread --db --trace"
+AGENT = f"""{MODEL} --format --max-tokens --extra-body --tools --mcp --middleware --approve --system --thread
+    --db --trace"""
 FLAGS = {
     "demo": f"{MODEL} --format --trace",
     "parse": "--format --tools --prompt-tail",

@@ -101,6 +101,8 @@ def test_an_answer_that_was_cut_short_is_a_failure(toolwire, server, at):
         (["--db", "mysql://x"], "SQLite file or a postgresql"),
         (["--db", "broken.py"], "not a database"),
         (["--format", "nope"], "hermes"),
+        (["--extra-body", "{top_k: 1}"], "takes a JSON object"),
+        (["--extra-body", "[1]"], "takes a JSON object"),
     ],
 )
 def test_a_mistake_is_one_line_and_asks_no_model(toolwire, server, at, options, cause):
@@ -109,6 +111,13 @@ def test_a_mistake_is_one_line_and_asks_no_model(toolwire, server, at, options, 
     result = toolwire("run", "Go", *options, *at)
     assert (result.code != 0, server.bodies, len(result.err.splitlines())) == (True, [], 1)
     assert cause in result.err
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_model_options_reach_the_request(toolwire, server, at, command):
+    server.replies = [text_reply("Hi.")]
+    toolwire(command, "--max-tokens", 50, "--extra-body", '{"top_k": 20}', *at, stdin=b"Go\n")
+    assert (server.bodies[0]["max_tokens"], server.bodies[0]["top_k"]) == (50, 20)
 
 
 def test_a_refusal_is_a_failure(toolwire, server, at):

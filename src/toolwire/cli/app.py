@@ -86,7 +86,10 @@ def chat(
     provider: opt.ProviderName = None,
     format: opt.FormatName = None,
     key_variable: opt.KeyVariable = None,
+    max_tokens: opt.MaxTokens = None,
+    extra_body: opt.ExtraBody = None,
     tools: opt.Tools = None,
+    mcp: opt.McpFiles = None,
     middleware: opt.Middleware = None,
     approve: opt.Approve = None,
     system: opt.System = None,
@@ -97,9 +100,13 @@ def chat(
     """Talk to an agent. Ctrl+C stops a turn, and Ctrl+D leaves."""
     from toolwire.cli.chat import run_chat
 
-    chosen = opt.ModelChoice(model, base_url, provider, format, key_variable)
+    chosen = opt.ModelChoice(
+        model, base_url, provider, format, key_variable, max_tokens=max_tokens, extra_body=extra_body
+    )
     run_chat(
-        opt.AgentChoice(chosen, tools or [], middleware or [], approve or [], system, thread, database, trace)
+        opt.AgentChoice(
+            chosen, tools or [], middleware or [], approve or [], system, thread, database, trace, mcp or []
+        )
     )
 
 
@@ -111,7 +118,10 @@ def run(
     provider: opt.ProviderName = None,
     format: opt.FormatName = None,
     key_variable: opt.KeyVariable = None,
+    max_tokens: opt.MaxTokens = None,
+    extra_body: opt.ExtraBody = None,
     tools: opt.Tools = None,
+    mcp: opt.McpFiles = None,
     middleware: opt.Middleware = None,
     approve: opt.Approve = None,
     decide: Annotated[Decision | None, Option(help="Answer the approval that --thread waits for.")] = None,
@@ -124,9 +134,11 @@ def run(
     """Ask an agent one question. Exits with 0 (answered), 1 (failed), 2 (misused) or 3 (paused)."""
     from toolwire.cli.run import run_once
 
-    chosen = opt.ModelChoice(model, base_url, provider, format, key_variable)
+    chosen = opt.ModelChoice(
+        model, base_url, provider, format, key_variable, max_tokens=max_tokens, extra_body=extra_body
+    )
     agent = opt.AgentChoice(
-        chosen, tools or [], middleware or [], approve or [], system, thread, database, trace
+        chosen, tools or [], middleware or [], approve or [], system, thread, database, trace, mcp or []
     )
     if not run_once(agent, question, decide and decide.value, as_json=as_json):
         raise Exit(Status.PAUSED)

@@ -4,10 +4,12 @@ import asyncio
 import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from langchain_core.messages import BaseMessage
+from langchain_core.tools import BaseTool
 from langgraph.channels import DeltaChannel
 from langgraph.types import Interrupt
 
@@ -18,6 +20,7 @@ from toolwire.cli.loading import load_middleware, load_tools
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.savers import PruningSaver
 from toolwire.cli.storage import read_thread
+from toolwire.cli.terminal import missing_extra
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
 from toolwire.hooks import LongThreadState, Trace, create_agent
@@ -36,6 +39,7 @@ class Conversation:
         transcript: Transcript,
         runner: asyncio.Runner,
         saver: PruningSaver,
+        mcp_tools: list[BaseTool],
     ) -> None:
         self.thread = thread
         self.trace = Trace()
@@ -49,7 +53,7 @@ class Conversation:
         self._reread()
         # The messages after the user's last one. Summarization may drop them from the thread.
         self.turn = _last_turn(self.messages)
-        self._agent = self._build_agent()
+        self._agent = self._build_agent(mcp_tools)
         saver.keeps_every_checkpoint = any(
             isinstance(own, DeltaChannel) for own in self._agent.channels.values()
         )
@@ -79,19 +83,23 @@ class Conversation:
             self.messages, self.pauses = stored.messages, stored.pauses
             self._is_long_thread = stored.is_long_thread
 
-    def _build_agent(self) -> Any:
+    def _build_agent(self, mcp_tools: list[BaseTool]) -> Any:
         choice = self._choice
         tools, middleware = load_tools(choice.tools), load_middleware(choice.middleware)
         known = [
             tool.name
             for tool in (*tools, *(tool for item in middleware for tool in getattr(item, "tools", ())))
         ]
+        if clashes := [tool.name for tool in mcp_tools if tool.name in known]:
+            raise UsageError(f"An MCP server has a tool named {clashes[0]!r} too. Rename your own tool.")
+        tools += mcp_tools
+        known += [tool.name for tool in mcp_tools]
         if unknown := [name for name in choice.approve if name not in known]:
             raise UsageError(f"--approve names {unknown[0]!r}, which is none of the tools {known}.")
         waiting = [call["name"] for call in waiting_calls(self.pauses)]
         if missing := [name for name in waiting if name not in known]:
             raise UsageError(
-                f"Thread {self.thread} waits to run {missing[0]!r}: load that tool with --tools."
+                f"Thread {self.thread} waits to run {missing[0]!r}: load that tool with --tools or --mcp."
             )
         middleware = with_approval(_with_guards(middleware), choice.approve, self.messages, self.pauses)
         model = choice.model.build(on_progress=self._transcript.show_progress)
@@ -130,13 +138,27 @@ def open_conversation(choice: AgentChoice, transcript: Transcript) -> Iterator[C
         raise UsageError("--thread is empty. Give a name, or leave the option out to start a new thread.")
     thread = choice.thread or secrets.token_hex(4)
     database = Database(choice.database, create=True)
-    with database.lock(thread), _event_loop(transcript) as runner:
+    with (
+        database.lock(thread),
+        _event_loop(transcript) as runner,
+        _mcp_tools(choice.mcp, runner) as mcp_tools,
+    ):
         stack = AsyncExitStack()
         try:
             saver = runner.run(stack.enter_async_context(database.open()))
-            yield Conversation(thread, choice, transcript, runner, saver)
+            yield Conversation(thread, choice, transcript, runner, saver, mcp_tools)
         finally:
             runner.run(stack.aclose())
+
+
+def _mcp_tools(files: list[Path], runner: asyncio.Runner) -> AbstractContextManager[list[BaseTool]]:
+    if not files:
+        return nullcontext([])
+    try:
+        from toolwire.cli.mcp_servers import mcp_tools
+    except ModuleNotFoundError:
+        raise missing_extra("--mcp", "mcp") from None
+    return mcp_tools(files, runner)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """The options that commands share, and the model that they describe."""
 
+import json
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -33,6 +35,16 @@ KeyVariable = Annotated[
     str | None,
     Option("--key-env", metavar="VAR", help="The variable that holds the key.", rich_help_panel=_MODEL),
 ]
+MaxTokens = Annotated[
+    int | None, Option(min=1, metavar="N", help="The most tokens in one reply.", rich_help_panel=_MODEL)
+]
+ExtraBody = Annotated[
+    str | None, Option(metavar="JSON", help="More fields for each request's body.", rich_help_panel=_MODEL)
+]
+McpFiles = Annotated[
+    list[Path] | None,
+    Option("--mcp", metavar="FILE", help="Use the tools of the servers in this mcpServers JSON. Repeatable."),
+]
 Tools = Annotated[
     list[str] | None, Option("--tools", metavar="FILE|MODULE[:NAME]", help="Load tools. Repeatable.")
 ]
@@ -63,11 +75,19 @@ class ModelChoice:
     provider: str | None = None
     format: str | None = None
     key_variable: str | None = None
+    max_tokens: int | None = field(default=None, kw_only=True)
+    extra_body: str | None = field(default=None, kw_only=True)
 
     def build(self, **settings: Any) -> "ChatToolwire":
         from toolwire.models.chat import DEFAULT_LOCAL_MODEL, ChatToolwire
 
         settings = {"format": self.format, **settings}
+        if self.max_tokens:
+            settings["max_tokens"] = self.max_tokens
+        if self.extra_body is not None:
+            if not (self.base_url or self.provider):
+                raise UsageError("--extra-body is for a server. Give --base-url or --provider too.")
+            settings["extra_body"] = _json_object(self.extra_body)
         if not (self.base_url or self.provider):
             return ChatToolwire.local(self.model or DEFAULT_LOCAL_MODEL, **settings)
         if not self.model:
@@ -82,6 +102,17 @@ class ModelChoice:
         )
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    example = """--extra-body takes a JSON object, such as '{"top_k": 20}'"""
+    try:
+        fields = json.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{example}: {error}.") from None
+    if not isinstance(fields, dict):
+        raise UsageError(f"{example}.")
+    return fields
+
+
 @dataclass
 class AgentChoice:
     model: ModelChoice
@@ -92,3 +123,4 @@ class AgentChoice:
     thread: str | None = None
     database: str | None = None
     trace: bool = False
+    mcp: list[Path] = field(default_factory=list)

@@ -11,7 +11,7 @@ from toolwire.cli.conversation import Conversation, open_conversation
 from toolwire.cli.files import read_text
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.terminal import console, print_json, safe, stdout_to_stderr
-from toolwire.cli.transcript import Transcript
+from toolwire.cli.transcript import Transcript, shown_text
 from toolwire.errors import ToolwireError, UsageError
 from toolwire.finish import ended_normally
 
@@ -58,7 +58,9 @@ def _first_input(conversation: Conversation, question: str | None, decision: str
 def _report(conversation: Conversation) -> dict[str, Any]:
     turn = conversation.turn
     replies = [message for message in turn if isinstance(message, AIMessage)]
-    results = {message.tool_call_id: message.text for message in turn if isinstance(message, ToolMessage)}
+    results = {
+        message.tool_call_id: shown_text(message) for message in turn if isinstance(message, ToolMessage)
+    }
     finish_reason = replies[-1].response_metadata.get("finish_reason") if replies else None
     if finish_reason and not ended_normally(finish_reason) and not conversation.pauses:
         raise ToolwireError(

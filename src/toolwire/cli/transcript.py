@@ -16,6 +16,16 @@ _STYLES = {"thinking": "dim italic", "call": "cyan", "result": "green", "invalid
 _PROGRESS_CHARS = 60
 
 
+def shown_text(result: ToolMessage) -> str:
+    """A result's text, after a mention such as `[image/png]` of each part that is not text."""
+    media = [
+        f"[{block.get('mime_type') or block['type']}]"
+        for block in result.content_blocks
+        if block["type"] in ("image", "audio", "video", "file")
+    ]
+    return " ".join(filter(None, [*media, result.text]))
+
+
 class Transcript:
     def __init__(self, console: Console) -> None:
         self.console = console
@@ -58,7 +68,7 @@ class Transcript:
 
     def show(self, message: BaseMessage) -> None:
         if isinstance(message, ToolMessage):
-            self.line("result", message.text)
+            self.line("result", shown_text(message))
         elif isinstance(message, AIMessage):
             if message.id not in self._streamed:
                 self._show_texts(message)

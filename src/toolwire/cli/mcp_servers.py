@@ -1,0 +1,193 @@
+"""Runs MCP servers for the length of a command, and gives their tools."""
+
+import asyncio
+import logging
+import os
+import signal
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import httpx
+from langchain_core.tools import BaseTool
+from langchain_mcp_adapters.sessions import create_session
+from langchain_mcp_adapters.tools import load_mcp_tools
+from mcp import ClientSession, StdioServerParameters, stdio_client
+from mcp.types import AudioContent, CallToolResult, TextContent
+
+from toolwire.cli.mcp_config import ServerConfig, read_servers
+from toolwire.errors import ToolwireError
+
+_START_SECONDS = 120  # npx and uvx download a server the first time
+_PING_SECONDS = 3
+_QUOTED_LOG_CHARS = 400
+
+
+@contextmanager
+def mcp_tools(files: list[Path], runner: asyncio.Runner) -> Iterator[list[BaseTool]]:
+    """Start every server in the files, on the runner's loop, and stop them all on leaving."""
+    if not os.environ.get("TOOLWIRE_DEBUG"):
+        # The SDK logs a traceback for each stray line that a server prints.
+        logging.getLogger("mcp").setLevel(logging.CRITICAL)
+    servers = [_Server(name, config) for name, config in read_servers(files).items()]
+    with _unwinding_on_termination(runner.get_loop()):
+        try:
+            yield runner.run(_start(servers))
+        finally:
+            runner.run(_stop(servers))
+
+
+async def _start(servers: list["_Server"]) -> list[BaseTool]:
+    offered = await asyncio.gather(*(server.start() for server in servers))
+    counts = Counter(tool.name for tools in offered for tool in tools)
+    return [
+        tool.model_copy(update={"name": f"{server.name}_{tool.name}"}) if counts[tool.name] > 1 else tool
+        for server, tools in zip(servers, offered, strict=True)
+        for tool in tools
+    ]
+
+
+async def _stop(servers: list["_Server"]) -> None:
+    await asyncio.gather(*(server.stop() for server in servers))
+
+
+class _Server:
+    """One connection, held by a task of its own: the SDK has to close it in the task that opened it."""
+
+    def __init__(self, name: str, config: ServerConfig) -> None:
+        self.name = name
+        self._config = config
+        self._task: asyncio.Task[str] | None = None
+        self._stopping = asyncio.Event()
+
+    async def start(self) -> list[BaseTool]:
+        tools: asyncio.Future[list[BaseTool]] = asyncio.Future()
+        self._task = asyncio.create_task(self._serve(tools))
+        either: list[asyncio.Future[Any]] = [tools, self._task]
+        await asyncio.wait(either, timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if tools.done():
+            return tools.result()
+        reason = self._task.result() if self._task.done() else f"no answer in {_START_SECONDS} seconds"
+        raise ToolwireError(f"The MCP server {self.name!r} did not start: {reason}")
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        if self._task:
+            await asyncio.wait([self._task])
+
+    async def _serve(self, tools: asyncio.Future[list[BaseTool]]) -> str:
+        """Hold the connection until `stop`, and return why it ended."""
+        # A file, so that a server's log neither clutters the terminal nor sends it escapes.
+        with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
+            try:
+                async with self._session(log) as session, asyncio.TaskGroup() as group:
+                    loading = group.create_task(self._load_tools(session, tools))
+                    await self._stopping.wait()
+                    loading.cancel()
+            except Exception as error:
+                log.seek(0)
+                last_lines = log.read()[-_QUOTED_LOG_CHARS:].strip()
+                return _reason(error) + (f" Its log ends: {last_lines}" if last_lines else "")
+        return "it was stopped."
+
+    async def _load_tools(self, session: ClientSession, tools: asyncio.Future[list[BaseTool]]) -> None:
+        has_tools = (await session.initialize()).capabilities.tools is not None
+        call: Any = partial(self._call, session)
+        tools.set_result(await load_mcp_tools(session, tool_interceptors=[call]) if has_tools else [])
+
+    @asynccontextmanager
+    async def _session(self, log: TextIO) -> AsyncIterator[ClientSession]:
+        config = self._config
+        if config.command:
+            program = StdioServerParameters(
+                command=os.path.expanduser(config.command),  # noqa: PTH111  (a Path would drop "./")
+                args=config.args,
+                env=config.env,
+                cwd=config.cwd and Path(config.cwd).expanduser(),
+                encoding_error_handler="replace",
+            )
+            async with stdio_client(program, log) as streams, ClientSession(*streams) as session:
+                yield session
+        else:
+            transport = config.transport or (
+                "sse" if httpx.URL(config.url or "").path.endswith("/sse") else "http"
+            )
+            connection: Any = {"transport": transport, "url": config.url, "headers": config.headers}
+            async with create_session(connection) as session:
+                yield session
+
+    async def _call(self, session: ClientSession, request: Any, handler: Any) -> Any:
+        """Turn a failure into the call's result. The SDK would wait for ever on a connection that broke."""
+        assert self._task
+        call = asyncio.ensure_future(handler(request))
+        pinging = asyncio.create_task(_keep_pinging(session))
+        try:
+            await asyncio.wait([call, self._task], return_when=asyncio.FIRST_COMPLETED)
+            if not call.done():
+                reason = self._task.result()
+            elif error := call.exception():
+                reason = _reason(error)
+            else:
+                return _without_audio(call.result())
+        finally:
+            call.cancel()
+            pinging.cancel()
+        return CallToolResult(content=[_text(f"The MCP server {self.name!r} failed: {reason}")], isError=True)
+
+
+async def _keep_pinging(session: ClientSession) -> None:
+    """The SDK notices that an HTTP server has died in mid-call only when it sends the next request."""
+    while True:
+        await asyncio.sleep(_PING_SECONDS)
+        with suppress(Exception):  # A broken connection ends the server's task, which reports it.
+            await session.send_ping()
+
+
+def _without_audio(result: CallToolResult) -> CallToolResult:
+    """LangChain's adapter raises on audio."""
+    result.content = [
+        _text(f"[{part.mimeType} left out]") if isinstance(part, AudioContent) else part
+        for part in result.content
+    ]
+    return result
+
+
+def _text(text: str) -> TextContent:
+    return TextContent(type="text", text=text)
+
+
+def _reason(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, httpx.HTTPStatusError):  # Its own text quotes the URL, which may hold a key.
+        return f"HTTP {error.response.status_code}."
+    return f"{str(error).rstrip('.') or f'the connection is closed ({type(error).__name__})'}."
+
+
+@contextmanager
+def _unwinding_on_termination(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Let the block clean up before SIGTERM or SIGHUP ends the process. Servers get neither signal."""
+    received: list[int] = []
+
+    def unwind(number: int, frame: object) -> None:
+        if not received:
+            received.append(number)
+            for task in asyncio.all_tasks(loop):
+                task.cancel()
+            raise SystemExit(128 + number)
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
