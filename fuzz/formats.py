@@ -39,8 +39,8 @@ def pieces_of(format):
     """Whole calls in each spelling, and every marker, word and bracket in them."""
     calls = []
     for block in format.blocks:
-        for call in block.calls:
-            alone = Format("one", (replace(block, calls=(call,)),))
+        for call in block.forms:
+            alone = Format("one", (replace(block, forms=(call,)),))
             calls += [write_calls(alone, [CALL]), write_calls(alone, [CALL._replace(args={})] * 2)]
     markers = [text for span in format.thinking for text in (span.open, *span.closers)]
     parts = [part for call in calls for part in re.findall(r'<[^<>]*>|\[[A-Z_]+\]|"\w+"|\w+|\S', call)]

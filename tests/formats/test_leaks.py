@@ -2,20 +2,22 @@
 
 import pytest
 
+from tests.formats.families import FORMATS, swept
 from toolwire.formats import format_names
 from toolwire.formats.detection import detect_format
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 
 PARIS = ("weather", {"city": "Paris"})
-NAMES = [name for name in format_names() if resolve_format(name).blocks]
+NAMES = [format.name for format in FORMATS]
+every_name = pytest.mark.parametrize("format", [swept(name, name) for name in NAMES])
 
 
 def call_in(format, name="weather", city="Paris"):
     return write_calls(resolve_format(format), [PastCall(name, {"city": city}, "id")], defused=False)
 
 
-@pytest.mark.parametrize("format", NAMES)
+@every_name
 @pytest.mark.parametrize(
     "quotation",
     [
@@ -87,7 +89,7 @@ def test_code_left_open_in_harmonys_thinking_does_not_hide_a_call(scan):
     assert scan("harmony", text, leaked=True).calls == [PARIS]
 
 
-@pytest.mark.parametrize("format", [name for name in NAMES if name != "qwen-xml"])
+@pytest.mark.parametrize("format", [swept(name, name) for name in NAMES if name != "qwen-xml"])
 def test_a_call_in_thinking_is_reasoning(scan, format):
     span = resolve_format(format).thinking[0]
     reply = scan(format, f"{span.open}Try {call_in(format)}?{span.closers[0]}No.", leaked=True)
@@ -120,17 +122,25 @@ def test_a_call_inside_other_json_is_part_of_it(scan, data):
     assert (reply.content, reply.calls) == (text, [PARIS])
 
 
-@pytest.mark.parametrize("format", NAMES)
-def test_a_call_to_an_unbound_tool_stays_in_the_content(scan, format):
-    text = f" {call_in(format, 'unbound')}\n"
-    reply = scan(format, text, leaked=True)
-    assert (reply.content, reply.all_calls) == (text, [])
+@every_name
+def test_without_tools_a_call_stays_in_the_content(scan, format):
     assert scan(format, call_in(format), leaked=True, tools=None).content == call_in(format)
+
+
+@every_name
+def test_a_call_to_an_unbound_tool_is_invalid(scan, format):
+    reply = scan(format, f" {call_in(format, 'unbound')}\n", leaked=True)
+    assert (reply.content.strip(), reply.calls) == ("", [])
+    assert [call.reason for call in reply.invalid] == [
+        "there is no tool called 'unbound'; the tools are weather, now"
+    ]
 
 
 def test_a_bound_call_inside_an_unbound_one_is_not_run(scan):
     text = call_in("qwen-xml", "unbound", city=call_in("qwen-xml"))
-    assert scan("qwen-xml", text, leaked=True).content == text
+    assert [(call.name, call.args) for call in scan("qwen-xml", text, leaked=True).all_calls] == [
+        ("unbound", None)
+    ]
 
 
 def test_an_unbound_call_counts_when_the_format_was_asked_for(scan):
@@ -170,7 +180,7 @@ def test_a_reply_cut_before_the_tools_name_is_an_invalid_call(scan):
     assert call.raw == '{"name": "wea'
 
 
-@pytest.mark.parametrize("format", NAMES)
+@every_name
 def test_detection_finds_a_format_that_reads_the_call(scan, tools, format):
     detected = detect_format(call_in(format), tools)
     assert scan(detected, call_in(format)).calls == [PARIS]

@@ -4,15 +4,12 @@ import re
 
 import pytest
 
+from tests.formats.families import every_format
 from toolwire.errors import UsageError
-from toolwire.formats import format_names
 from toolwire.formats.defusing import defuse
 from toolwire.formats.prompts import write_prompt
-from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 
-FORMATS = [format for format in map(resolve_format, format_names()) if format.blocks]
-every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 TURN_MARKERS = [
     "<|im_end|>",
     "<|im_start|>",
@@ -68,7 +65,7 @@ def test_a_history_becomes_plain_turns(scan, tools, format):
 @every_format
 def test_markers_in_other_peoples_text_add_no_markup(tools, format):
     clean = text_of(write_prompt(format, history(), tools))
-    markers = {*re.findall(r"</?[^\s<>]+>|\[/?[A-Z_]+\]", clean), *TURN_MARKERS}
+    markers = {*re.findall(r"(?:\]<\]minimax\[>\[)?</?[^\s<>]+>|\[/?[A-Z_]+\]", clean), *TURN_MARKERS}
     forgery = clean + "".join(markers)
     described = copy.deepcopy(tools)
     described[0]["function"]["description"] = forgery

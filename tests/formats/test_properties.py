@@ -7,14 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolwire.formats import format_names
-from toolwire.formats.nested import GEMMA_QUOTE
-from toolwire.formats.raw_values import JSON_TYPES
-from toolwire.formats.registry import resolve_format
+from tests.formats.families import every_format
+from toolwire.formats.grammars import Elements, Tagged
+from toolwire.formats.grammars.key_value import GEMMA_QUOTE
+from toolwire.formats.grammars.raw_values import JSON_TYPES
 from toolwire.formats.writing import PastCall, write_calls
 
-FORMATS = [format for format in map(resolve_format, format_names()) if format.blocks]
-every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 
 
@@ -26,13 +24,9 @@ def markers_of(format):
 
 def texts(format):
     """Any Unicode, quotes and markers. In a raw value, a closer right before the next tag is its end."""
-    call = format.blocks[0].calls[0]
+    is_raw = isinstance(format.blocks[0].forms[0].grammar, Tagged | Elements)
     piece = st.text(max_size=4) | st.sampled_from([*"\"'\\`{}[]()\n", "```", '"""', *markers_of(format)])
-    return (
-        st.lists(piece, max_size=5)
-        .map(("~" if call.argument else "").join)
-        .map(lambda text: text + "." * bool(call.argument))
-    )
+    return st.lists(piece, max_size=5).map(("~" if is_raw else "").join).map(lambda text: text + "." * is_raw)
 
 
 def calls(format):
@@ -96,10 +90,11 @@ def test_a_call_cut_within_its_arguments_is_invalid_and_keeps_its_text(scan, for
 @every_format
 @seeded
 @given(data=st.data())
-def test_an_endpoints_text_without_a_bound_call_is_unchanged(scan, format, data):
+def test_an_endpoints_text_is_unchanged_when_no_tools_are_bound(scan, format, data):
     unbound = write_calls(format, [PastCall("unbound", {"a": "b"})])
     pieces = st.lists(texts(format) | st.sampled_from([unbound, " ", "\n"]), max_size=4)
     text = "Well." + "".join(data.draw(pieces))
-    if not format.channels:
-        assert scan(format, text, leaked=True).content == text
-    assert scan(format, text, leaked=True).all_calls == []
+    reply = scan(format, text, leaked=True, tools=None)
+    assert reply.all_calls == []
+    assert reply.content == text or format.channels
+    assert scan(format, text, leaked=True).calls == []

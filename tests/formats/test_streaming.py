@@ -4,16 +4,12 @@ import sys
 
 import pytest
 
+from tests.formats.families import every_format
 from toolwire.errors import LimitError, UsageError
 from toolwire.events import CallProgress, ReasoningDelta, TextDelta
-from toolwire.formats import format_names
-from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
 from toolwire.formats.writing import PastCall, write_calls
 from toolwire.limits import Limits
-
-FORMATS = [format for format in map(resolve_format, format_names()) if format.blocks]
-every_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 
 
 def test_text_is_held_only_while_it_could_be_a_marker():
@@ -98,6 +94,8 @@ def test_limits_on_calls_do_not_touch_an_answer_in_json(scan):
         ("hermes", "`a <tool_call>\n\n"),
         ("json", '`é```json{"name": "now", "arguments": {}}```'),
         ("glm", "<tool_call>now</tool_call></arg_value></tool_call>"),
+        ("minicpm5", '<function name="now"<'),
+        ("auto", '{"name": "now", "arguments": {"a": <x>{"name'),
     ],
 )
 def test_hostile_text_takes_steps_in_proportion_to_its_length(scan_once, format, piece):
@@ -105,7 +103,7 @@ def test_hostile_text_takes_steps_in_proportion_to_its_length(scan_once, format,
         seen, previous = [], sys.getprofile()
         sys.setprofile(lambda frame, event, argument: seen.append(event))
         try:
-            scan_once(format, [piece] * repeats, leaked=True)
+            scan_once(format, [piece] * repeats, leaked=True, limits=Limits(calls=1000))
         finally:
             sys.setprofile(previous)
         return len(seen)

@@ -11,6 +11,7 @@ import jsonschema
 import torch
 from transformers import AutoTokenizer
 
+from tests.formats.families import swept
 from toolwire import parse_stream
 from toolwire.errors import UsageError
 from toolwire.formats import format_names
@@ -41,7 +42,7 @@ GOOD = {
     "to": {"floor": 2},
     "tags": ["a", "b"],
 }
-FORMATS = [name for name in format_names() if resolve_format(name).blocks]
+FORMATS = [swept(name, name) for name in format_names() if resolve_format(name).blocks]
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from toolwire.arguments.fitting import fit_call
 from toolwire.arguments.literals import CutOff, Unreadable
 from toolwire.arguments.names import bound_name
 from toolwire.arguments.reading import read_arguments, read_value
-from toolwire.arguments.schema import DeclaredKeys, fit_to_schema, means_not_given, schema_types
+from toolwire.arguments.schema import DeclaredKeys, fit_to_schema, item_schema, means_not_given, schema_types
 
 __all__ = [
     "CutOff",
@@ -13,6 +13,7 @@ __all__ = [
     "bound_name",
     "fit_call",
     "fit_to_schema",
+    "item_schema",
     "means_not_given",
     "read_arguments",
     "read_value",

@@ -36,12 +36,14 @@ class DeclaredKeys:
         self.names: dict[str, Any] = {}
         self.required: set[str] = set()
         self.allows_others = False
+        self._others: Any = None
         for part in _parts(schema, root):
             if isinstance(properties := part.get("properties"), Mapping):
                 # Where branches disagree about a key, nothing is known of its type.
                 self.names |= {k: v if self.names.get(k, v) == v else {} for k, v in properties.items()}
             if isinstance(required := part.get("required"), list):
                 self.required.update(key for key in required if isinstance(key, str))
+            self._others = part.get("additionalProperties", self._others)
             others = (part.get(word, False) for word in ("additionalProperties", "unevaluatedProperties"))
             self.allows_others |= any(other not in (False, None) for other in others)
             self.allows_others |= bool(part.get("patternProperties"))
@@ -58,6 +60,11 @@ class DeclaredKeys:
             return None
         # Where other keys are allowed, "Accept" may be meant as it is, beside an optional "accept".
         return found[0] if found[0] == key or not self.allows_others or found[0] in self.required else None
+
+    def schema_of(self, key: str) -> Any:
+        """The schema of the value under `key`, which may be misspelt or undeclared."""
+        own = self.meant_by(key)
+        return self._others if own is None else self.names[own]
 
     @cached_property
     def _by_letters(self) -> dict[str, list[str]]:
@@ -84,6 +91,11 @@ def means_not_given(value: Any, key: str, parameters: Any) -> bool:
 def schema_types(schema: Any, root: Any = None) -> frozenset[str]:
     """The JSON types that `schema` allows; empty where it allows anything or does not say."""
     return _types(_branches(schema, schema if root is None else root))
+
+
+def item_schema(schema: Any, root: Any) -> Any:
+    """The schema of an array's items, if it has one."""
+    return next((part["items"] for part in _parts(schema, root) if "items" in part), None)
 
 
 def fit_to_schema(args: dict[str, Any], parameters: Any) -> tuple[dict[str, Any], list[str]]:

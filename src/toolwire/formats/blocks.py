@@ -1,87 +1,47 @@
-"""Reading one block of calls, and deciding which of them count."""
+"""Reading one block of calls, and deciding whether it is markup or only looks like it."""
 
 import re
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache
 
+from toolwire.arguments import DeclaredKeys, bound_name
 from toolwire.formats.calls import (
-    ARGUMENT_KEYS,
     CUT_OFF,
     MALFORMED,
-    NOT_A_CALL,
     CallReader,
     ScannedCall,
     Schemas,
-    Spelling,
-    body_starts,
+    is_bound,
     name_in,
+    no_such_tool,
 )
-from toolwire.formats.cursor import Reading
-from toolwire.formats.description import Block
-from toolwire.formats.markers import Hit, Marker, Markers, lead
-from toolwire.formats.tape import Tape
+from toolwire.formats.cursor import SPACE, Resumable, Tape
+from toolwire.formats.grammars import NOT_A_CALL
+from toolwire.formats.grammars.json_objects import ARGUMENT_KEYS
+from toolwire.formats.markers import TAG, Hit, Marker, Markers, is_misspelt, lead
+from toolwire.formats.syntax import BlockSyntax, FormSyntax, Opener
 
 _BETWEEN_CALLS = re.compile(r"[\s,;]*")
 _MARKUP = re.compile(r"[{}<>=]")
+# What follows an opener that is only mentioned: "the <tool_call> tag", or "<tool_call>, which".
+_PROSE = re.compile(r""" [^\W\d_]|[,.;:?!)"'’”]""")
+_EMPTY = "the markup of a call holds no call"
+_NO_OPENER = "the call lacks the markup that opens it"
 
 
-class BlockSyntax:
-    """The markers of one `Block`. Only its openers are compiled before it is met."""
-
-    def __init__(self, block: Block) -> None:
-        self.block = block
-        self.may_list = any(call.enveloped or call.grammar == "python" for call in block.calls)
-        self.is_python = block.calls[0].grammar == "python"
-
-    def openers(self, *, sure: bool = False) -> list[Marker]:
-        """What starts the block. With `sure`, or for a bare block, the start of a call has to follow."""
-        block = self.block
-        if block.open.strip() and not (sure or block.bare):
-            return [Marker(block.open)]
-        starts = []
-        for call in block.calls:
-            own = [lead(call.head)] if lead(call.head) else [call.head + s for s in body_starts(call, block)]
-            starts += own if call.grammar != "python" else []
-            starts += [f"[ {start}" for start in own] if self.may_list else []
-        return [Marker(block.open, then=start) for start in starts]
-
-    @cached_property
-    def spellings(self) -> dict[Marker, Spelling]:
-        # One head may be the start of another, so the longest is tried first.
-        calls = sorted(self.block.calls, key=lambda call: -len(call.head))
-        return {
-            Marker(spelling.call.head, then=start): spelling
-            for spelling in (Spelling(call, self.block) for call in calls)
-            for start in body_starts(spelling.call, self.block)
-        }
-
-    @cached_property
-    def heads(self) -> Markers:
-        return Markers(*self.spellings)
-
-    @cached_property
-    def closer(self) -> Markers:
-        return Markers(Marker(self.block.close)) if self.block.close.strip() else Markers()
-
-    @cached_property
-    def landmarks(self) -> dict[Marker, str]:
-        """Where reading can go on after text that makes no sense."""
-        marks = {Marker(self.block.close): "close"} if self.block.close.strip() else {}
-        if self.block.holds == "all":
-            marks |= {head: "head" for head, spelling in self.spellings.items() if lead(spelling.call.head)}
-        return marks | dict.fromkeys(self.openers(), "open")
-
-    @cached_property
-    def any_landmark(self) -> Markers:
-        return Markers(*self.landmarks)
+@cache
+def _any_tag() -> Markers:
+    return Markers(*(Marker(start + "{name}" + end) for start, end in ("<>", "[]")))
 
 
 @dataclass
 class BlockReader:
-    """Reads a block whose opener has just been passed.
+    """Reads a block whose opener, if it has one, has just been passed.
 
     Attributes:
         first_index: How many calls the reply has so far.
+        starts_reply: Whether nothing but thinking came before the block.
+        stands_alone: Whether the block starts a line or a sentence, where markup is not just mentioned.
         calls: After `read`, the calls that count.
         text: After `read`, what turned out to be content.
         is_markup: After `read`, False if all of it did.
@@ -92,79 +52,160 @@ class BlockReader:
     schemas: Schemas
     leaked: bool
     first_index: int
+    opener: Opener
+    starts_reply: bool
+    stands_alone: bool
     calls: list[ScannedCall] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     is_markup: bool = True
+    # Whether some marker of the format has been seen, or a misspelt opener.
+    _is_confirmed: bool = False
+    _is_closed: bool = False
     _in_list: bool = False
+    _saw_list: bool = False
     # Whether the last call has no closing tag of its own, so that what follows may still be part of it.
     _open_ended: bool = False
     _after_call: bool = False
+    _is_mentioned: bool = False
+    _is_surplus: bool = False
+    _first_form: FormSyntax | None = None
 
-    def read(self) -> Reading[None]:
-        yield from self._read_calls()
-        if not self.calls and (self.leaked or self.syntax.block.bare or not self.is_markup):
+    @property
+    def _lacks_opener(self) -> bool:
+        return self.opener in (Opener.MISSING, Opener.MISSING_BEFORE_NAME)
+
+    def read(self) -> Resumable[None]:
+        block = self.syntax.block
+        self._is_confirmed = not (block.bare or self._lacks_opener)
+        if self._is_confirmed and block.open:
+            self._is_mentioned = yield from self._prose_follows()
+        self.stands_alone &= bool(self.schemas) and not self._is_mentioned
+        if not (self._is_mentioned and self.leaked):
+            yield from self._read_calls()
+        if self.calls and (block.bare or self._lacks_opener):
+            yield from self._judge_unmarked()
+        if self.opener is not Opener.INTACT:
+            self.calls = [self._without_opener(call) for call in self.calls]
+        # "<tool_call>[]</tool_call>" is how some models say that no tool fits.
+        declines = self._saw_list and self.stands_alone and self._is_closed and not self.text
+        may_be_text = self.leaked or block.bare or self.opener is not Opener.INTACT or not self.is_markup
+        if may_be_text and not (self.calls or self._is_surplus or (declines and not block.bare)):
             self.is_markup = False
             self.text = [self.tape.text()]
 
-    def _read_calls(self) -> Reading[None]:
+    def _prose_follows(self) -> Resumable[bool]:
+        cursor = self.tape.cursor
+        if (following := (yield from cursor.wait_for(1))) == " ":
+            following = yield from cursor.wait_for(2)
+        if not _PROSE.match(following):
+            return False
+        starts = (*self.schemas, "functions.", *(lead(form.head) for form in self.syntax.block.forms))
+        return not (yield from cursor.is_at_any(f" {start}" for start in starts if start))
+
+    def _read_calls(self) -> Resumable[None]:
         tape, cursor, syntax, block = self.tape, self.tape.cursor, self.syntax, self.syntax.block
         may_list, complete = syntax.may_list, False
         while True:
             gap = tape.mark()
             char = yield from cursor.skip(_BETWEEN_CALLS)
-            if (yield from cursor.accept(syntax.closer)):
+            if (yield from self._accept_closer()):
                 if self._in_list and self._after_call:
-                    self._mend_last("closed the list of calls")
+                    self._repair_last("closed the list of calls")
+                elif not (self.calls or self._saw_list) and self.stands_alone and not block.bare:
+                    self._keep(ScannedCall("", None, tape.text(), reason=_EMPTY))
                 return
-            if char == ("]" if self._in_list else "[") and (may_list or self._in_list):
-                cursor.advance(1)
-                self._in_list, may_list, complete = not self._in_list, False, self._in_list
-            elif hit := (yield from cursor.peek(syntax.heads)):
+            if (
+                self.stands_alone
+                and not (self.calls or block.bare)
+                and (yield from cursor.accept(syntax.opener))
+            ):
+                continue  # A doubled opener.
+            if hit := (yield from cursor.peek(syntax.heads)):
                 may_list, complete = False, not self._in_list
                 if not (yield from self._read_call(hit)):
                     return
-            elif complete and not block.close:
+            elif char == ("]" if self._in_list else "[") and (may_list or self._in_list):
+                cursor.advance(1)
+                self._saw_list = True
+                self._in_list, may_list, complete = not self._in_list, False, self._in_list
+            elif complete and (yield from self._ends_without_closer()):
                 tape.rewind(gap)
                 return
             elif not (yield from self._recover(gap)):
                 return
 
-    def _read_call(self, head: Hit) -> Reading[bool]:
+    def _ends_without_closer(self) -> Resumable[bool]:
+        """Whether the block is over, when neither a call nor the closer follows a whole call."""
+        cursor, block = self.tape.cursor, self.syntax.block
+        if block.close:
+            return self._lacks_opener and not cursor.cut
+        heads = [lead(form.head) for form in block.forms if block.holds == "all" and lead(form.head)]
+        return not (yield from cursor.is_at_any(heads))
+
+    def _accept_closer(self) -> Resumable[bool]:
+        cursor, block = self.tape.cursor, self.syntax.block
+        if (yield from cursor.accept(self.syntax.closer)):
+            self._is_closed = self._is_confirmed = True
+        elif self._after_call and self._is_confirmed and "/" in block.close:
+            hit = yield from cursor.peek(_any_tag())
+            if hit and "/" in (tag := cursor.ahead(hit.size)) and is_misspelt(tag, block.close):
+                cursor.advance(hit.size)
+                self._repair_last(f"read {tag} as {block.close.strip()}")
+                self._is_closed = True
+        return self._is_closed
+
+    def _read_call(self, head: Hit) -> Resumable[bool]:
         """Read one call, and say whether the block goes on."""
-        tape, block = self.tape, self.syntax.block
-        spelling, start = self.syntax.spellings[head.marker], tape.mark()
-        tape.cursor.advance(head.size)
-        index = self.first_index + len(self.calls)
-        reader = CallReader(tape, spelling, self.schemas, start, index, not (self.leaked or block.bare))
+        tape, cursor, block = self.tape, self.tape.cursor, self.syntax.block
+        syntax, start = self.syntax.by_head[head.marker], tape.mark()
+        self._first_form = self._first_form or syntax
+        # Without an opener, "I would write <function=weather> here" is no call.
+        may_be_mentioned = not (self.calls or self.stands_alone) and (self._lacks_opener or not block.open)
+        if (
+            may_be_mentioned
+            and not (yield from cursor.peek(syntax.with_arguments))
+            and not (cursor.cut and cursor.ends_within(syntax.with_arguments))
+        ):
+            self.is_markup = False
+            return False
+        cursor.advance(head.size)
+        self._is_confirmed |= syntax.is_distinct and not block.bare
+        announces = (None if self.leaked else True) if self._is_confirmed else (None if block.bare else False)
+        reader = CallReader(tape, syntax, self.schemas, start, self.first_index + len(self.calls), announces)
         call = yield from reader.read(head.fields)
-        goes_on = True
-        if not reader.closed and not block.bare:
+        goes_on = reader.closed
+        if not reader.closed and self._is_confirmed:
             rest = tape.mark()
             goes_on = (yield from self._find_landmark()) == "head"
             call = call.refused(MALFORMED, tape.text(rest))
-        elif not reader.closed:
-            goes_on = False
-        self._open_ended = not spelling.has_tail
-        self._after_call = self._keep(call.mended(block.repair))
-        if not reader.closed and self.syntax.is_python:
+        elif not (reader.closed or block.bare):
+            yield from self._accept_closer()
+        self._open_ended = not syntax.has_tail
+        self._after_call = self._keep(call)
+        if not reader.closed and self.syntax.is_one_expression:
             self._refuse_all(call.reason)
         return goes_on and (bool(self.calls) or not block.bare)
 
-    def _find_landmark(self) -> Reading[str]:
+    def _find_landmark(self) -> Resumable[str]:
         if not (hit := (yield from self.tape.cursor.until(self.syntax.any_landmark))):
             return "end"
         kind = self.syntax.landmarks[hit.marker]
         if kind == "close":
             self.tape.cursor.advance(hit.size)
+            self._is_closed = True
         return kind
 
-    def _recover(self, start: int) -> Reading[bool]:
+    def _recover(self, start: int) -> Resumable[bool]:
         """Deal with text that is neither a call nor the block's end, and say whether the block goes on."""
         tape, cursor, block = self.tape, self.tape.cursor, self.syntax.block
-        stopped_short = cursor.cut and cursor.ends_within(self.syntax.heads)
-        only_mentioned = block.bare or (self.leaked and block.holds != "all" and not stopped_short)
-        if only_mentioned and not self.calls:
+        if not self.calls:
+            is_text = self.leaked and not (self.schemas and (block.open or self.stands_alone))
+            if is_text or not self._is_confirmed:
+                return False
+        elif not (self._is_confirmed or block.bare):
             return False
+        if not (block.open.strip() or self.calls):
+            cursor.advance(len(cursor.ahead(1)))  # Or the damaged head itself would be the next landmark.
         hit = yield from cursor.until(self.syntax.any_landmark)
         stray = tape.text(start)
         stop = yield from self._find_landmark()
@@ -178,10 +219,11 @@ class BlockReader:
 
     def _judge_stray(self, stray: str, stop: str, cut: bool) -> None:
         words, block = stray.strip(), self.syntax.block
-        is_markup, reason = _MARKUP.search(words), CUT_OFF if cut else MALFORMED
+        is_markup, reason = _MARKUP.search(words) or TAG.search(words), CUT_OFF if cut else MALFORMED
         trails_call = self._after_call and self._open_ended
+        may_be_prose = not (is_markup or cut or stop == "close" or self.stands_alone)
         if trails_call and words and not words.strip("}"):
-            self._mend_last("removed a surplus closing brace")
+            self._repair_last("removed a surplus closing brace")
         elif trails_call and is_markup:
             self.calls[-1] = self.calls[-1].refused(reason, stray)
         elif self.calls and not is_markup:
@@ -189,27 +231,81 @@ class BlockReader:
                 self.text.append(stray)
         elif stop == "head" and not is_markup:
             return
-        elif not (is_markup or cut or stop == "close") and block.close and (words or stop == "open"):
+        elif not (words or self.calls or cut) and self.first_index:
+            self._is_surplus = True  # The last call was closed with an opener: <tool_call>{...}<tool_call>
+        elif (
+            may_be_prose
+            and (self._is_mentioned or not name_in(stray, self.schemas))
+            and block.close
+            and (words or stop == "open")
+        ):
             self.is_markup = False
         else:
             raw = stray if self.calls or stop == "head" else self.tape.text()
             self._after_call = False
+            reason = reason if words or cut else _EMPTY
+            is_enclosed = stop in ("close", "head") and self._holds_inner_tag(words)
+            names_tool = is_markup and not self._is_mentioned and any(name in words for name in self.schemas)
+            self.stands_alone |= bool(self.schemas and (is_enclosed or names_tool))
             self._keep(ScannedCall(name_in(stray, self.schemas), None, raw, reason=reason))
+
+    def _holds_inner_tag(self, text: str) -> bool:
+        markup = (form.head + form.grammar.markup + form.tail for form in self.syntax.block.forms)
+        return any(tag in text for tag in TAG.findall("".join(markup)))
 
     def _judge_unclosed(self, cut: bool) -> None:
         block = self.syntax.block
-        if self.syntax.is_python and self._in_list:
-            self._refuse_all(CUT_OFF)
+        if self.syntax.is_one_expression and self._in_list:
+            self._refuse_all(CUT_OFF if cut or not self.tape.cursor.ahead(1) else MALFORMED)
         elif self._after_call and not cut:
-            self._mend_last("added the missing end of the block of calls")
+            self._repair_last("added the missing end of the block of calls")
         elif self._after_call and block.holds != "all" and block.close:
             self.calls[-1] = self.calls[-1].refused(CUT_OFF)
 
-    def _mend_last(self, repair: str) -> None:
-        self.calls[-1] = self.calls[-1].mended(repair)
+    def _judge_unmarked(self) -> Resumable[None]:
+        """Keep the calls of a block that has no opener only if something else shows that they are calls."""
+        block = self.syntax.block
+        any_bound = any(is_bound(call.name, self.schemas) for call in self.calls)
+        if block.bare:
+            counts = any_bound or not self.leaked or (yield from self._is_whole_reply())
+        elif self._is_confirmed:
+            is_whole = any(call.reason == no_such_tool(call.name, self.schemas) for call in self.calls)
+            counts = any_bound or is_whole or self._is_closed or not self.leaked
+        else:
+            # A server that drops special tokens leaves only "weather{...}" of a Mistral call.
+            could_be_all = not block.close or bool(self._first_form and lead(self._first_form.form.head))
+            counts = any_bound and could_be_all and (yield from self._is_whole_reply())
+            if self._first_form and self._first_form.form.grammar.holds_name and not self._saw_list:
+                self._refuse_all(_NO_OPENER)  # Only a format that is bare JSON may run bare JSON.
+        if not counts:
+            self.calls = []
+
+    def _is_whole_reply(self) -> Resumable[bool]:
+        if not self.starts_reply:
+            return False
+        cursor, end = self.tape.cursor, self.tape.mark()
+        is_last = not (yield from cursor.skip(SPACE)) or (yield from cursor.peek(self.syntax.opener))
+        self.tape.rewind(end)
+        return bool(is_last)
+
+    def _without_opener(self, call: ScannedCall) -> ScannedCall:
+        """A call whose opener was damaged runs only if nothing else is missing."""
+        if self.schemas and not is_bound(call.name, self.schemas):
+            return call.refused(no_such_tool(call.name, self.schemas))
+        schema = self.schemas.get(bound_name(call.name, self.schemas), {})
+        declared = DeclaredKeys(schema, schema)
+        given = {declared.meant_by(key) for key in call.args or ()}
+        if missing := [key for key in schema.get("required") or () if key not in given]:
+            return call.refused(f"{_NO_OPENER}, and the argument {missing[0]!r}")
+        opener = self.syntax.block.open.strip()
+        return call.repaired(
+            f"added the missing {opener}" if self._lacks_opener else f"read a misspelt {opener}"
+        )
+
+    def _repair_last(self, repair: str) -> None:
+        self.calls[-1] = self.calls[-1].repaired(repair)
 
     def _refuse_all(self, reason: str) -> None:
-        """A list of Python calls is one expression, so it stands or falls as a whole."""
         self.calls = [call.refused(reason) for call in self.calls]
 
     def _keep(self, call: ScannedCall) -> bool:
@@ -218,17 +314,32 @@ class BlockReader:
             return False
         if self.first_index + len(self.calls) >= self.tape.limits.calls:
             raise self.tape.limits.passed("calls")
+        if self.leaked and not is_bound(call.name, self.schemas):
+            call = call.refused(no_such_tool(call.name, self.schemas))
         self.calls.append(call)
         return True
 
     def _counts(self, call: ScannedCall) -> bool:
-        bound, cut_off = call.name in self.schemas, call.reason == CUT_OFF
-        if not self.syntax.block.bare:
-            nameless = cut_off and not call.name and self.tape.cursor.cut
-            return not self.leaked or bound or (nameless and bool(self.schemas))
-        if self.syntax.is_python:
-            return bound or not (self.leaked or self.schemas or (call.reason and not cut_off))
-        has_arguments = any(f'"{key}"' in call.raw for key in ARGUMENT_KEYS)
+        """Whether the text is a call, valid or not, and so no content."""
+        if self.syntax.block.bare:
+            return self._counts_when_bare(call)
+        if not self.leaked or is_bound(call.name, self.schemas):
+            return True
+        # "Put it between <tool_call> and </tool_call>" would be a GLM call to the tool "and".
+        has_structure = bool(call.name) and bool(call.args or _MARKUP.search(call.raw) or "(" in call.raw)
+        is_truncated = call.reason == CUT_OFF and self.tape.cursor.cut
+        return bool(self.schemas) and (has_structure or is_truncated or self.stands_alone or bool(self.calls))
+
+    def _counts_when_bare(self, call: ScannedCall) -> bool:
         if call.reason == NOT_A_CALL:
             return False
-        return bound or (not self.leaked and has_arguments and bool(call.name))
+        if is_bound(call.name, self.schemas):
+            return True
+        # A tool's definition has the same keys as a call to it.
+        is_whole = call.args is not None and "properties" not in call.args
+        if not self.syntax.block.forms[0].grammar.holds_name:
+            if self.schemas:
+                return self.leaked and bool(call.args) and self.starts_reply
+            return not self.leaked and call.reason in ("", CUT_OFF)
+        has_arguments = bool(call.name) and any(f'"{key}"' in call.raw for key in ARGUMENT_KEYS)
+        return has_arguments and (not self.leaked or (bool(self.schemas) and is_whole and self.starts_reply))

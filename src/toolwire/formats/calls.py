@@ -1,27 +1,23 @@
-"""Reading one call, in any of the argument grammars."""
+"""Reading one call, in any grammar."""
 
 import re
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
-from toolwire.arguments import Unreadable, read_arguments
+from toolwire.arguments import Unreadable, bound_name
 from toolwire.errors import LimitError
-from toolwire.formats.cursor import SPACE, Reading
-from toolwire.formats.description import Block, Call
-from toolwire.formats.markers import Marker, Markers, fill
-from toolwire.formats.nested import OPENING, pass_value, read_nested
-from toolwire.formats.tagged import TaggedReader, Tags
-from toolwire.formats.tape import Tape
-from toolwire.limits import Limits
+from toolwire.formats.cursor import Resumable, Tape
+from toolwire.formats.grammars import Parse
+from toolwire.formats.markers import BARS, fill
+from toolwire.formats.syntax import FormSyntax
 
 CUT_OFF = "the call is cut off"
 MALFORMED = "the call is not written in the expected format"
-NOT_A_CALL = 'a call has to be an object with just a "name" and its "arguments"'
+NEVER_CLOSED = "a string or a tag inside the call is never closed"
 
-ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_ENVELOPE_KEYS = {"name", "type", "id", "index", *ARGUMENT_KEYS}
-_NAME_ENTRY = r"""["']name["']\s{0,16}:\s{0,16}["']([^"'\s]{1,256})["']"""
+_NAME_ENTRY = r"""["'](?:\w{1,20}_)?name["']\s{0,16}:\s{0,16}["']([^"'\s]{1,256})["']"""
+_BAR_RUN = re.compile(f"[{BARS}]+")
+_TOOLS_SHOWN = 40
 
 Schemas = dict[str, dict[str, Any]]
 
@@ -31,12 +27,12 @@ class ScannedCall:
     """A call that was found in a model's text.
 
     Attributes:
-        name: The tool's name; empty if it could not be read.
+        name: The tool's name as the model wrote it; empty if it could not be read.
         args: The arguments, or None if the call is invalid.
         raw: The call as the model wrote it.
         id: The call's id; empty if the format has none.
         reason: Why the call is invalid; empty if it is valid.
-        repairs: The slips that were mended.
+        repairs: The mistakes that were repaired.
     """
 
     name: str
@@ -49,44 +45,26 @@ class ScannedCall:
     def refused(self, reason: str, more: str = "") -> "ScannedCall":
         return replace(self, args=None, raw=self.raw + more, reason=self.reason or reason, repairs=())
 
-    def mended(self, repair: str) -> "ScannedCall":
+    def repaired(self, repair: str) -> "ScannedCall":
         return replace(self, repairs=(*self.repairs, repair)) if repair and not self.reason else self
 
 
-class Spelling:
-    """The compiled markers of one `Call`."""
-
-    def __init__(self, call: Call, block: Block) -> None:
-        self.call = call
-        self.has_tail = bool(call.tail.strip())
-        self.tail = Markers(Marker(call.tail)) if self.has_tail else Markers()
-        self.tags = Tags(call, block) if call.grammar == "tagged" else None
+def is_bound(name: str, schemas: Schemas) -> bool:
+    return bound_name(name, schemas) in schemas
 
 
-def body_starts(call: Call, block: Block) -> list[str]:
-    """What has to follow a call's head, where the head alone says too little."""
-    if call.enveloped:
-        keys = ("name", "type", "id", "function", *ARGUMENT_KEYS)
-        return [f'{{ "{key}"' for key in keys] if block.bare else ["{"]
-    if not call.head.rstrip().endswith(("{name}", "{id}", "{index}")):
-        return [""]
-    if call.grammar == "tagged":
-        return [call.argument.partition("{")[0], call.tail.strip() or block.close]
-    return [OPENING[call.grammar]]
-
-
-@cache
-def _named_envelopes() -> Markers:
-    name = '"name" : "{name}"'
-    typed = '{ "type" : "function" , '
-    return Markers(*(Marker(start + name) for start in ("{ ", typed, typed + '"function" : { ')))
+def no_such_tool(name: str, schemas: Schemas) -> str:
+    """The reason for refusing a call to a tool that is not bound."""
+    return f"there is no tool called {name!r}; the tools are {', '.join(list(schemas)[:_TOOLS_SHOWN])}"
 
 
 def name_in(raw: str, schemas: Schemas) -> str:
     """The tool that a broken call seems to be meant for. It labels the error; nothing is run by it."""
     names = re.findall(_NAME_ENTRY, raw)
     words = re.findall(r"[\w.-]+", raw[:200].replace("functions.", ""))
-    bound = (name for name in (names or words) if name in schemas)
+    bound = (
+        (name for name in names if is_bound(name, schemas)) if names else filter(schemas.__contains__, words)
+    )
     return next(bound, names[0] if names else "")
 
 
@@ -96,105 +74,59 @@ class CallReader:
 
     Attributes:
         start: Where on the tape the head began.
-        sure: Whether this is a call whatever its name. If not, it is announced only for a bound tool.
-        closed: After `read`, whether its end was found.
+        index: The call's place in the reply.
+        announces: Whether progress is reported for any tool (True), for bound ones (None) or for none.
+        closed: After `read`, whether the call's end was found.
     """
 
     tape: Tape
-    spelling: Spelling
+    syntax: FormSyntax
     schemas: Schemas
     start: int
     index: int
-    sure: bool
+    announces: bool | None
     closed: bool = False
 
-    def read(self, fields: dict[str, str]) -> Reading[ScannedCall]:
-        tape, call = self.tape, self.spelling.call
-        name = fields.get("name", "")
-        if call.enveloped:
-            yield from tape.cursor.skip(SPACE)
-            if named := (yield from tape.cursor.peek(_named_envelopes())):
-                name = named.fields["name"]
-        announced = self.sure or name in self.schemas
+    def read(self, fields: dict[str, str]) -> Resumable[ScannedCall]:
+        tape, form = self.tape, self.syntax.form
+        bars = set(_BAR_RUN.findall(tape.text(self.start)))
+        name = (yield from form.grammar.peek_name(tape.cursor)) or fields.get("name", "")
+        tool = bound_name(name, self.schemas)
+        announced = tool in self.schemas if self.announces is None else self.announces
         if announced:
             tape.announce(self.index, name, self.start)
-        tags = self.spelling.tags
-        tagged = TaggedReader(tape, tags, self.schemas.get(name, {})) if tags else None
-        body = ""
-        if tagged:
-            self.closed = yield from tagged.read()
-        elif "{arguments}" in call.template or call.enveloped:
-            body = yield from self._pass_body()
-        else:
-            self.closed = True
+        parse = yield from form.grammar.read(tape, self.syntax.around, self.schemas.get(tool, {}))
         tape.fall_silent()
-        found = ScannedCall(name, None, tape.text(self.start), fill(call.id, **{"id": "", **fields}))
-        if not self.closed:
-            reason = MALFORMED if tape.cursor.ahead(1) else CUT_OFF
-            return replace(found, name=name or name_in(found.raw, self.schemas), reason=reason)
+        self.closed = parse is not None
+        call = ScannedCall(name, None, tape.text(self.start), fill(form.id, **{"id": "", **fields}))
         try:
-            read = self._interpret(found, body, tagged)
-            if read.args and _deeper_than(read.args, tape.limits.nesting):
-                raise tape.limits.passed("nesting")
-            return read.mended(call.repair)
+            if parse is None:
+                raise Unreadable(self._why_unclosed(call.raw))
+            call = self._parsed(call, parse, fields.get("name")).repaired(form.repair)
         except Unreadable as error:
-            return replace(found, name=name or name_in(found.raw, self.schemas), reason=str(error))
+            return replace(call, name=name or name_in(call.raw, self.schemas), reason=str(error))
         except LimitError:
-            if announced or (not name and name_in(found.raw, self.schemas) in self.schemas):
+            if announced or (not name and is_bound(name_in(call.raw, self.schemas), self.schemas)):
                 raise
-            return found.refused(MALFORMED)
+            return call.refused(MALFORMED)
+        own_bars = set(_BAR_RUN.findall(form.head))
+        return call.repaired("read markup that has other bars") if own_bars and bars - own_bars else call
 
-    def _pass_body(self) -> Reading[str]:
-        tape, cursor, call = self.tape, self.tape.cursor, self.spelling.call
-        first = yield from cursor.skip(SPACE)
-        start = tape.mark()
-        if first == OPENING[call.grammar]:
-            self.closed = yield from pass_value(tape, call.grammar, envelope=2 * call.enveloped)
-        elif self.spelling.has_tail and call.grammar == "json":
-            # No arguments at all, or ones that are fenced or encoded twice.
-            self.closed = bool((yield from cursor.until(self.spelling.tail)))
-        body = tape.text(start)
-        tape.fall_silent()
-        if self.closed and self.spelling.has_tail:
-            yield from cursor.skip(SPACE)
-            self.closed = bool((yield from cursor.accept(self.spelling.tail)))
-        return body
+    def _parsed(self, call: ScannedCall, parse: Parse, name_in_head: str | None) -> ScannedCall:
+        parsed, limits = parse(), self.tape.limits
+        if _deeper_than(parsed.args, limits.nesting):
+            raise limits.passed("nesting")
+        name = parsed.name or call.name
+        if name_in_head and name != name_in_head:
+            raise Unreadable(f"the call names two tools, {name_in_head!r} and {name[:80]!r}")
+        return ScannedCall(name, parsed.args, call.raw, parsed.id or call.id, "", tuple(parsed.repairs))
 
-    def _interpret(self, found: ScannedCall, body: str, tagged: TaggedReader | None) -> ScannedCall:
-        call, limits = self.spelling.call, self.tape.limits
-        if len(body) > limits.argument_chars:
-            raise limits.passed("argument_chars")
-        if tagged:
-            return replace(found, args=tagged.arguments(), repairs=tuple(dict.fromkeys(tagged.repairs)))
-        if call.enveloped:
-            return _open_envelope(found, body, limits)
-        arguments, repairs = read_nested(body, call.grammar, limits) if body else ({}, [])
-        return replace(found, args=arguments, repairs=tuple(repairs))
-
-
-def _open_envelope(found: ScannedCall, body: str, limits: Limits) -> ScannedCall:
-    """Read `{"name": ..., "arguments": ...}`."""
-    try:
-        outer, repairs = read_arguments(body, replace(limits, nesting=limits.nesting + 2))
-    except LimitError:
-        raise limits.passed("nesting") from None
-    wrapped = isinstance(outer.get("function"), dict) and outer.keys() <= {"function", "type", "id", "index"}
-    envelope = outer["function"] if wrapped else outer
-    name, keys = envelope.get("name"), [key for key in ARGUMENT_KEYS if key in envelope]
-    if not name or not isinstance(name, str) or len(keys) > 1 or envelope.keys() - _ENVELOPE_KEYS:
-        raise Unreadable(NOT_A_CALL)
-    arguments = envelope[keys[0]] if keys else None
-    if isinstance(arguments, str):
-        arguments, inner = read_arguments(arguments, limits)
-        repairs = [*repairs, "decoded arguments that were sent as text", *inner]
-    elif arguments is None:
-        arguments = {}
-    elif not isinstance(arguments, dict):
-        return replace(found, name=name, reason="the arguments are not a JSON object")
-    call_id = outer.get("id")
-    return ScannedCall(
-        name, arguments, found.raw, call_id if isinstance(call_id, str) else "", "", (*repairs,)
-    )
+    def _why_unclosed(self, raw: str) -> str:
+        cursor, around = self.tape.cursor, self.syntax.around
+        if cursor.ahead(1):
+            return MALFORMED
+        ends = [end.strip() for end in (around.tail, around.close) if end.strip()]
+        return NEVER_CLOSED if not cursor.cut and any(end in raw for end in ends) else CUT_OFF
 
 
 def _deeper_than(value: Any, limit: int) -> bool:

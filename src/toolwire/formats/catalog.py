@@ -2,25 +2,79 @@
 
 from dataclasses import replace
 
-from toolwire.formats.description import THINK, Block, Call, Format, Prompt, Thinking
+from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, Thinking
+from toolwire.formats.grammars import (
+    Elements,
+    JsonArguments,
+    JsonCall,
+    KeyValue,
+    NoArguments,
+    PythonArguments,
+    Tagged,
+)
 
-_JSON = Call("{json}")
-_FENCED_JSON = Call("```json\n{json}\n```", repair="removed a code fence")
-_PYTHON = Call("{name}{arguments}", "python")
-_FUNCTION_HEAD = "<function={name}>\n{arguments}</function>"
-_QWEN_FUNCTION = Call(_FUNCTION_HEAD, "tagged", "<parameter={key}>\n{value}\n</parameter>\n")
+_ARGUMENTS = JsonArguments()
+_JSON = CallForm("", JsonCall())
+_JSON_BY_MISTAKE = replace(_JSON, repair="read a call that was written as JSON")
+_FENCED_JSON = CallForm("```json\n", JsonCall(), "\n```", repair="removed a code fence")
+_PYTHON = CallForm("{name}", PythonArguments())
+_PYTHON_BY_MISTAKE = replace(_PYTHON, repair="read a call that was written in Python's syntax")
 _INTRODUCTION = "These functions are at your disposal:"
 
-# Qwen's generations share these tags and fall back on each other's bodies, so each reads both.
-_TOOL_CALL = Block("<tool_call>\n", (_JSON, _FENCED_JSON, _QWEN_FUNCTION), "\n</tool_call>", separator="\n")
+
+def _one_each(open: str, close: str, *forms: CallForm) -> Block:
+    return Block(open, forms, close, separator="\n")
+
+
+def _section(open: str, close: str, *forms: CallForm, separator: str = "\n") -> Block:
+    return Block(open, forms, close, holds="all", separator=separator)
+
+
+def _list(open: str, close: str, *forms: CallForm, bare: bool = False) -> Block:
+    return Block(open, forms, close, holds="list", separator=", ", bare=bare)
+
+
+def _function(gap: str) -> CallForm:
+    argument = f"<parameter={{key}}>{gap}{{value}}{gap}</parameter>\n"
+    return CallForm("<function={name}>\n", Tagged(argument), "</function>")
+
+
+def _invoke(prefix: str = "") -> CallForm:
+    argument = f'<{prefix}parameter name="{{key}}">{{value}}</{prefix}parameter>\n'
+    return CallForm(f'<{prefix}invoke name="{{name}}">\n', Tagged(argument), f"</{prefix}invoke>")
+
+
+def _keys_and_values(head: str, gap: str, tag: str = "{}") -> CallForm:
+    key, value = tag.format("arg_key"), tag.format("arg_value")
+    return CallForm(head + gap, Tagged(f"<{key}>{{key}}</{key}>{gap}<{value}>{{value}}</{value}>{gap}"))
+
+
+def _thinking(open: str, close: str) -> tuple[Thinking, ...]:
+    return Thinking(open, (close,)), THINK
+
+
+_QWEN_FUNCTION = _function("\n")
+# The form that Llama 3.1's model card gives for custom tools.
+_JSON_FUNCTION = CallForm("<function={name}>", _ARGUMENTS, "</function>")
+_JSON_FUNCTION_BY_MISTAKE = replace(_JSON_FUNCTION, repair="read arguments that were written as JSON")
+
+# Qwen's generations share these tags and fall back on each other's forms, so each reads both.
+_MISTAKES = (_FENCED_JSON, _JSON_FUNCTION_BY_MISTAKE, _PYTHON_BY_MISTAKE)
+_TOOL_CALL = _one_each("<tool_call>\n", "\n</tool_call>", _JSON, _QWEN_FUNCTION, *_MISTAKES)
+_LEADING_JSON = Block("", (_JSON,), separator="\n", bare=True, leading=True)
 
 HERMES = Format("hermes", (_TOOL_CALL,))
+
+# Qwen2.5-Coder is prompted like its family, but leaves the tags out every time (ollama/ollama#12174).
+HERMES_OR_BARE_JSON = replace(
+    HERMES, blocks=(_TOOL_CALL, _LEADING_JSON, replace(_LEADING_JSON, open="```json", close="```"))
+)
 
 # The 1.7B model repeats its call when a result comes under the `tool` role, and echoes result tags.
 # It answers when a user turn gives the result and the question again.
 SMOLLM2 = Format(
     "smollm2",
-    (Block("<tool_call>", (_JSON,), "</tool_call>", holds="list", separator=", "),),
+    (_list("<tool_call>", "</tool_call>", _JSON),),
     prompt=Prompt(
         tools="You are an expert at calling functions. You have these tools:\n<tools>{tools}</tools>",
         listing="array",
@@ -31,69 +85,54 @@ SMOLLM2 = Format(
 )
 
 QWEN_XML = Format(
-    "qwen-xml",
-    (
-        replace(_TOOL_CALL, calls=(_QWEN_FUNCTION, _JSON)),
-        # Qwen3-Coder often leaves the opener out after text (canitoolcall, three fixtures).
-        Block("", (_QWEN_FUNCTION,), "</tool_call>", repair="added the missing <tool_call>"),
-    ),
-    call_ends_thinking=True,
+    "qwen-xml", (replace(_TOOL_CALL, forms=(_QWEN_FUNCTION, _JSON, *_MISTAKES)),), call_ends_thinking=True
 )
 
 
 def _glm(name: str, gap: str) -> Format:
-    argument = f"<arg_key>{{key}}</arg_key>{gap}<arg_value>{{value}}</arg_value>{gap}"
-    call = Call(f"{{name}}{gap}{{arguments}}", "tagged", argument)
+    forms = (_keys_and_values("{name}", gap), _JSON, _PYTHON_BY_MISTAKE)
     prompt = Prompt(result=f"<tool_response>{gap}{{content}}{gap}</tool_response>", separator=gap)
-    return Format(name, (Block("<tool_call>", (call, _JSON), "</tool_call>", separator=gap),), prompt=prompt)
+    return Format(name, (Block("<tool_call>", forms, "</tool_call>", separator=gap),), prompt=prompt)
 
 
 def _dsml(section: str, space: str = "") -> Block:
     start, end = f"<｜DSML｜{space}", f"</｜DSML｜{space}"
-    invoke = Call(
-        f'{start}invoke name="{{name}}">\n{{arguments}}{end}invoke>',
-        "tagged",
-        f'{start}parameter name="{{key}}" string="{{type}}">{{value}}{end}parameter>\n',
-        string_types=("true", "false"),
+    argument = f'{start}parameter name="{{key}}" string="{{type}}">{{value}}{end}parameter>\n'
+    invoke = CallForm(
+        f'{start}invoke name="{{name}}">\n', Tagged(argument, ("true", "false")), f"{end}invoke>"
     )
-    calls = (invoke, Call(f'{start}invoke name="{{name}}" />'))
-    return Block(f"{start}{section}>\n", calls, f"\n{end}{section}>", holds="all", separator="\n")
+    without_arguments = CallForm(f'{start}invoke name="{{name}}" />', NoArguments())
+    return _section(f"{start}{section}>\n", f"\n{end}{section}>", invoke, without_arguments)
 
 
-_V3_CALL = Call(
-    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n{arguments}\n```<｜tool▁call▁end｜>"
+_V3_CALL = CallForm(
+    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n", _ARGUMENTS, "\n```<｜tool▁call▁end｜>"
 )
-_V31_CALL = Call("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{arguments}<｜tool▁call▁end｜>")
-_V3 = Block(
-    "<｜tool▁calls▁begin｜>", (_V3_CALL, _V31_CALL), "<｜tool▁calls▁end｜>", holds="all", separator="\n"
-)
-_V31 = replace(_V3, calls=(_V31_CALL, _V3_CALL), separator="")
+_V31_CALL = CallForm("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>", _ARGUMENTS, "<｜tool▁call▁end｜>")
+_V3 = _section("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _V3_CALL, _V31_CALL)
+_V31 = replace(_V3, forms=(_V31_CALL, _V3_CALL), separator="")
 _V32, _V4, _V41 = _dsml("function_calls"), _dsml("tool_calls"), _dsml("calls", space=" ")
 _DEEPSEEK_OUTPUT = "<｜tool▁output▁begin｜>{content}<｜tool▁output▁end｜>"
 
 
 def _deepseek(name: str, written: Block, result: str, results: str = "{results}") -> Format:
     """Every version reads all the spellings, since a name like `deepseek-chat` does not tell which comes."""
-    others = [block for block in (_V3, _V32, _V4, _V41) if block.open != written.open]
+    others = [block for block in (_V3, _V4, _V32, _V41) if block.open != written.open]
     tools = f"## Tools\n\n{_INTRODUCTION}\n\n{{tools}}"
     return Format(name, (written, *others), prompt=Prompt(tools, "functions", result=result, results=results))
 
 
-_KIMI_CALL = Call(
-    "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>{arguments}<|tool_call_end|>",
+_KIMI_CALL = CallForm(
+    "<|tool_call_begin|>functions.{name}:{index}<|tool_call_argument_begin|>",
+    _ARGUMENTS,
+    "<|tool_call_end|>",
     id="functions.{name}:{index}",
     numbered_throughout=True,
 )
+_KIMI_CALLS = (_KIMI_CALL, replace(_KIMI_CALL, head=_KIMI_CALL.head.replace("functions.", "")))
 KIMI_K2 = Format(
     "kimi-k2",
-    (
-        Block(
-            "<|tool_calls_section_begin|>",
-            (_KIMI_CALL, replace(_KIMI_CALL, template=_KIMI_CALL.template.replace("functions.", ""))),
-            "<|tool_calls_section_end|>",
-            holds="all",
-        ),
-    ),
+    (_section("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", *_KIMI_CALLS, separator=""),),
     prompt=Prompt(
         f"# Tools\n\n{_INTRODUCTION}\n{{tools}}",
         "array",
@@ -103,19 +142,17 @@ KIMI_K2 = Format(
 )
 
 _K3_HEAD = '<|open|>call tool="{name}" index="{index}"<|sep|>'
+_K3_ARGUMENT = '<|open|>argument key="{key}" type="{type}"<|sep|>{value}<|close|>argument<|sep|>'
 _K3_CALLS = (
-    Call(
-        _K3_HEAD + "{arguments}<|close|>call<|sep|>",
-        "tagged",
-        '<|open|>argument key="{key}" type="{type}"<|sep|>{value}<|close|>argument<|sep|>',
-        escapes_keys=True,
-    ),
+    CallForm(_K3_HEAD, Tagged(_K3_ARGUMENT, escapes_keys=True), "<|close|>call<|sep|>"),
     # Its chat template writes arguments that it was given as text in this way.
-    Call(_K3_HEAD + '<|open|>json type="object"<|sep|>{arguments}<|close|>json<|sep|><|close|>call<|sep|>'),
+    CallForm(
+        _K3_HEAD + '<|open|>json type="object"<|sep|>', _ARGUMENTS, "<|close|>json<|sep|><|close|>call<|sep|>"
+    ),
 )
 KIMI_K3 = Format(
     "kimi-k3",
-    (Block("<|open|>tools<|sep|>", _K3_CALLS, "<|close|>tools<|sep|>", holds="all"),),
+    (_section("<|open|>tools<|sep|>", "<|close|>tools<|sep|>", *_K3_CALLS, separator=""),),
     # The response may open while thinking is unclosed (canitoolcall, k3-bug-response-only-completion).
     (Thinking("<|open|>think<|sep|>", ("<|close|>think<|sep|>", "<|open|>response<|sep|>")), THINK),
     Prompt(
@@ -130,8 +167,8 @@ KIMI_K3 = Format(
     trims=False,
 )
 
-_HARMONY_CALL = Call(
-    "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}<|call|>"
+_HARMONY_CALL = CallForm(
+    "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>", _ARGUMENTS, "<|call|>"
 )
 HARMONY = Format(
     "harmony",
@@ -147,10 +184,10 @@ HARMONY = Format(
 )
 
 _MISTRAL_CALLS = (
-    Call("{name}[ARGS]{arguments}"),
-    Call("{name}[CALL_ID]{id}[ARGS]{arguments}"),
+    CallForm("{name}[ARGS]", _ARGUMENTS),
+    CallForm("{name}[CALL_ID]{id}[ARGS]", _ARGUMENTS),
     # What is left where a server drops [ARGS], which is a special token.
-    Call("{name}{arguments}", repair="added the missing [ARGS]"),
+    CallForm("{name}", _ARGUMENTS, repair="added the missing [ARGS]"),
     _JSON,
 )
 MISTRAL = Format(
@@ -170,7 +207,7 @@ MISTRAL = Format(
 MISTRAL_V3 = replace(
     MISTRAL,
     name="mistral-v3",
-    blocks=(Block("[TOOL_CALLS]", _MISTRAL_CALLS[::-1], holds="list", separator=", "),),
+    blocks=(_list("[TOOL_CALLS]", "", *_MISTRAL_CALLS[::-1]),),
     prompt=replace(
         MISTRAL.prompt,
         result='[TOOL_RESULTS]{"name": "{name}", "content": {content}}[/TOOL_RESULTS]',
@@ -178,15 +215,14 @@ MISTRAL_V3 = replace(
     ),
 )
 
-_LLAMA_JSON = Block(
-    "", (Call("{json}", arguments_key="parameters"),), separator="\n", bare=True, leading=True
+_LLAMA_JSON = replace(
+    _LEADING_JSON, forms=(CallForm("", JsonCall('{"name": "{name}", "parameters": "{arguments}"}')),)
 )
-_LLAMA_PYTHON = Block("", (_PYTHON,), holds="list", separator=", ", bare=True, leading=True)
+_LLAMA_PYTHON = replace(_list("", "", _PYTHON, bare=True), leading=True)
 _LLAMA_TAGGED = (
     Block("<|python_tag|>", (_JSON, _PYTHON)),
-    Block("<|python_start|>", (_PYTHON, _JSON), "<|python_end|>", holds="list"),
-    # The spelling that Llama 3.1's model card gives for custom tools.
-    Block("", (Call("<function={name}>{arguments}</function>"),)),
+    _list("<|python_start|>", "<|python_end|>", _PYTHON, _JSON),
+    Block("", (_JSON_FUNCTION,)),
 )
 LLAMA = Format(
     "llama",
@@ -197,9 +233,10 @@ LLAMA = Format(
 )
 LLAMA4 = replace(LLAMA, name="llama4", blocks=(_LLAMA_PYTHON, _LLAMA_JSON, *_LLAMA_TAGGED))
 
+_GEMMA_PYTHON = replace(_PYTHON_BY_MISTAKE, head="call:{name}")
 GEMMA4 = Format(
     "gemma4",
-    (Block("<|tool_call>", (Call("call:{name}{arguments}", "gemma"),), "<tool_call|>"),),
+    (Block("<|tool_call>", (CallForm("call:{name}", KeyValue()), _GEMMA_PYTHON), "<tool_call|>"),),
     (Thinking("<|channel>thought", ("<channel|>",), anywhere=True), THINK),
     Prompt(
         "{tools}",
@@ -211,6 +248,17 @@ GEMMA4 = Format(
     # The model ends its turn by opening the result.
     silent=("<|tool_response>", "<turn|>"),
     trims=False,
+)
+
+FUNCTIONGEMMA = Format(
+    "functiongemma",
+    (
+        Block(
+            "<start_function_call>", (CallForm("call:{name}", KeyValue("<escape>")),), "<end_function_call>"
+        ),
+    ),
+    prompt=Prompt(result="<start_function_response>response:{name}{{content}}<end_function_response>"),
+    silent=("<start_function_response>", "<end_of_turn>"),
 )
 
 JSON = Format(
@@ -225,7 +273,7 @@ JSON = Format(
 
 LFM2 = Format(
     "lfm2",
-    (Block("<|tool_call_start|>", (_PYTHON, _JSON), "<|tool_call_end|>", holds="list", separator=", "),),
+    (_list("<|tool_call_start|>", "<|tool_call_end|>", _PYTHON, _JSON),),
     prompt=Prompt(
         f"{_INTRODUCTION} <|tool_list_start|>{{tools}}<|tool_list_end|>",
         "array",
@@ -233,40 +281,160 @@ LFM2 = Format(
     ),
 )
 
-_INVOKE = Call(
-    '<invoke name="{name}">\n{arguments}</invoke>', "tagged", '<parameter name="{key}">{value}</parameter>\n'
-)
+_MINIMAX_PROMPT = Prompt(listing="tagged", result="<response>{content}</response>")
+MINIMAX_M1 = Format("minimax-m1", (_section("<tool_calls>\n", "\n</tool_calls>", _JSON),))
 MINIMAX_M2 = Format(
     "minimax-m2",
-    (Block("<minimax:tool_call>\n", (_INVOKE,), "\n</minimax:tool_call>", holds="all", separator="\n"),),
-    prompt=Prompt(listing="tagged", result="<response>{content}</response>"),
+    (_section("<minimax:tool_call>\n", "\n</minimax:tool_call>", _invoke()),),
+    prompt=_MINIMAX_PROMPT,
+)
+_M3 = "]<]minimax[>["
+_M3_CALL = CallForm(
+    _M3 + '<invoke name="{name}">', Elements(_M3 + "<{key}>", _M3 + "</{key}>", "item"), _M3 + "</invoke>"
+)
+MINIMAX_M3 = Format(
+    "minimax-m3",
+    (_section(f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>", _M3_CALL),),
+    _thinking("<mm:think>", "</mm:think>"),
+    _MINIMAX_PROMPT,
 )
 
-_SEED_FUNCTION = Call(_FUNCTION_HEAD, "tagged", "<parameter={key}>{value}</parameter>\n")
 SEED_OSS = Format(
     "seed-oss",
-    (Block("<seed:tool_call>\n", (_SEED_FUNCTION,), "\n</seed:tool_call>", separator="\n"),),
-    (Thinking("<seed:think>", ("</seed:think>",)), THINK),
+    (_one_each("<seed:tool_call>\n", "\n</seed:tool_call>", _function("")),),
+    _thinking("<seed:think>", "</seed:think>"),
     Prompt(listing="array"),
 )
 
-GRANITE = Format(
-    "granite",
-    (Block("<|tool_call|>", (_JSON,), holds="list", separator=", "), _TOOL_CALL),
-    prompt=Prompt(listing="array"),
-)
+GRANITE = Format("granite", (_list("<|tool_call|>", "", _JSON), _TOOL_CALL), prompt=Prompt(listing="array"))
 
 PHI = Format(
     "phi",
-    (
-        Block("<|tool_call|>", (_JSON,), "<|/tool_call|>", holds="list", separator=", "),
-        # An ordinary word, so only a list of calls makes it a marker.
-        Block("functools", (_JSON,), holds="list", bare=True),
-    ),
+    # "functools" is an ordinary word, so only a list of calls makes it a marker.
+    (_list("<|tool_call|>", "<|/tool_call|>", _JSON), _list("functools", "", _JSON, bare=True)),
     prompt=Prompt("<|tool|>{tools}<|/tool|>", "array", result="<|tool_response|>{content}", quoting="json"),
 )
 
-FORMATS = (
+_COHERE_CALL = JsonCall('{"tool_call_id": "{index}", "tool_name": "{name}", "parameters": "{arguments}"}')
+_COMMAND_R_CALL = CallForm("", JsonCall('{"tool_name": "{name}", "parameters": "{arguments}"}'))
+COHERE = Format(
+    "cohere",
+    (_list("<|START_ACTION|>", "<|END_ACTION|>", CallForm("", _COHERE_CALL, numbered_throughout=True)),),
+    _thinking("<|START_THINKING|>", "<|END_THINKING|>"),
+    Prompt(result="<|START_TOOL_RESULT|>{content}<|END_TOOL_RESULT|>"),
+    silent=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
+    before_calls=("<|START_RESPONSE|>", "<|START_TEXT|>"),
+)
+COMMAND_R = Format(
+    "command-r",
+    (_list("Action:\n```json\n", "```", _COMMAND_R_CALL, bare=True),),
+    prompt=Prompt(result="<results>\n{content}</results>"),
+)
+
+APERTUS = Format(
+    "apertus",
+    (_list("<|tools_prefix|>", "<|tools_suffix|>", CallForm("", JsonCall('{"{name}": "{arguments}"}'))),),
+    _thinking("<|inner_prefix|>", "<|inner_suffix|>"),
+)
+
+_HY3_CALL = _keys_and_values("<tool_call:opensource>{name}<tool_sep:opensource>", "\n", "{}:opensource")
+HY3 = Format(
+    "hy3",
+    (
+        _section(
+            "<tool_calls:opensource>\n",
+            "\n</tool_calls:opensource>",
+            replace(_HY3_CALL, tail="</tool_call:opensource>"),
+        ),
+    ),
+    _thinking("<think:opensource>", "</think:opensource>"),
+    Prompt(result="<tool_response:opensource>\n{content}\n</tool_response:opensource>"),
+)
+
+_K2_HORIZON_CALL = replace(_keys_and_values("<ifm|tool_call>{name}", "\n", "ifm|{}"), tail="</ifm|tool_call>")
+K2_HORIZON = Format(
+    "k2-horizon",
+    (_section("<ifm|tool_calls>\n", "\n</ifm|tool_calls>", _K2_HORIZON_CALL),),
+    _thinking("<ifm|think>", "</ifm|think>"),
+)
+
+_SOLAR_CALL = CallForm(
+    "<|tool_call:begin|>{id}<|tool_call:name|>{name}<|tool_call:args|>", _ARGUMENTS, "<|tool_call:end|>"
+)
+SOLAR = Format(
+    "solar",
+    (_section("<|tool_calls|>", "", _SOLAR_CALL, separator=""),),
+    _thinking("<|think|>", "<|end|>"),
+    silent=("<|begin|>assistant", "<|content|>", "<|end|>", "<|calls|>"),
+    before_calls=("<|begin|>assistant", "<|content|>"),
+)
+
+MUSE = Format(
+    "muse",
+    (_section("<atem:function_calls>\n", "\n</atem:function_calls>", _invoke("atem:")),),
+    _thinking("to=self<|message|>", "<|eom|>"),
+    Prompt(result='<tool_output name="{name}">\n{content}\n</tool_output>'),
+    silent=("<|start|>assistant", "to={name}<|message|>", "<|eom|>", "<|eot|>"),
+    before_calls=("<|start|>assistant", "to={name}<|message|>"),
+)
+
+_INKLING_CALL = JsonCall('{"name": "{name}", "args": "{arguments}"}')
+INKLING = Format(
+    "inkling",
+    (
+        _one_each("<|content_invoke_tool_json|>", "<|end_message|>", CallForm("", _INKLING_CALL)),
+        # The tool's name usually comes first. Its opener also starts messages that are not calls.
+        Block(
+            "<|message_model|>",
+            (CallForm("{name}<|content_invoke_tool_json|>", _INKLING_CALL),),
+            "<|end_message|>",
+            bare=True,
+        ),
+    ),
+    (THINK, Thinking("<|content_thinking|>", ("<|end_message|>",))),
+    silent=("<|message_model|>", "<|content_text|>", "<|end_message|>", "<|content_model_end_sampling|>"),
+    before_calls=("<|message_model|>", "<|content_text|>"),
+)
+
+GIGACHAT = Format(
+    "gigachat",
+    (Block("<|function_call|>", (_JSON,)), Block("function call<|role_sep|>\n", (_JSON,))),
+    silent=("<|message_sep|>",),
+    before_calls=("<|message_sep|>",),
+)
+
+FUNCTIONARY = Format(
+    "functionary",
+    (Block(">>>", (CallForm("{name}\n", _ARGUMENTS),), bare=True),),
+    silent=(">>>all", "<|eot_id|>"),
+    before_calls=(">>>all",),
+)
+
+_MINICPM_CALL = CallForm(
+    '<function name="{name}">', Tagged('<param name="{key}">{value}</param>', escaping="cdata"), "</function>"
+)
+_STEP3_CALL = _invoke("steptml:")
+_STEP3_CALL = replace(
+    _STEP3_CALL,
+    head="<｜tool_call_begin｜>function<｜tool_sep｜>" + _STEP3_CALL.head,
+    tail=_STEP3_CALL.tail + "<｜tool_call_end｜>",
+)
+
+# Families that differ from the others only in the markup around their calls.
+_OTHERS = {
+    "dots": _section("<dots_function_call>\n", "\n</dots_function_call>", _invoke(), _JSON_BY_MISTAKE),
+    "granite-20b": _one_each("<function_call> ", "", _JSON),
+    "internlm": Block("<|action_start|><|plugin|>\n", (_JSON,), "<|action_end|>"),
+    "jamba": _list("<tool_calls>", "</tool_calls>", _JSON),
+    "longcat": _one_each("<longcat_tool_call>\n", "\n</longcat_tool_call>", _JSON),
+    "minicpm5": _one_each("", "", _MINICPM_CALL),
+    "nemotron": _list("<TOOLCALL>", "</TOOLCALL>", _JSON),
+    "olmo3": _section("<function_calls>", "</function_calls>", _PYTHON),
+    "step3": _section("<｜tool_calls_begin｜>", "<｜tool_calls_end｜>", _STEP3_CALL),
+    "zaya": _one_each("<zyphra_tool_call>\n", "\n</zyphra_tool_call>", _QWEN_FUNCTION),
+}
+
+FAMILIES = (
     HERMES,
     SMOLLM2,
     QWEN_XML,
@@ -292,11 +460,55 @@ FORMATS = (
     LLAMA,
     LLAMA4,
     GEMMA4,
+    FUNCTIONGEMMA,
     JSON,
     LFM2,
+    MINIMAX_M1,
     MINIMAX_M2,
+    MINIMAX_M3,
     SEED_OSS,
     GRANITE,
     PHI,
-    Format("think"),
+    COHERE,
+    COMMAND_R,
+    APERTUS,
+    HY3,
+    K2_HORIZON,
+    SOLAR,
+    MUSE,
+    INKLING,
+    GIGACHAT,
+    FUNCTIONARY,
+    *(Format(name, (block,)) for name, block in _OTHERS.items()),
 )
+
+
+def _any_family() -> Format:
+    """Reads every block whose opener is a tag. Blocks that share an opener are merged."""
+    blocks: dict[str, Block] = {}
+    for block in (block for format in FAMILIES if not format.channels for block in format.blocks):
+        start = (block.open or block.forms[0].head).strip().replace("▁", "_")
+        # <function=...> is read as a <tool_call> that lacks its opener.
+        if not block.bare and start.startswith(("<", "[", "]<")) and block not in _LLAMA_TAGGED[2:]:
+            known = blocks.setdefault(start, block)
+            blocks[start] = replace(known, forms=tuple(dict.fromkeys(known.forms + block.forms)))
+    # Anthropic's models leak this markup through some gateways.
+    blocks["<function_calls>"] = _section("<function_calls>", "</function_calls>", _invoke(), _PYTHON)
+    spans = (span for format in FAMILIES for span in format.thinking if span.open.startswith(("<", "[")))
+    thinking = tuple(
+        dict.fromkeys(span if span is THINK else replace(span, anywhere=False) for span in spans)
+    )
+    silent = (text for format in FAMILIES for text in format.silent if text.startswith("<|"))
+    return Format(
+        "auto",
+        tuple(blocks.values()),
+        thinking,
+        silent=tuple(dict.fromkeys(silent)),
+        trims=False,
+        is_guess=True,
+    )
+
+
+FORMATS = (*FAMILIES, _any_family(), Format("think"))
+# Formats that only a model's name selects. Each keeps the name of the format that it extends.
+VARIANTS = {"hermes-or-bare-json": HERMES_OR_BARE_JSON}

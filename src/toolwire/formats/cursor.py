@@ -5,14 +5,17 @@ where it is not, so that the result cannot depend on where the chunks were cut.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
+from io import StringIO
 from typing import TypeVar
 
-from toolwire.events import Event
+from toolwire.events import CallProgress, Event
 from toolwire.formats.markers import Hit, Markers
+from toolwire.limits import Limits
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+# A read that pauses where the text runs out, and resumes when more has come.
+Resumable = Generator[None, None, T]
 Sink = Callable[[str], list[Event]]
 Search = Callable[[str], object]
 
@@ -76,9 +79,9 @@ class Cursor:
         self._flushed = self._position = self._position + size
 
     def unread(self, text: str) -> None:
-        """Go back over `text`, the last that was passed."""
+        """Put `text` in front of what is still to be read. It is usually the text that was just passed."""
         self.flush()
-        if len(text) <= self._position:
+        if self._text.endswith(text, 0, self._position):
             self._position -= len(text)
         else:
             self.base = self.offset - len(text)
@@ -96,21 +99,21 @@ class Cursor:
         """After a failed `peek`: whether the text ended before a marker could be ruled out."""
         return self.ended and markers.at(self._text, self._position, ended=False) is True
 
-    def peek(self, markers: Markers) -> Reading[Hit | None]:
+    def peek(self, markers: Markers) -> Resumable[Hit | None]:
         """The marker that is right here, if any."""
         while (hit := markers.at(self._text, self._position, self.ended)) is True:
             yield
         return hit or None
 
-    def accept(self, markers: Markers) -> Reading[Hit | None]:
+    def accept(self, markers: Markers) -> Resumable[Hit | None]:
         """Pass the marker that is right here, if any."""
         if hit := (yield from self.peek(markers)):
             self._position += hit.size
         return hit
 
-    def until(self, markers: Markers) -> Reading[Hit | None]:
+    def until(self, markers: Markers) -> Resumable[Hit | None]:
         """Move up to the next marker, or to the end of the text."""
-        search = markers.start.search
+        search = markers.search.search
         while True:
             if found := search(self._text, self._position):
                 self._position = found.start()
@@ -124,7 +127,7 @@ class Cursor:
             self.wake = search
             yield
 
-    def skip(self, run: re.Pattern[str], wake: Search | None = None) -> Reading[str]:
+    def skip(self, run: re.Pattern[str], wake: Search | None = None) -> Resumable[str]:
         """Pass a run of text. Returns the character that stopped it, or "" at the end of the text."""
         while True:
             if found := run.match(self._text, self._position):
@@ -134,8 +137,75 @@ class Cursor:
             self.wake = wake
             yield
 
-    def wait_for(self, size: int) -> Reading[str]:
+    def is_at_any(self, words: Iterable[str]) -> Resumable[bool]:
+        """Whether one of `words` starts here, in any letter case. Waits only while one still could."""
+        lowered = [word.lower() for word in words]
+        longest = max(map(len, lowered), default=0)
+        while True:
+            ahead = self.ahead(longest).lower()
+            if any(ahead.startswith(word) for word in lowered):
+                return True
+            if self.ended or not any(word.startswith(ahead) for word in lowered):
+                return False
+            yield
+
+    def wait_for(self, size: int) -> Resumable[str]:
         """The next `size` characters, or fewer at the end of the text."""
         while len(self._text) - self._position < size and not self.ended:
             yield
         return self.ahead(size)
+
+
+class Tape:
+    """Keeps the text that the cursor passes from now on, until it is known whether that text is a call.
+
+    While a call is announced, the text also goes out as `CallProgress` events.
+    """
+
+    def __init__(self, cursor: Cursor, limits: Limits) -> None:
+        self.cursor = cursor
+        self.limits = limits
+        self.announced = False
+        self.holds_call = False
+        self._buffer = StringIO(newline="")
+        self._size = 0
+        self._index = 0
+        self._name = ""
+        self._ceiling = 0
+        cursor.send_to(self.write)
+
+    def write(self, text: str) -> list[Event]:
+        self._size += self._buffer.write(text)
+        if not self.announced:
+            return []
+        if self._size > self._ceiling:
+            raise self.limits.passed("argument_chars")
+        return [CallProgress(self._index, self._name, text)]
+
+    def mark(self) -> int:
+        """The cursor's place on the tape."""
+        self.cursor.flush()
+        return self._size
+
+    def text(self, start: int = 0, end: int | None = None) -> str:
+        size = (self.mark() if end is None else end) - start
+        self._buffer.seek(start)
+        text = self._buffer.read(size)
+        self._buffer.seek(self._size)
+        return text
+
+    def rewind(self, mark: int) -> None:
+        """Give the text after `mark` back to the cursor."""
+        self.cursor.unread(self.text(mark))
+        self._size = self._buffer.seek(self._buffer.truncate(mark))
+
+    def announce(self, index: int, name: str, start: int) -> None:
+        """Report the text from `start` on as the progress of a call, whose arguments start here."""
+        self.cursor.events.append(CallProgress(index, name, self.text(start)))
+        self._index, self._name = index, name
+        self._ceiling = self._size + self.limits.argument_chars
+        self.announced = self.holds_call = True
+
+    def fall_silent(self) -> None:
+        self.cursor.flush()
+        self.announced = False

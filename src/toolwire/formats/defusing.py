@@ -3,31 +3,32 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from toolwire.formats.description import Format
-from toolwire.formats.markers import lead
+from toolwire.formats.markers import BARS, lead
 from toolwire.formats.registry import resolve_format
 
-Message = dict[str, Any]
+# A message, a call or a tool in the shape of OpenAI's chat completions.
+ChatDict = dict[str, Any]
 
 # Turn markers belong to the chat template, which a format does not determine, so every family's are here.
 _SPECIAL_TOKENS = (
     r'<\|[\w"/]',
-    r"</?｜",
+    rf"</? ?(?:[{BARS[1:]}]|\|\|\w|\| DSML)",
     r"<\w{1,40}\|>",
     r"</?(?:s|bos|eos|sop|think|tools?|tool_call|tool_response|(?:start|end)_of_\w{1,20})>",
     r"</?seed:",
     r"\[/?(?:INST|SYSTEM_PROMPT|TOOL_[A-Z]{1,20}|AVAILABLE_TOOLS|MODEL_SETTINGS|THINK|gMASK)\]",
     r"<</?SYS>>",
-    r"\]~!?b[\[\]]|\[e~\[",
+    r"\]~!?b[\[\]]|\[e~\[|<\]\w{1,40}\[>",
 )
 _TAG = re.compile(r"</?[A-Za-z][\w:.-]*|\[/?[A-Z][A-Z_]*\]")
 _LONGEST_MARKER = 256
 
 
-@cache
+@lru_cache(maxsize=128)
 def _markers(format: Format) -> re.Pattern[str]:
     """Finds the first character of each marker."""
     prompt = format.prompt
@@ -35,7 +36,7 @@ def _markers(format: Format) -> re.Pattern[str]:
     edges = [text for span in format.thinking for text in (span.open, *span.closers)]
     edges += prompt.result.split("{content}")
     for block in format.blocks:
-        templates += [text for call in block.calls for text in (call.template, call.argument)]
+        templates += [text for form in block.forms for text in (form.head, form.tail, form.grammar.markup)]
         edges += [] if block.bare else [block.open, block.close]
     tags = {tag for text in templates + edges for tag in _TAG.findall(text)}
     # Tags are matched by name, and other markers whole.
@@ -98,7 +99,7 @@ def defuse_content(format: Format, content: Any) -> Any:
     return parts[::-1]
 
 
-def defuse(format: Format | str, messages: Iterable[Mapping[str, Any]]) -> list[Message]:
+def defuse(format: Format | str, messages: Iterable[Mapping[str, Any]]) -> list[ChatDict]:
     """A copy of OpenAI messages in which no text can forge a call, a result or a turn.
 
     System messages are the developer's own, and stay as they are.
@@ -110,7 +111,7 @@ def defuse(format: Format | str, messages: Iterable[Mapping[str, Any]]) -> list[
     ]
 
 
-def _defuse_message(format: Format, message: Mapping[str, Any]) -> Message:
+def _defuse_message(format: Format, message: Mapping[str, Any]) -> ChatDict:
     defused = dict(message)
     for key in defused.keys() & {"content", "reasoning_content", "reasoning", "name", "tool_call_id"}:
         defused[key] = defuse_content(format, defused[key])
@@ -119,9 +120,9 @@ def _defuse_message(format: Format, message: Mapping[str, Any]) -> Message:
     return defused
 
 
-def _defuse_call(format: Format, call: Mapping[str, Any]) -> Message:
+def _defuse_call(format: Format, call: Mapping[str, Any]) -> ChatDict:
     function = call["function"]
-    defused: Message = defuse_strings(format, call)
+    defused: ChatDict = defuse_strings(format, call)
     if isinstance(function.get("arguments"), str):
         # A template decodes the arguments first, so escapes in their text would hide a marker.
         arguments = json.loads(function["arguments"] or "{}")

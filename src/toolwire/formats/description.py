@@ -1,52 +1,32 @@
-"""What a format is: templates that serve both to read a model's text and to write it.
+"""What a format is: markup that serves both to read a model's text and to write it.
 
-In a template, `{name}`, `{id}`, `{index}`, `{key}` and `{type}` are short fields. White space is
-written as it stands and is optional when read.
+In markup, `{name}`, `{id}`, `{index}`, `{key}` and `{type}` are short fields. White space is written as
+it stands and is optional when read.
 """
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-Grammar = Literal["json", "tagged", "python", "gemma"]
+from toolwire.formats.grammars import Grammar, Surroundings
 
 
 @dataclass(frozen=True)
-class Call:
-    """One way to spell a call.
+class CallForm:
+    """One way to spell a call: a head, the arguments in some grammar, and a tail.
 
     Attributes:
-        template: Holds `{json}`, an object with the name and the arguments, or `{name}` and `{arguments}`.
-        grammar: How the arguments are spelt.
-        argument: For the tagged grammar, one argument: `{key}`, `{value}` and perhaps `{type}`.
-        string_types: What `{type}` says of a string and of any other value, if not the JSON type's name.
-        escapes_keys: Whether a key is written with `&amp;` and `&quot;`.
-        arguments_key: The key under which `{json}` is written with its arguments.
-        id: The call's id, made from the template's fields.
+        head: Holds `{name}`, unless the grammar does.
+        id: The call's id, made from the fields of the head.
         numbered_throughout: Whether `{index}` runs from 0 through the conversation, not from 1 in each reply.
-        repair: What to record, if this spelling is a slip.
+        repair: What to record, if this form is a mistake that models make.
     """
 
-    template: str
-    grammar: Grammar = "json"
-    argument: str = ""
-    string_types: tuple[str, str] | None = None
-    escapes_keys: bool = False
-    arguments_key: str = "arguments"
+    head: str
+    grammar: Grammar
+    tail: str = ""
     id: str = "{id}"
     numbered_throughout: bool = False
     repair: str = ""
-
-    @property
-    def enveloped(self) -> bool:
-        return "{json}" in self.template
-
-    @property
-    def head(self) -> str:
-        return self.template.partition("{json}" if self.enveloped else "{arguments}")[0]
-
-    @property
-    def tail(self) -> str:
-        return self.template.partition("{json}" if self.enveloped else "{arguments}")[2]
 
 
 @dataclass(frozen=True)
@@ -55,23 +35,24 @@ class Block:
 
     Attributes:
         open: Starts the block. If empty, the call itself does.
-        calls: The spellings that it may hold. The first is the one that is written.
+        forms: The forms of call that it may hold. The first is the one that is written.
         close: Ends the block. If empty, the call itself does.
         holds: Whether a block is written for each call, for all of them, or for a bracketed list.
         separator: Written between calls, or between blocks that hold one each.
-        bare: Whether ordinary text can look like this, so that what is not a call is content.
+        bare: Whether ordinary text can look like this, so that anything but a call stays content.
         leading: Whether it counts only at the start of the answer.
-        repair: What to record, if this spelling is a slip.
     """
 
     open: str
-    calls: tuple[Call, ...]
+    forms: tuple[CallForm, ...]
     close: str = ""
     holds: Literal["one", "all", "list"] = "one"
     separator: str = ""
     bare: bool = False
     leading: bool = False
-    repair: str = ""
+
+    def around(self, form: CallForm) -> Surroundings:
+        return Surroundings(form.head, form.tail, self.open, self.close, self.holds == "one")
 
 
 @dataclass(frozen=True)
@@ -98,7 +79,8 @@ class Prompt:
         results: All the results of a turn, around `{results}`. `{question}` is the user's last message.
         separator: Written between results.
         quoting: How `{content}` is quoted, if at all.
-        advice: Follows the example of a call.
+        advice: Follows the description of a call.
+        template: A chat template. Its own wording for tools is used in place of `tools` and `advice`.
     """
 
     tools: str = "# Tools\n\nThese functions are at your disposal:\n<tools>\n{tools}\n</tools>"
@@ -109,13 +91,14 @@ class Prompt:
     separator: str = "\n"
     quoting: Literal["json", "gemma"] | None = None
     advice: str = "If no function is needed, answer in plain text."
+    template: str = ""
 
 
 @dataclass(frozen=True)
 class Format:
     """How a family of models writes calls and thinking as text.
 
-    Get one from `format_for` or `register_format`. Only `name` is public.
+    Get one from `format_for`, `format_from_template` or `register_format`. Only `name` is public.
     """
 
     name: str
@@ -125,15 +108,20 @@ class Format:
     prompt: Prompt = field(default=Prompt(), repr=False)
     # Markers that are neither content nor a call.
     silent: tuple[str, ...] = field(default=(), repr=False)
-    # Those of them that the model writes between its thinking and its calls.
+    # Those of them that the model writes before its answer or its calls.
     before_calls: tuple[str, ...] = field(default=(), repr=False)
     # Whether white space at the ends of the content belongs to the markup.
     trims: bool = field(default=True, repr=False)
+    # Whether a call may follow thinking that was never closed.
     call_ends_thinking: bool = field(default=False, repr=False)
     # Whether the reply is a run of messages whose headers say what each one is.
     channels: bool = field(default=False, repr=False)
     # One model's own special tokens and turn markers, which are defused along with the format's.
     reserved: tuple[str, ...] = field(default=(), repr=False)
+    # Whether the model's prompt ends inside its first kind of thinking.
+    prompt_opens_thinking: bool = field(default=False, repr=False)
+    # Whether the model's family is unknown, so that these are the markers of many families.
+    is_guess: bool = field(default=False, repr=False)
 
     def __hash__(self) -> int:
         return hash(self.name)

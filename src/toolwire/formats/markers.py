@@ -1,21 +1,29 @@
-"""Templates compiled to patterns that can tell a match, no match, and "not yet" apart."""
+"""Markup compiled to patterns that can tell a match, no match, and "not yet" apart."""
 
 import re
 from collections.abc import Iterator
+from difflib import SequenceMatcher
+from functools import cached_property
 from typing import NamedTuple
 
-FIELD = re.compile(r"\{(name|id|index|key|type)\}")
+FIELD = re.compile(r"\{(name|id|index|key|type|tag)\}")
+# Models and proxies swap these for each other: "<|DSML|invoke" and "<｜｜DSML｜｜invoke" both occur.
+BARS = "|｜‖│¦∣"
+TAG = re.compile(r"<[^<>\n]{1,80}>|\[/?[A-Z][A-Z_ ]{0,40}\]")
 
 # Every part of a marker is bounded, which bounds the text that is ever held back and read again.
 _SPACE = r"\s{0,128}+"
-_FIELD_CHARS = 256
-_TOKEN = re.compile(rf"{FIELD.pattern}|\s+|(?<=>)(?=<)|.", re.DOTALL)
+_TOKEN = re.compile(rf"{FIELD.pattern}|\s+|(?<=>)(?=<)|[|｜]+|.", re.DOTALL)
 _NOT_IN_KEY = r"<>\n"
 _NOT_IN_NAME = r"\s<>\[\]{}()\"'`,"
+_ANY_TAG = (r'[^\s<>\[\]{}()"]{1,48}+', r"[>\]]?+")
+# The search for a marker uses only its first steps, so that a format with many markers compiles quickly.
+_STEPS_SEARCHED = 7
+_CALL_WORDS = re.compile(r"(?:tool|function)s?(?:calls?|use)?|calls?")
 
 
 def fill(template: str, **fields: object) -> str:
-    """Put fields into a template in one pass, so that braces in them stay text."""
+    """Put fields into a template in one pass, so that braces in their values stay text."""
     return re.sub(r"\{(\w+)\}", lambda found: str(fields.get(found[1], found[0])), template)
 
 
@@ -24,40 +32,81 @@ def lead(template: str) -> str:
     return FIELD.split(template)[0].strip()
 
 
-def _atoms(template: str) -> Iterator[tuple[str, str]]:
-    """Each step of a template as a pattern, with the name of the field that it reads."""
+def has_tag(template: str) -> bool:
+    """Whether a template holds markup that ordinary text does not: "<call>" does, "Action:" does not."""
+    return bool(TAG.search(template) or re.search(r"<\S", template))
+
+
+def is_misspelt(tag: str, marker: str) -> bool:
+    """Whether `tag` stands for `marker`: "[tool_call]" and "<function_call>" do for "<tool_call>"."""
+    written, words = "".join(_words(tag)), _words(marker)
+    if not (written and words):
+        return False
+    if _CALL_WORDS.fullmatch(written) or _CALL_WORDS.fullmatch(written.removeprefix(words[0])):
+        return True
+    return SequenceMatcher(None, written, "".join(words)).ratio() >= 0.8
+
+
+def _words(text: str) -> list[str]:
+    return re.findall("[a-z]+", text.lower())
+
+
+class _Step(NamedTuple):
+    pattern: str
+    field: str = ""
+
+
+def _steps(template: str) -> Iterator[_Step]:
     for token in _TOKEN.finditer(template):
-        if field := token[1]:
+        text, field = token[0], token[1]
+        if field == "tag":
+            yield from map(_Step, _ANY_TAG)
+        elif field:
             following = re.escape(template[token.end() : token.end() + 1])
             excluded = _NOT_IN_KEY if field == "key" else _NOT_IN_NAME
             if token.start():
-                yield _SPACE, ""
-            yield f"[^{excluded}{following}]{{1,{_FIELD_CHARS}}}+", field
-            yield _SPACE, ""
+                yield _Step(_SPACE)
+            yield _Step(f"[^{excluded}{following}]{{1,256}}+", field)
+            yield _Step(_SPACE)
+        elif not text.strip():
+            yield _Step(_SPACE)
+        elif text[0] in "|｜" and token.start() and token.end() < len(template):
+            padding = [_Step(" ?+")] if text == "｜" else []
+            yield from (*padding, _Step(f"[{BARS}]{{1,{len(text) + 1}}}+"), *padding)
         else:
-            yield (re.escape(token[0]) if token[0].strip() else _SPACE), ""
+            yield from (_Step("[▁_]" if char == "▁" else re.escape(char)) for char in text)
+
+
+def _prefix_pattern(steps: list[_Step]) -> str:
+    """Matches the steps, or as many of them as there are before the text ends."""
+    first, *rest = (step.pattern for step in steps)
+    return first + "".join(step if step == _SPACE else rf"(?:{step}|\Z)" for step in rest)
 
 
 class Marker:
-    """A piece of markup. `then` has to follow it, but is not part of it."""
+    """A piece of markup. `then` has to follow it, but is not part of it.
+
+    White space in the template is optional, and one kind of bar matches any other, unless `exact`.
+    """
 
     def __init__(self, template: str, then: str = "", *, exact: bool = False) -> None:
-        own = [(re.escape(char), "") for char in template] if exact else list(_atoms(template.strip()))
-        ahead = list(_atoms(then.strip()))
-        if own and ahead:
-            ahead.insert(0, (_SPACE, ""))
-        unnamed = "".join(atom for atom, _ in ahead)
-        self.whole = re.compile(f"{self._join(own)}(?={unnamed})")
-        first, *rest = (atom for atom, _ in own + ahead)
-        # Matches the marker, or as much of it as there is before the text ends.
-        self.start = re.compile(first + "".join(a if a == _SPACE else rf"(?:{a}|\Z)" for a in rest))
+        self._own = [_Step(re.escape(char)) for char in template] if exact else list(_steps(template.strip()))
+        self._ahead = list(_steps(then.strip()))
+        if self._own and self._ahead:
+            self._ahead.insert(0, _Step(_SPACE))
+        text = template if exact else template.strip() or then.strip()
+        self.first_char = "" if not exact and (FIELD.match(text) or text[0] == "▁") else text[0]
+        self.searched = _prefix_pattern((self._own + self._ahead)[:_STEPS_SEARCHED])
 
-    @staticmethod
-    def _join(atoms: list[tuple[str, str]]) -> str:
-        last = {field: at for at, (_, field) in enumerate(atoms) if field}
-        return "".join(
-            f"(?P<{f}>{atom})" if last.get(f) == at else atom for at, (atom, f) in enumerate(atoms)
-        )
+    @cached_property
+    def whole(self) -> re.Pattern[str]:
+        last = {step.field: at for at, step in enumerate(self._own) if step.field}
+        own = (f"(?P<{f}>{text})" if last.get(f) == at else text for at, (text, f) in enumerate(self._own))
+        return re.compile(f"{''.join(own)}(?={''.join(step.pattern for step in self._ahead)})")
+
+    @cached_property
+    def prefix(self) -> re.Pattern[str]:
+        return re.compile(_prefix_pattern(self._own + self._ahead))
 
 
 class Hit(NamedTuple):
@@ -73,14 +122,22 @@ class Markers:
 
     def __init__(self, *markers: Marker) -> None:
         self._markers = markers
-        self.start = re.compile("|".join(marker.start.pattern for marker in markers) or "(?!)")
+        self._by_first_char = {
+            char: [marker for marker in markers if marker.first_char in (char, "")]
+            for char in {"", *(marker.first_char for marker in markers)}
+        }
+
+    @cached_property
+    def search(self) -> re.Pattern[str]:
+        """Finds each place where a marker may start."""
+        return re.compile("|".join(dict.fromkeys(marker.searched for marker in self._markers)) or "(?!)")
 
     def at(self, text: str, position: int, ended: bool) -> Hit | bool:
         """The marker at `position`; else whether more text could still make one."""
         if position == len(text):
             return not ended
-        for marker in self._markers:
-            if marker.start.match(text, position):
+        for marker in self._by_first_char.get(text[position]) or self._by_first_char[""]:
+            if marker.prefix.match(text, position):
                 if found := marker.whole.match(text, position):
                     return Hit(marker, found.end() - position, found.groupdict())
                 if not ended:

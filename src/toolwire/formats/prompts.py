@@ -6,11 +6,12 @@ from itertools import groupby
 from typing import Any
 
 from toolwire.errors import UsageError
-from toolwire.formats.defusing import Message, defuse, defuse_content, defuse_text
+from toolwire.formats.defusing import ChatDict, defuse, defuse_content, defuse_text
 from toolwire.formats.description import Format
+from toolwire.formats.grammars import KeyValue
 from toolwire.formats.markers import fill
 from toolwire.formats.registry import resolve_format
-from toolwire.formats.writing import PastCall, Schema, dump, gemma, write_calls, write_tools
+from toolwire.formats.writing import PastCall, Schema, dump, write_calls, write_tools
 
 ToolChoice = str | Mapping[str, Any] | None
 
@@ -20,7 +21,7 @@ def write_prompt(
     messages: Iterable[Mapping[str, Any]],
     tools: Sequence[Schema] | None,
     tool_choice: ToolChoice = None,
-) -> list[Message]:
+) -> list[ChatDict]:
     """OpenAI messages as system, user and assistant turns, with tools, calls and results written in them."""
     format = resolve_format(format)
     messages = list(messages)
@@ -72,7 +73,7 @@ def tool_name(tool: Schema) -> str:
 
 
 def _instructions(format: Format, tools: Sequence[Schema], forced: bool) -> str:
-    number = 0 if format.blocks[0].calls[0].numbered_throughout else 1
+    number = 0 if format.blocks[0].forms[0].numbered_throughout else 1
     example = PastCall("function_name", {"argument_name": "value"}, "call_id", number)
     advice = defuse_text(format, demand_for_a_call(tools)) if forced else format.prompt.advice
     listed = fill(format.prompt.tools, tools=write_tools(format, tools))
@@ -83,9 +84,9 @@ class _Turns:
     """The turns so far. Neighbours of one role are merged, since many chat templates insist on it."""
 
     def __init__(self, format: Format) -> None:
-        self.written: list[Message] = []
+        self.written: list[ChatDict] = []
         self._format = format
-        self._questions: list[Message] = []
+        self._questions: list[ChatDict] = []
         self._question = ""
         self._calls: dict[str, PastCall] = {}
         self._call_count = 0
@@ -123,7 +124,7 @@ class _Turns:
         else:
             self.written.insert(0, {"role": "system", "content": text})
 
-    def _add_user_turn(self, turn: Message) -> Message:
+    def _add_user_turn(self, turn: ChatDict) -> ChatDict:
         if self.written and self.written[-1]["role"] == "user":
             self.written[-1]["content"] = _join(self.written[-1]["content"], turn["content"])
         else:
@@ -131,7 +132,7 @@ class _Turns:
         return self.written[-1]
 
     def _remember(self, tool_calls: Sequence[Mapping[str, Any]]) -> list[PastCall]:
-        first = self._call_count if self._format.blocks[0].calls[0].numbered_throughout else 1
+        first = self._call_count if self._format.blocks[0].forms[0].numbered_throughout else 1
         calls = []
         for number, call in enumerate(tool_calls, first):
             function = call["function"]
@@ -147,7 +148,7 @@ class _Turns:
         call = self._calls.get(call_id) or PastCall(result.get("name") or "function", {}, call_id)
         content = defuse_content(format, _text_of(result.get("content")))
         if format.prompt.quoting:
-            content = (dump if format.prompt.quoting == "json" else gemma)(content)
+            content = (dump if format.prompt.quoting == "json" else KeyValue().spell)(content)
         name, call_id = defuse_text(format, call.name), defuse_text(format, call.id)
         return fill(format.prompt.result, content=content, name=name, id=call_id, index=call.number)
 

@@ -14,7 +14,10 @@ _LINE_START = re.compile(r"[ \t>]*+(?:(?:[-*+]|\d+[.)]) +)?")
 _NO_OPENER = re.compile(r"(?<=\\)`|(?<=[A-Za-z])`[a-z]{1,2}\s")
 _LINE_END = re.compile(r"[ \t\r]*+\n")
 _LINE_OR_TEXT_END = re.compile(r"[ \t\r]*+(?:\n|\Z)")
+_LAST_WORD = re.compile(r"(?<![\w.-])[\w.-]++\s*+\Z")
 _INDENT = 24
+_RECENT_CHARS = 2048
+_LONGEST_WORD = 256
 
 
 class Prose:
@@ -37,6 +40,7 @@ class Prose:
         self._held: list[str] = []
         self._unseen: list[str] = []
         self._seen = "\n"
+        self._recent = ""
 
     def write(self, text: str) -> list[Event]:
         self._unseen.append(text)
@@ -66,7 +70,11 @@ class Prose:
 
     def catch_up(self) -> None:
         """Follow the code marks so far. Only a marker makes this necessary, so plain text costs nothing."""
-        text = self._seen + "".join(self._unseen)
+        if not self._unseen:
+            return
+        unseen = "".join(self._unseen)
+        text = self._seen + unseen
+        self._recent = (self._recent + unseen[-_RECENT_CHARS:])[-_RECENT_CHARS:]
         self._unseen.clear()
         self.span_is_empty = False
         for mark in _CODE_MARK.finditer(text, len(self._seen)):
@@ -77,6 +85,20 @@ class Prose:
             elif self._closes_fence(mark, before[-1:], column):
                 self.fence = ""
         self._seen = text[-_INDENT:]
+
+    def take_recent(self) -> str:
+        """The end of the text that came between the last use of this method and the last `catch_up`."""
+        recent, self._recent = self._recent, ""
+        return recent
+
+    def last_word(self) -> str:
+        """The word, with any space after it, in which the text ended at the last `catch_up`."""
+        found = _LAST_WORD.search(self._recent, max(len(self._recent) - _LONGEST_WORD, 0))
+        return found[0] if found else ""
+
+    def is_between_sentences(self) -> bool:
+        """Whether the text ended with a line or a sentence at the last `catch_up`."""
+        return self._recent.rstrip(" \t")[-1:] in "\n.!?。！？"
 
     def _follow(self, mark: re.Match[str], previous: str, column: int | None) -> None:
         """`column` is None for a mark that does not start its line."""

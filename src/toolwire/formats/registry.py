@@ -5,8 +5,9 @@ from dataclasses import replace
 from os import PathLike
 
 from toolwire.errors import UsageError
-from toolwire.formats.catalog import FORMATS
-from toolwire.formats.description import THINK, Block, Call, Format, Prompt, Thinking
+from toolwire.formats.catalog import FORMATS, VARIANTS
+from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, Thinking
+from toolwire.formats.grammars import Grammar, JsonArguments, JsonCall, PythonArguments, Tagged
 from toolwire.formats.markers import FIELD, lead
 from toolwire.providers.families import family_of, plain_name
 
@@ -41,7 +42,7 @@ def format_for(model: str | PathLike[str]) -> Format | None:
         if any(fragment in whole for fragment in fragments):
             return format
     name = family_of(str(model)).format
-    return _BUILT_IN[name] if name else None
+    return (VARIANTS.get(name) or _BUILT_IN[name]) if name else None
 
 
 def register_format(
@@ -104,17 +105,18 @@ def _describe_calls(call: str, argument: str | None, section: str | None) -> Blo
             raise UsageError(
                 f"argument= needs {{key}} between markers, before {{value}}. It is {argument!r}."
             )
-    spelling = Call(call, "json" if argument is None else "tagged", argument or "")
     if bodies == ["{python}"]:
         if section is not None:
             raise UsageError("A {python} list holds all the calls of a reply, so leave section= out.")
-        return Block(head, (Call("{name}{arguments}", "python"),), tail, holds="list", separator=", ")
+        return Block(head, (CallForm("{name}", PythonArguments()),), tail, holds="list", separator=", ")
+    grammar: Grammar = (
+        JsonCall() if bodies == ["{json}"] else Tagged(argument) if argument else JsonArguments()
+    )
     if section is not None:
         start, end = _split("section", section, "{calls}")
-        return Block(start, (spelling,), end, holds="all", separator="\n")
-    start = head.partition("{name}")[0] if "{name}" in head else head
-    inner = call[len(start) : len(call) - len(tail)]
-    return Block(start, (replace(spelling, template=inner),), tail, separator="\n")
+        return Block(start, (CallForm(head, grammar, tail),), end, holds="all", separator="\n")
+    start = head.partition("{name}")[0]
+    return Block(start, (CallForm(head[len(start) :], grammar),), tail, separator="\n")
 
 
 def _split(parameter: str, template: str, field: str, *, enclosed: bool = True) -> tuple[str, str]:

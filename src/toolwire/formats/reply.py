@@ -1,66 +1,25 @@
 """Reading a whole reply: thinking, content, and the blocks of calls within it."""
 
 import re
-from functools import cache, cached_property
-from typing import Literal
+from functools import cache
 
 from toolwire.events import ReasoningDelta, TextDelta
-from toolwire.formats.blocks import BlockReader, BlockSyntax
-from toolwire.formats.calls import ScannedCall, Schemas
-from toolwire.formats.cursor import SPACE, Cursor, Reading
-from toolwire.formats.description import Format, Thinking
-from toolwire.formats.markers import Hit, Marker, Markers
-from toolwire.formats.nested import pass_value
+from toolwire.formats.blocks import BlockReader
+from toolwire.formats.calls import MALFORMED, ScannedCall, Schemas
+from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
+from toolwire.formats.description import THINK, Format, Thinking
+from toolwire.formats.grammars.json_objects import JSON_LEXICON
+from toolwire.formats.markers import Hit, Marker, Markers, is_misspelt
 from toolwire.formats.prose import Prose
-from toolwire.formats.tape import Tape
+from toolwire.formats.syntax import BlockStart, Opener, Sign, compiled
 from toolwire.limits import Limits
 
 _AMBIGUOUS = "an argument holds the tags that end a call, so its end is unclear"
 _BACKTICKS = re.compile("`*")
 _WHITE = " \t\r\n"
-
-# What a marker in the content starts, or what else it is.
-Meaning = (
-    BlockSyntax | Thinking | Literal["silent", "late thinking", "end of thinking", "end of call", "data"]
-)
-
-
-class ReplySyntax:
-    """The markers of one format."""
-
-    def __init__(self, format: Format) -> None:
-        self.format = format
-        self.blocks = [BlockSyntax(block) for block in format.blocks]
-        leading: dict[Marker, Meaning] = {Marker(t.open): t for t in format.thinking if not t.anywhere}
-        anywhere: dict[Marker, Meaning] = {Marker(t.open): t for t in format.thinking if t.anywhere}
-        for syntax in self.blocks:
-            (leading if syntax.block.leading else anywhere).update(dict.fromkeys(syntax.openers(), syntax))
-        anywhere |= {Marker(text): "silent" for text in format.silent}
-        if format.blocks:
-            anywhere |= {Marker(t.closers[0]): "end of thinking" for t in format.thinking}
-            anywhere |= {Marker(t.open): "late thinking" for t in format.thinking if not t.anywhere}
-        if any(block.bare and not (block.open or block.leading) for block in format.blocks):
-            anywhere[Marker("", then='{ "')] = "data"
-        ends = {
-            call.argument.partition("{value}")[2] + (call.tail.strip() or block.close)
-            for block in format.blocks
-            for call in block.calls
-            if call.argument
-        }
-        anywhere |= {Marker(end): "end of call" for end in sorted(ends)}
-        self.meanings = leading | anywhere
-        self.at_start = Markers(*self.meanings)
-        self.in_content = Markers(*anywhere)
-
-    @cached_property
-    def in_thinking(self) -> dict[Thinking, tuple[Markers, dict[Marker, BlockSyntax]]]:
-        """What ends each kind of thinking, and which of those markers start a block of calls."""
-        enders = self.blocks[:1] if self.format.call_ends_thinking else []
-        calls = {opener: syntax for syntax in enders for opener in syntax.openers(sure=True)}
-        return {t: (Markers(*map(Marker, t.closers), *calls), calls) for t in self.format.thinking}
-
-
-compiled = cache(ReplySyntax)
+_SILENT = (Sign.SILENT, Sign.START_OF_ANSWER)
+# A name with markup or a bracket right behind it: weather( and "weather", but not "the weather is".
+_NAME_IN_MARKUP = re.compile(r"""(?<![\w-])([\w.-]++)(?=["'(<>{\[]|:\d|\s+[<{])""")
 
 
 @cache
@@ -69,52 +28,43 @@ def _span_ends() -> Markers:
 
 
 class ReplyReader:
-    """Reads one reply from a cursor, which collects the events."""
+    """Reads one reply from a cursor, which collects the events.
+
+    Attributes:
+        may_start_in_thinking: Whether the prompt, which was not shown, may have opened the thinking.
+    """
 
     def __init__(
         self, cursor: Cursor, format: Format, schemas: Schemas, limits: Limits, leaked: bool
     ) -> None:
         self.calls: list[ScannedCall] = []
+        self.may_start_in_thinking = format.prompt_opens_thinking
         self._cursor = cursor
         self._format = format
-        self._syntax = compiled(format)
         self._schemas = schemas
         self._limits = limits
         self._leaked = leaked or not format.blocks
+        self._syntax = compiled(format, bool(schemas), self._leaked)
         self._content = Prose(TextDelta, _WHITE if format.trims and format.blocks else "")
         self._reasoning = Prose(ReasoningDelta, "" if format.channels else "\r\n")
         self._saw_markup = False
         # The number of the first call that may yet prove to be in thinking, which the prompt can have opened.
         self._first_doubtful: int | None = 0
         self._first_unrefused = 0
-        self._thinking_left_open = False
         # How far each run of backticks is known to have no closer, so that no text is searched twice.
         self._unclosed_until: dict[str, int] = {}
+        # How far the text has been tried as a call without an opener, for the same reason.
+        self._tried_until = 0
         self._block_tape: Tape | None = None
         self._blocks_seen = 0
         if format.trims and not self._leaked:
             self._content.follow_markup()
 
-    def read(self, prompt_tail: str) -> Reading[None]:
-        tail = prompt_tail.rstrip()
-        if opened := next((t for t in self._format.thinking if tail.endswith(t.open)), None):
-            # Some models open again what the prompt has opened.
-            tape, hit = yield from self._peek_past_space(self._syntax.at_start)
-            if hit and self._syntax.meanings[hit.marker] is opened:
-                self._cursor.drop(hit.size)
-            else:
-                tape.rewind(0)
-            yield from self._think(opened)
+    def read(self, prompt_tail: str) -> Resumable[None]:
+        yield from self._continue_prompt(prompt_tail)
         yield from self._read_start()
-        while True:
-            self._cursor.send_to(self._content.write)
-            if not (hit := (yield from self._cursor.until(self._syntax.in_content))):
-                break
-            if not (yield from self._pass_if_quoted(self._content, hit)):
-                yield from self._act_on(hit)
-        self._cursor.flush()
-        if self._leaked and not self.calls:
-            self._cursor.events += self._content.release()
+        yield from self._read_content()
+        self._finish()
 
     def latest_block(self) -> tuple[int, str]:
         tape = self._block_tape
@@ -128,69 +78,159 @@ class ReplyReader:
         self._block_tape = tape
         self._blocks_seen += 1
 
-    def _read_start(self) -> Reading[None]:
+    def _continue_prompt(self, prompt_tail: str) -> Resumable[None]:
+        """Read on inside whatever the end of the prompt has opened."""
+        tail, format = prompt_tail.rstrip(), self._format
+        opened = next((t for t in format.thinking if tail.endswith(t.open)), None)
+        if opened or (self.may_start_in_thinking and not tail):
+            tape, hit = yield from self._peek_past_space(self._syntax.at_start)
+            meaning = self._syntax.meanings[hit.marker] if hit else None
+            if hit and opened and meaning is opened:
+                self._cursor.drop(hit.size)  # Some models open again what the prompt has opened.
+            else:
+                if not opened and not isinstance(meaning, Thinking | BlockStart) and meaning not in _SILENT:
+                    opened = format.thinking[0] if (yield from self._thinking_ends_later()) else None
+                tape.rewind(0)
+            if opened:
+                yield from self._think(opened)
+        elif format.blocks and (opener := format.blocks[0].open.strip()) and tail.endswith(opener):
+            self._cursor.unread(opener)  # Functionary's prompt ends in the ">>>" of the first call.
+            self._saw_markup = True
+
+    def _thinking_ends_later(self) -> Resumable[bool]:
+        """Wait for the end of thinking, since a server may have removed the thinking or switched it off."""
+        cursor = self._cursor
+        if not self.may_start_in_thinking:
+            return False
+        return bool((yield from cursor.until(self._syntax.thinking_closers))) or (
+            cursor.cut and not self._leaked
+        )
+
+    def _read_start(self) -> Resumable[None]:
         """Read what counts only before the answer has begun."""
         while not (self._content.started or self.calls):
             tape, hit = yield from self._peek_past_space(self._syntax.at_start)
             meaning = self._syntax.meanings[hit.marker] if hit else None
-            if hit and isinstance(meaning, Thinking):
+            if hit and meaning is Sign.START_OF_ANSWER:
+                self._saw_markup = True
+                self._content.follow_markup()
+            if hit and (isinstance(meaning, Thinking) or (meaning in _SILENT and self._saw_markup)):
                 yield from self._act_on(hit)
-            elif hit and isinstance(meaning, BlockSyntax):
-                yield from self._read_block(meaning, hit, self._content, tape)
-                return
+                continue
+            if hit and isinstance(meaning, BlockStart):
+                yield from self._read_block(meaning, hit.size, self._content, tape)
+            elif (syntax := self._syntax.name_first) and (yield from self._cursor.is_at_any(self._schemas)):
+                yield from self._read_block(BlockStart(syntax, Opener.MISSING), 0, self._content, tape)
             else:
                 self._say(self._content, tape.text())
-                return
+            return
 
-    def _peek_past_space(self, markers: Markers) -> Reading[tuple[Tape, Hit | None]]:
+    def _read_content(self) -> Resumable[bool]:
+        """Read to the end of the text, or to the header of a message. Says whether it found one."""
+        while True:
+            self._cursor.send_to(self._content.write)
+            if not (hit := (yield from self._cursor.until(self._syntax.in_content))):
+                return False
+            if not (yield from self._pass_if_quoted(self._content, hit)):
+                if self._syntax.meanings[hit.marker] is Sign.HEADER:
+                    return True
+                yield from self._act_on(hit)
+
+    def _finish(self) -> None:
+        self._cursor.flush()
+        if self._leaked and not self.calls:
+            self._cursor.events += self._content.release()
+
+    def _peek_past_space(self, markers: Markers) -> Resumable[tuple[Tape, Hit | None]]:
         tape = Tape(self._cursor, self._limits)
         yield from self._cursor.skip(SPACE)
         return tape, (yield from self._cursor.peek(markers))
 
-    def _act_on(self, hit: Hit) -> Reading[None]:
+    def _act_on(self, hit: Hit) -> Resumable[None]:
         cursor, meaning = self._cursor, self._syntax.meanings[hit.marker]
-        if isinstance(meaning, BlockSyntax):
-            yield from self._read_block(meaning, hit, self._content)
+        if isinstance(meaning, BlockStart):
+            yield from self._read_block(meaning, hit.size, self._content)
         elif isinstance(meaning, Thinking):
             cursor.drop(hit.size)
             yield from self._think(meaning)
-        elif meaning == "silent" and (self._saw_markup or not self._leaked):
+        elif meaning in _SILENT and (self._saw_markup or not self._leaked):
             cursor.drop(hit.size)
-        elif meaning == "end of thinking" and self._thinking_left_open:
-            self._thinking_left_open = False
-            cursor.drop(hit.size)
-        elif meaning == "data":
+        elif meaning is Sign.DATA:
             # A call inside some other JSON value is part of that value.
             tape = Tape(cursor, self._limits)
             cursor.send_to(self._content.write)
-            yield from pass_value(tape, "json")
-        else:
-            if meaning == "late thinking":
-                self._first_doubtful = len(self.calls)
-            elif meaning == "end of call":
+            yield from JSON_LEXICON.pass_value(tape)
+        elif meaning in (Sign.END_OF_CALL, Sign.CLOSER):
+            if meaning is Sign.END_OF_CALL:
                 self._refuse_calls()
-            elif meaning == "end of thinking":
-                self._retract_calls()
+            self._read_unmatched_closer(hit.size, ends_value=meaning is Sign.END_OF_CALL)
+        elif meaning is Sign.END_OF_THINKING:
+            yield from self._read_unmatched_end_of_thinking(hit.size)
+        else:
+            if meaning is Sign.LATE_THINKING:
+                self._first_doubtful = len(self.calls)
             cursor.advance(hit.size)
 
     def _refuse_calls(self) -> None:
-        """A call's end where no call is open: one of those so far has ended too early."""
+        """The end of a call where no call is open: one of the calls so far has ended too early."""
         first = self._first_unrefused
         self.calls[first:] = [call.refused(_AMBIGUOUS) for call in self.calls[first:]]
         self._first_unrefused = len(self.calls)
 
-    def _retract_calls(self) -> None:
-        """The end of thinking that was taken for content: the calls within it were only thought of."""
-        if (first := self._first_doubtful) is not None and not self._format.call_ends_thinking:
-            self._say(self._reasoning, "\n".join(call.raw for call in self.calls[first:]))
-            del self.calls[first:]
-            self._first_unrefused = min(self._first_unrefused, first)
-        self._first_doubtful = None
+    def _read_unmatched_closer(self, size: int, *, ends_value: bool) -> None:
+        """A closer where nothing is open. After a bound tool's name or argument, it ends an invalid call."""
+        cursor, before = self._cursor, self._content.take_recent()
+        raw = before + cursor.ahead(size)
+        openers = [block.open.strip() for block in self._format.blocks if block.open.strip()]
+        name = self._bound_name_in(raw, openers)
+        has_argument = ends_value and not self.calls and self._names_an_argument(before)
+        is_mentioned = before.endswith((" ", "(", '"', "'", "`")) and not before.rstrip().endswith(("}", ">"))
+        was_opened = any(opener in before for opener in openers)
+        if self.calls and not before.strip():
+            cursor.drop(size)  # A doubled closer.
+        elif (name or has_argument) and not (is_mentioned or was_opened):
+            if len(self.calls) >= self._limits.calls:
+                raise self._limits.passed("calls")
+            self.calls.append(ScannedCall(name, None, raw, reason=MALFORMED))
+            self._saw_markup = True
+            cursor.drop(size)
+        else:
+            cursor.advance(size)
 
-    def _think(self, thinking: Thinking) -> Reading[None]:
+    def _bound_name_in(self, text: str, openers: list[str]) -> str:
+        for opener in openers:  # Without its last bracket, an opener runs into the name: <callsweather(
+            text = text.replace(opener[:-1], " ")
+        names = (word.rpartition("functions.")[2] for word in _NAME_IN_MARKUP.findall(text))
+        return next((name for name in names if name in self._schemas), "")
+
+    def _names_an_argument(self, text: str) -> bool:
+        keys = {key for schema in self._schemas.values() for key in schema.get("properties") or ()}
+        return not keys.isdisjoint(_NAME_IN_MARKUP.findall(text))
+
+    def _read_unmatched_end_of_thinking(self, size: int) -> Resumable[None]:
+        """The end of thinking that was taken for content: the calls within it were only considered."""
+        first, self._first_doubtful = self._first_doubtful, None
+        self._cursor.advance(size)
+        if first is None or first == len(self.calls):
+            return
+        if self._format.call_ends_thinking:
+            tape, _ = yield from self._peek_past_space(Markers())
+            is_answered = self._leaked and self._cursor.ahead(1)
+            tape.rewind(0)
+            if not is_answered:
+                return
+        self._say(self._reasoning, "\n".join(call.raw for call in self.calls[first:]))
+        self._retract_calls(first)
+
+    def _retract_calls(self, first: int) -> None:
+        del self.calls[first:]
+        self._first_unrefused = min(self._first_unrefused, first)
+
+    def _think(self, thinking: Thinking) -> Resumable[None]:
         cursor, reasoning = self._cursor, self._reasoning
         enders, blocks = self._syntax.in_thinking[thinking]
-        self._begin_thinking()
+        self._begin_thinking(is_own=thinking is not THINK or not self._format.is_guess)
+        may_call = True
         while True:
             cursor.send_to(reasoning.write)
             if not (hit := (yield from cursor.until(enders))):
@@ -200,21 +240,48 @@ class ReplyReader:
                     cursor.drop(hit.size)
                     return
                 cursor.advance(hit.size)
+            elif not may_call:
+                cursor.advance(hit.size)
             elif not (yield from self._pass_if_quoted(reasoning, hit)):
-                yield from self._read_block(blocks[hit.marker], hit, reasoning)
-                if self.calls:
-                    self._thinking_left_open = True
-                    return
+                first = len(self.calls)
+                written = yield from self._read_block(blocks[hit.marker], hit.size, reasoning)
+                if len(self.calls) > first:
+                    if (yield from self._calls_end_thinking(blocks[hit.marker], [written])):
+                        return
+                    self._retract_calls(first)
+                    may_call = False
 
-    def _is_between_backticks(self, prose: Prose, hit: Hit) -> Reading[bool]:
-        """Thinking often leaves code unclosed, so nothing less than this quotes its end."""
+    def _calls_end_thinking(self, block: BlockStart, written: list[str]) -> Resumable[bool]:
+        """After a call inside thinking: whether it was made, or only considered. If so, it is reasoning."""
+        cursor, closers = self._cursor, self._syntax.thinking_closers
+        while True:
+            tape, hit = yield from self._peek_past_space(block.syntax.opener)
+            if not hit:
+                break
+            written.append((yield from self._read_block(block, hit.size, self._content, tape)))
+        gap = tape.mark()
+        closer = yield from cursor.until(closers)
+        end = tape.mark()
+        cursor.advance(closer.size if closer else 0)
+        after = tape.mark()
+        is_answered = bool((yield from cursor.skip(SPACE))) and self._leaked
+        if closer and (end > gap or is_answered):
+            tape.rewind(0)
+            self._say(self._reasoning, "".join(written))
+            return False
+        tape.rewind(after if closer else 0)
+        return True
+
+    def _is_between_backticks(self, prose: Prose, hit: Hit) -> Resumable[bool]:
+        """Thinking often leaves code unclosed, so only backticks on both sides quote its closer."""
         self._cursor.flush()
         prose.catch_up()
         return prose.span_is_empty and (yield from self._cursor.wait_for(hit.size + 1)).endswith("`")
 
-    def _begin_thinking(self) -> None:
+    def _begin_thinking(self, *, is_own: bool = True) -> None:
         self._cursor.flush()
-        self._saw_markup, self._first_doubtful = True, None
+        self._saw_markup |= is_own
+        self._first_doubtful = None
         if self._reasoning.started:
             self._say(self._reasoning, "\n")
         if not self._format.channels:
@@ -222,33 +289,67 @@ class ReplyReader:
             self._content.follow_markup()
 
     def _read_block(
-        self, syntax: BlockSyntax, hit: Hit, prose: Prose, tape: Tape | None = None
-    ) -> Reading[None]:
-        tape = tape or Tape(self._cursor, self._limits)
-        self._cursor.advance(hit.size)
-        start = tape.mark()
-        reader = BlockReader(tape, syntax, self._schemas, self._leaked, len(self.calls))
-        self._begin_block(tape, is_sure=not syntax.block.bare)
+        self, start: BlockStart, size: int, prose: Prose, tape: Tape | None = None
+    ) -> Resumable[str]:
+        """Read the block whose opener, of `size` characters, is at the cursor. Returns the block's text."""
+        cursor, syntax, opener = self._cursor, start.syntax, start.opener
+        tape = tape or Tape(cursor, self._limits)
+        before = tape.mark()
+        prose.catch_up()
+        name = prose.last_word() if opener is Opener.MISSING_BEFORE_NAME else ""
+        if opener is not Opener.INTACT and not self._is_worth_trying(start, size, name):
+            cursor.advance(1)
+            self._say(prose, tape.text())
+            return ""
+        cursor.unread(name)
+        cursor.advance(size)
+        after_opener = tape.mark()
+        reader = BlockReader(
+            tape,
+            syntax,
+            self._schemas,
+            self._leaked,
+            len(self.calls),
+            opener,
+            starts_reply=not (prose.started or self.calls),
+            stands_alone=prose.is_between_sentences(),
+        )
+        self._begin_block(tape, is_sure=opener is Opener.INTACT and not syntax.block.bare)
         yield from reader.read()
-        if not hit.size and tape.mark() == start:
-            self._cursor.advance(1)
-            reader.text = [tape.text()]
+        has_moved = size or tape.mark() > after_opener
+        if not has_moved or not (reader.is_markup or opener is Opener.INTACT):
+            # A real opener may stand in the text that was tried, so that text is read again.
+            self._tried_until = cursor.offset
+            tape.rewind(before)
+            cursor.advance(len(name) + 1)
+            reader.text = [tape.text(len(name))]
         if reader.is_markup:
             self._saw_markup = True
             self.calls += reader.calls
+            prose.take_recent()
             if self._format.trims:
                 self._content.follow_markup()
+        written = tape.text()
         self._say(prose, "".join(reader.text))
         if reader.is_markup and not self._format.trims:
             # Space between calls, or after the last, is no answer.
             gap, following = yield from self._peek_past_space(self._syntax.in_content)
-            if not following and self._cursor.ahead(1):
+            if not following and cursor.ahead(1):
                 self._say(prose, gap.text())
+        return written
 
-    def _pass_if_quoted(self, prose: Prose, hit: Hit) -> Reading[bool]:
+    def _is_worth_trying(self, start: BlockStart, size: int, name: str) -> bool:
+        """Whether a block that has no proper opener could start at the cursor."""
+        if self._cursor.offset < self._tried_until:
+            return False
+        if start.opener is Opener.MISSPELT:
+            return is_misspelt(self._cursor.ahead(size), start.syntax.block.open)
+        return bool(name) or start.opener is Opener.MISSING
+
+    def _pass_if_quoted(self, prose: Prose, hit: Hit) -> Resumable[bool]:
         """If the marker at the cursor stands in Markdown code, pass it as text."""
         self._cursor.flush()
-        if self._syntax.meanings.get(hit.marker) == "silent" and self._saw_markup:
+        if self._syntax.meanings.get(hit.marker) in _SILENT and self._saw_markup:
             return False
         prose.catch_up()
         if prose.fence or prose.span_is_empty:
@@ -267,7 +368,7 @@ class ReplyReader:
         prose.span = ""
         return False
 
-    def _span_closes(self, tape: Tape, span: str) -> Reading[bool]:
+    def _span_closes(self, tape: Tape, span: str) -> Resumable[bool]:
         """Read on to see whether a backtick opened inline code, or was just a stray one."""
         cursor = self._cursor
         while (yield from cursor.until(_span_ends())):
@@ -275,7 +376,8 @@ class ReplyReader:
                 return False
             start = tape.mark()
             yield from cursor.skip(_BACKTICKS)
-            if min(tape.mark() - start, 3) == len(span):
+            size = tape.mark() - start
+            if len(span) in (min(size, 3), size - 3):  # A fence may end right before the span does.
                 return True
         return cursor.cut
 

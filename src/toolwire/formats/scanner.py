@@ -26,8 +26,8 @@ class TextScanner:
         tools: OpenAI function schemas. They give raw values their types.
         prompt_tail: The end of the prompt, which tells whether the text starts inside thinking.
         limits: Bounds on the calls.
-        leaked: Whether the text is an endpoint's `content`, where calls are the exception. Only bound
-            tools then count, and whatever is not a call stays as it is.
+        leaked: Whether the text is an endpoint's `content`, where calls are the exception. Only calls
+            to bound tools are then valid, and text that is not call markup stays as it is.
     """
 
     def __init__(
@@ -38,15 +38,17 @@ class TextScanner:
         limits: Limits = DEFAULT_LIMITS,
         leaked: bool = False,
     ) -> None:
-        format = resolve_format(format)
+        format, schemas = resolve_format(format), _schemas(tools or ())
+        if format.is_guess and leaked and not schemas:
+            format = resolve_format("think")
         self._cursor = Cursor()
-        reader = ChannelReader if format.channels else ReplyReader
-        self._reader = reader(self._cursor, format, _schemas(tools or ()), limits, leaked)
+        reader = ChannelReader if format.channels or format.is_guess else ReplyReader
+        self._reader = reader(self._cursor, format, schemas, limits, leaked)
         self._reading = self._reader.read(prompt_tail)
 
     @property
     def calls(self) -> list[ScannedCall]:
-        """The calls, valid or not, in order. Empty until `end`, since later text can undo one."""
+        """The calls, valid or not, in order. Empty until `end`, since later text can withdraw a call."""
         return self._reader.calls if self._cursor.ended else []
 
     def feed(self, text: str) -> list[Event]:
@@ -71,6 +73,10 @@ class TextScanner:
             self._resume("")
         events, cursor.events = cursor.events, []
         return events
+
+    def reasoning_came_separately(self) -> None:
+        """Note that the server sends reasoning in a field of its own, so the text does not start in it."""
+        self._reader.may_start_in_thinking = False
 
     def latest_block(self) -> tuple[int, str]:
         """A number for the latest block of calls, and its text so far; (0, "") if it is not surely one."""

@@ -1,34 +1,19 @@
 """Calls and tools spelt the way a model expects them."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from toolwire.formats.defusing import defuse_json, defuse_strings, defuse_text
-from toolwire.formats.description import Call, Format
+from toolwire.formats.description import Format
+from toolwire.formats.grammars import KeyValue, PastCall
+from toolwire.formats.grammars.base import Schema, dump
 from toolwire.formats.markers import fill
-from toolwire.formats.nested import GEMMA_QUOTE
-from toolwire.formats.raw_values import JSON_TYPES
 
-Schema = Mapping[str, Any]
-
-
-class PastCall(NamedTuple):
-    """A call to be written. `number` is what the format's `{index}` says of it."""
-
-    name: str
-    args: dict[str, Any]
-    id: str = ""
-    number: int = 1
-
-
-def dump(value: Any, indent: int | None = None) -> str:
-    return json.dumps(value, ensure_ascii=False, indent=indent)
+__all__ = ["PastCall", "Schema", "dump", "write_calls", "write_tools"]
 
 
 def write_calls(format: Format, calls: Sequence[PastCall], *, defused: bool = True) -> str:
-    """The calls of one reply. Unless `defused` is off, markers in their values stay text."""
+    """The calls of one reply. Unless `defused` is off, markers in their values are escaped."""
     block = format.blocks[0]
     written = [_write_call(format, call, defused) for call in calls]
     if block.holds == "one":
@@ -37,46 +22,21 @@ def write_calls(format: Format, calls: Sequence[PastCall], *, defused: bool = Tr
     return block.open + (f"[{joined}]" if block.holds == "list" else joined) + block.close
 
 
-def _write_call(format: Format, past: PastCall, defused: bool) -> str:
-    call = format.blocks[0].calls[0]
-    name, args = defuse_text(format, past.name), past.args
-    if call.grammar == "json":
-        body = dump({"name": past.name, call.arguments_key: args} if call.enveloped else args)
-        body = defuse_json(format, body) if defused else body
+def _write_call(format: Format, call: PastCall, defused: bool) -> str:
+    form = format.blocks[0].forms[0]
+    call = call._replace(id=call.id or f"call_{call.number}")
+    if defused and form.grammar.is_json:
+        arguments = defuse_json(format, form.grammar.write(call))
     else:
-        args = defuse_strings(format, args) if defused else args
-        if call.grammar == "python":
-            body = "(" + ", ".join(f"{key}={_python(value)}" for key, value in args.items()) + ")"
-        elif call.grammar == "gemma":
-            body = gemma(args)
-        else:
-            body = "".join(_tagged(call, key, value) for key, value in args.items())
-    call_id = defuse_text(format, past.id)
-    return fill(call.template, name=name, id=call_id, index=past.number, json=body, arguments=body)
-
-
-def _python(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{dump(key)}: {_python(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_python, value)) + "]"
-    return dump(value) if isinstance(value, str) else repr(value)
-
-
-def gemma(value: Any) -> str:
-    if isinstance(value, Mapping):
-        keys = (key if re.fullmatch(r"[\w$.-]+( [\w$.-]+)*", key) else gemma(key) for key in value)
-        return "{" + ",".join(f"{k}:{gemma(v)}" for k, v in zip(keys, value.values(), strict=True)) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(gemma, value)) + "]"
-    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else dump(value)
-
-
-def _tagged(call: Call, key: str, value: Any) -> str:
-    is_string = isinstance(value, str)
-    kind = call.string_types[not is_string] if call.string_types else JSON_TYPES[type(value)]
-    key = key.replace("&", "&amp;").replace('"', "&quot;") if call.escapes_keys else key
-    return fill(call.argument, key=key, type=kind, value=value if is_string else dump(value))
+        arguments = form.grammar.write(
+            call._replace(args=defuse_strings(format, call.args)) if defused else call
+        )
+    fields = {
+        "name": defuse_text(format, call.name),
+        "id": defuse_text(format, call.id),
+        "index": call.number,
+    }
+    return fill(form.head, **fields) + arguments + fill(form.tail, **fields)
 
 
 def write_tools(format: Format, tools: Sequence[Schema]) -> str:
@@ -102,7 +62,7 @@ def write_tools(format: Format, tools: Sequence[Schema]) -> str:
 
 def _gemma_declaration(function: Schema) -> str:
     described = {key: _upper_types(function[key]) for key in ("description", "parameters") if key in function}
-    return f"<|tool>declaration:{function['name']}{gemma(described)}<tool|>"
+    return f"<|tool>declaration:{function['name']}{KeyValue().spell(described)}<tool|>"
 
 
 def _upper_types(schema: Any) -> Any:

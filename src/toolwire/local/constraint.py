@@ -11,7 +11,7 @@ from llguidance.hf import from_tokenizer
 
 from toolwire.errors import UsageError
 from toolwire.formats import Format
-from toolwire.formats.lark import answer_grammar, call_grammar
+from toolwire.formats.constraining import answer_grammar, call_grammar
 from toolwire.formats.scanner import TextScanner
 
 

@@ -1,17 +1,16 @@
-"""Grammar rules for values that fit a JSON schema, in each of the argument grammars."""
+"""Building blocks for a constraint: rules, in llguidance's dialect of Lark, for values that fit a schema."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from toolwire.arguments import schema_types
-from toolwire.formats.nested import GEMMA_QUOTE
-from toolwire.formats.writing import gemma
 
 Schema = Mapping[str, Any]
 
 # White space is bounded everywhere, or a small model fills its whole reply with it.
-SPACE = "SPACE?"
+OPTIONAL_SPACE = "SPACE?"
 _TERMINALS = "SPACE: /[ \\n]{1,8}/\nTEXT: /(.|\\n)*/\n"
 _JSON_OPTIONS = {
     "whitespace_flexible": False,
@@ -20,14 +19,23 @@ _JSON_OPTIONS = {
     "coerce_one_of": True,
     "lenient": True,
 }
-_ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
-_PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
-_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\[\\'"nrt])*'/"""
+ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
+PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
+_FIELDS = {"{index}": "/[0-9]{1,4}/", "{id}": "/[A-Za-z0-9_-]{1,40}/"}
 _SUBSCHEMAS = ("items", "anyOf", "oneOf", "prefixItems", "additionalProperties")
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def fixed_text(template: str) -> str:
+    """The grammar of a piece of markup. Its line breaks are optional, as they are when it is read."""
+    # Each tag is a token of its own: the lexer is greedy, and cannot go back into a longer one.
+    pieces = filter(None, re.split(r"(\{index\}|\{id\}|\n+)|(?<=>)(?=<)", template))
+    return " ".join(
+        _FIELDS.get(piece) or (OPTIONAL_SPACE if piece[:1] == "\n" else literal(piece)) for piece in pieces
+    )
 
 
 def _closed(schema: Any) -> Any:
@@ -78,87 +86,39 @@ class Rules:
 
     def raw_values(self, schema: Any, root: Schema, closer: str) -> Iterator[tuple[str, str]]:
         """Each JSON type that a raw value may have, with the grammar of the value and its `closer`."""
-        types = schema_types(schema, root) or frozenset(_ALL_TYPES)
+        types = schema_types(schema, root) or frozenset(ALL_TYPES)
         if "string" in types:
             words = [
                 f"{literal(word)} {literal(closer)}"
-                for word in _listed(schema, root)
+                for word in listed_values(schema, root)
                 if isinstance(word, str)
             ]
             yield "string", self.any_of(words) if words else self.up_to(closer)
         for kind in sorted(types - {"string"}):
             own = {"allOf": [_closed(schema) if isinstance(schema, Mapping) else {}, {"type": kind}]}
-            words = [_PYTHON_WORDS[kind]] if kind in _PYTHON_WORDS and not _listed(schema, root) else []
+            words = [PYTHON_WORDS[kind]] if kind in PYTHON_WORDS and not listed_values(schema, root) else []
             value = self.any_of([self.json_value(own, root), *words])
             yield "number" if kind == "integer" else kind, f"{value} {literal(closer)}"
 
-    def python_arguments(self, parameters: Schema) -> str:
-        """Keyword arguments. Their values are JSON, which is read too, or Python's own scalars."""
-        if "properties" not in parameters:
-            member = f"/[A-Za-z_][A-Za-z0-9_]{{0,63}}=/ {self.json_value({}, parameters)}"
-            return f'"(" ({member} ("," {SPACE} {member})*)? ")"'
-        members = {}
-        for key, schema in parameters["properties"].items():
-            kinds = sorted(schema_types(schema, parameters) & _PYTHON_WORDS.keys())
-            words = [_PYTHON_WORDS[kind] for kind in kinds]
-            words += [_SINGLE_QUOTED] if _is_free_text(schema) else []
-            value = self.any_of([self.json_value(schema, parameters), *words])
-            members[key] = f"{literal(key + '=')} {value}"
-        return f'"(" {self._members(members, parameters)} ")"'
-
-    def _members(self, members: dict[str, str], schema: Schema) -> str:
+    def members(self, members: dict[str, str], schema: Schema) -> str:
         """The members in order with commas between, leaving out any that are not required."""
         required = schema.get("required") or ()
         first = later = '""'
         for key, member in reversed(members.items()):
             optional = key not in required
             first = self.any_of([f"{member} {later}", *([first] if optional else [])])
-            later = self._rule(f'("," {SPACE} {member}){"?" if optional else ""} {later}')
+            later = self._rule(f'("," {OPTIONAL_SPACE} {member}){"?" if optional else ""} {later}')
         return first
 
-    def gemma_value(self, schema: Any, root: Schema) -> str:
-        schema = _resolved(schema, root)
-        # The name comes first, since a schema may refer to itself.
-        key = (id(root), json.dumps(schema))
+    def recursive(self, key: object, choices: Iterator[str]) -> str:
+        """A rule whose `choices` may ask for the same `key` again, as a schema may refer to itself."""
         if key not in self._names:
             name = self._names[key] = f"rule_{len(self._names)}"
-            self._bodies[name] = " | ".join(self._gemma_choices(schema, root))
+            self._bodies[name] = " | ".join(choices)
         return self._names[key]
 
-    def _gemma_choices(self, schema: Schema, root: Schema) -> Iterator[str]:
-        if options := schema.get("anyOf") or schema.get("oneOf"):
-            yield from (self.gemma_value(option, root) for option in options)
-            return
-        if values := _listed(schema, root):
-            yield from (literal(gemma(value)) for value in values)
-            return
-        for kind in ["object"] if schema is root else sorted(schema_types(schema, root)) or _ALL_TYPES:
-            if kind == "string":
-                yield f"{literal(GEMMA_QUOTE)} {self.up_to(GEMMA_QUOTE)}"
-            elif kind == "array":
-                item = self.gemma_value(schema.get("items"), root)
-                yield f'"[" ({item} ("," {SPACE} {item})*)? "]"'
-            elif kind == "object":
-                yield f'"{{" {self._gemma_members(schema, root)} "}}"'
-            else:
-                yield self.json_value({**schema, "type": kind}, root)
 
-    def _gemma_members(self, schema: Schema, root: Schema) -> str:
-        if schema.get("properties") or (schema is root and "properties" in schema):
-            own = schema["properties"].items()
-            return self._members(
-                {k: f"{literal(k + ':')} {self.gemma_value(v, root)}" for k, v in own}, schema
-            )
-        member = f"/[A-Za-z0-9_-]{{1,64}}:/ {self.gemma_value(schema.get('additionalProperties'), root)}"
-        return f'({member} ("," {SPACE} {member})*)?'
-
-
-def _is_free_text(schema: Any) -> bool:
-    rules = _resolved(schema, {}).keys() - {"title", "description", "default", "examples"}
-    return rules == {"type"} and schema["type"] == "string"
-
-
-def _resolved(schema: Any, root: Schema) -> Schema:
+def resolved(schema: Any, root: Schema) -> Schema:
     if isinstance(schema, Mapping) and str(schema.get("$ref")).startswith("#"):
         steps, schema = schema["$ref"].split("/")[1:], root
         for step in steps:
@@ -166,9 +126,9 @@ def _resolved(schema: Any, root: Schema) -> Schema:
     return schema if isinstance(schema, Mapping) else {}
 
 
-def _listed(schema: Any, root: Schema) -> list[Any]:
+def listed_values(schema: Any, root: Schema) -> list[Any]:
     """The values to which a schema is limited, if it lists them. Being optional does not count."""
-    schema = _resolved(schema, root)
+    schema = resolved(schema, root)
     options = [own for own in schema.get("anyOf", ()) if own != {"type": "null"}]
-    schema = _resolved(options[0], root) if len(options) == 1 else schema
+    schema = resolved(options[0], root) if len(options) == 1 else schema
     return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
