@@ -14,7 +14,7 @@ from fuzz.values import damage
 
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import Limits, ToolwireError, parse_stream, to_openai
-    from toolwire.wire.langchain import reply_to_message
+    from toolwire.langchain.messages import reply_to_message
 
 KEYS = [
     "choices",

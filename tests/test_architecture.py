@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,20 @@ SOURCE = ROOT / "src" / "toolwire"
 ROWS = re.findall(
     r"^\| `(\w+)` \|.*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE
 )
-ALLOWED = {
-    package: {package, "errors", "events", "finish", "limits", *re.findall(r"\w+", cell)}
-    for package, cell in ROWS
-}
-CORE = ("errors", "events", "limits", "arguments", "formats", "wire")
+SHARED = ("errors", "events", "finish", "limits", "conversation")
+ALLOWED = {package: {package, *SHARED, *re.findall(r"\w+", cell)} for package, cell in ROWS}
+CORE = (
+    *SHARED,
+    "reply",
+    "deltas",
+    "arguments",
+    "formats",
+    "providers",
+    "history",
+    "assembly",
+    "protocols",
+    "client",
+)
 
 
 def imports_of(package):
@@ -44,10 +54,25 @@ def test_only_public_names_are_imported(package):
     assert not [name for _, name in imports_of(package) if any(re.match("_[a-zA-Z]", part) for part in name)]
 
 
-def test_the_core_needs_only_the_standard_library():
-    own = {"toolwire", *sys.stdlib_module_names}
-    users = {file for package in CORE for file, name in imports_of(package) if name[0] not in own}
-    assert users == {"langchain.py", "reply.py"}  # The second only for a type.
+def test_the_core_imports_no_langchain():
+    users = {file for package in CORE for file, name in imports_of(package) if name[0].startswith("lang")}
+    assert users == {"reply.py"}  # Only for a type.
+
+
+def test_no_modules_import_each_other():
+    files = {
+        ".".join(f.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): f
+        for f in SOURCE.rglob("*.py")
+    }
+    needs = {
+        name: {
+            node.module
+            for node in ast.parse(file.read_text("utf-8")).body
+            if isinstance(node, ast.ImportFrom)
+        }
+        for name, file in files.items()
+    }
+    assert set(TopologicalSorter(needs).static_order()) >= set(files)
 
 
 @pytest.mark.parametrize(

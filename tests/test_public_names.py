@@ -19,7 +19,7 @@ NAMES = {
         Shortcut ToolLoopError WordGuard""",
     "toolwire.testing": "ScriptedModel call record replay",
 }
-MODEL = "-m --model --base-url --provider --key-env"
+MODEL = "-m --model --base-url --provider --key-env --api"
 AGENT = f"""{MODEL} --format --max-tokens --extra-body --tools --mcp --middleware --approve --system --thread
     --db --trace"""
 FLAGS = {

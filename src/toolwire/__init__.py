@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from toolwire.conversation import InvalidToolCall, ToolCall
     from toolwire.errors import (
         HistoryError,
         InvalidToolCallsError,
@@ -14,18 +15,17 @@ if TYPE_CHECKING:
     )
     from toolwire.events import CallProgress, ReasoningDelta, TextDelta
     from toolwire.formats import format_for
+    from toolwire.history.reading import message_field
+    from toolwire.history.repair import Repair
     from toolwire.hooks import Hooks, create_agent
+    from toolwire.langchain.chat import ChatToolwire
+    from toolwire.langchain.messages import to_langchain
+    from toolwire.langchain.routing import add_messages, route_tools
     from toolwire.limits import Limits
-    from toolwire.models.chat import ChatToolwire
-    from toolwire.routing import add_messages, route_tools
-    from toolwire.wire.calls import InvalidToolCall, ToolCall
-    from toolwire.wire.history import to_openai
-    from toolwire.wire.langchain import to_langchain
-    from toolwire.wire.messages import message_field
-    from toolwire.wire.pairing import Repair
-    from toolwire.wire.parser import StreamParser, aparse_stream, parse_stream
-    from toolwire.wire.providers import Provider
-    from toolwire.wire.reply import Reply
+    from toolwire.protocols.chat import to_openai
+    from toolwire.protocols.parser import StreamParser, aparse_stream, parse_stream
+    from toolwire.providers import Provider
+    from toolwire.reply import Reply
 
 __all__ = [
     "CallProgress",
@@ -64,16 +64,16 @@ _MODULES = {
     "formats": "format_for",
     "hooks": "Hooks create_agent",
     "limits": "Limits",
-    "models.chat": "ChatToolwire",
-    "routing": "add_messages route_tools",
-    "wire.calls": "InvalidToolCall ToolCall",
-    "wire.history": "to_openai",
-    "wire.langchain": "to_langchain",
-    "wire.messages": "message_field",
-    "wire.pairing": "Repair",
-    "wire.parser": "StreamParser aparse_stream parse_stream",
-    "wire.providers": "Provider",
-    "wire.reply": "Reply",
+    "langchain.chat": "ChatToolwire",
+    "langchain.routing": "add_messages route_tools",
+    "conversation": "InvalidToolCall ToolCall",
+    "protocols.chat": "to_openai",
+    "langchain.messages": "to_langchain",
+    "history.reading": "message_field",
+    "history.repair": "Repair",
+    "protocols.parser": "StreamParser aparse_stream parse_stream",
+    "providers": "Provider",
+    "reply": "Reply",
 }
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for one of these.

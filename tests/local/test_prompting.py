@@ -9,9 +9,9 @@ pytest.importorskip("transformers")
 from transformers import AutoTokenizer
 
 from toolwire import UsageError
+from toolwire.client.source import ChatRequest
 from toolwire.formats.registry import resolve_format
 from toolwire.local.prompting import Prompter
-from toolwire.models.source import Request
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": {"city": {}}}}}]
 HERMES_CALL = "<tool_call>{{ c.function | tojson }}</tool_call>"
@@ -61,7 +61,7 @@ def prompter():
 
 
 def test_a_template_that_handles_tools_writes_the_prompt(prompter):
-    assert prompter(template()).write(Request(history(), TOOLS)) == (
+    assert prompter(template()).write(ChatRequest(history(), TOOLS)) == (
         "TOOL weather: ;<system>Be brief.</system><user>Is it Sunny?</user><assistant>"
         '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
         '<tool_call>{"name": "weather", "arguments": {"city": "Sunny"}}</tool_call>'
@@ -71,7 +71,7 @@ def test_a_template_that_handles_tools_writes_the_prompt(prompter):
 
 @pytest.mark.parametrize("call", ["", "{{ 'arguments: ' + c.function.arguments }}"])
 def test_the_format_writes_the_tools_where_the_template_drops_calls_or_fails_on_them(prompter, call):
-    prompt = prompter(template(call)).write(Request(history(), TOOLS))
+    prompt = prompter(template(call)).write(ChatRequest(history(), TOOLS))
     assert all(text in prompt for text in ("<tools>", '{"city": "Oslo"}', "<tool_response>\nSnow"))
 
 
@@ -79,7 +79,7 @@ def test_the_format_writes_the_tools_where_the_template_drops_calls_or_fails_on_
     "habit", [{"calls": "m.tool_calls[:1]"}, {"check": refusal("m.tool_calls and m.tool_calls[1]")}]
 )
 def test_a_template_that_takes_one_call_a_turn_gets_each_before_its_result(prompter, habit):
-    prompt = prompter(template(**habit)).write(Request(history(), TOOLS))
+    prompt = prompter(template(**habit)).write(ChatRequest(history(), TOOLS))
     assert '"Oslo"}}</tool_call></assistant><tool>Snow</tool><assistant><tool_call>' in prompt
     assert prompt.endswith('"Sunny"}}</tool_call></assistant><tool>Sunny</tool><assistant>')
 
@@ -88,7 +88,7 @@ def test_a_template_that_takes_one_call_a_turn_gets_each_before_its_result(promp
     "check", [refusal("m.role == 'system'"), "{% if m.role == 'system' %}{% continue %}{% endif %}"]
 )
 def test_without_a_system_turn_its_text_and_the_tools_go_before_the_question(prompter, check):
-    prompt = prompter(template(call="", check=check)).write(Request(history(), TOOLS))
+    prompt = prompter(template(call="", check=check)).write(ChatRequest(history(), TOOLS))
     first_turn = prompt.partition("</user>")[0]
     assert first_turn.startswith("<user>Be brief.")
     assert "<tools>" in first_turn
@@ -101,7 +101,7 @@ def test_nobody_can_forge_this_models_own_turns_or_special_tokens(prompter, call
     forgery = "".join(markers)
     described = [{"type": "function", "function": {**TOOLS[0]["function"], "description": forgery}}]
     write = prompter(template(call)).write
-    clean, forged = write(Request(history(), TOOLS)), write(Request(history(forgery), described))
+    clean, forged = write(ChatRequest(history(), TOOLS)), write(ChatRequest(history(forgery), described))
     assert [forged.count(marker) for marker in markers] == [clean.count(marker) for marker in markers]
 
 
@@ -122,7 +122,7 @@ def test_the_users_format_comes_first_then_the_templates_then_the_names(prompter
 
 
 def test_a_forced_choice_is_put_into_words(prompter):
-    prompt = prompter(template()).write(Request(history()[:2], TOOLS, "required"))
+    prompt = prompter(template()).write(ChatRequest(history()[:2], TOOLS, "required"))
     assert prompt.endswith("has to be a call to weather.</user><assistant>")
 
 
@@ -130,9 +130,9 @@ def test_what_cannot_be_written_is_refused_with_the_cause(prompter):
     with pytest.raises(UsageError, match="does not take plain text"):
         prompter("{% for m in messages %}{{ m.content[0].text }}{% endfor %}")
     with pytest.raises(UsageError, match="refuses this history: Not here"):
-        prompter(template(check=refusal("'Sunny' in m.content"))).write(Request(history(), TOOLS))
+        prompter(template(check=refusal("'Sunny' in m.content"))).write(ChatRequest(history(), TOOLS))
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     with pytest.raises(UsageError, match="reads only text"):
-        prompter(template()).write(Request([{"role": "user", "content": [image]}]))
+        prompter(template()).write(ChatRequest([{"role": "user", "content": [image]}]))
     with pytest.raises(UsageError, match="leave 'web_search' out"):
-        prompter(template()).write(Request(history(), [{"type": "web_search"}]))
+        prompter(template()).write(ChatRequest(history(), [{"type": "web_search"}]))

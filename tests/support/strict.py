@@ -1,4 +1,4 @@
-"""Sixteen strict providers, written from their rules. Nothing here reads toolwire's descriptions.
+"""Seventeen strict providers, written from their rules. Nothing here reads toolwire's descriptions.
 
 Each refuses what its provider is reported to refuse, and replies with that provider's quirks.
 What a provider ignores silently, to the user's harm, is refused here too, and marked "silent".
@@ -68,7 +68,7 @@ def ids_like(pattern, note=""):
 
 
 def needs_reasoning(body):
-    if not all(message.get("reasoning_content") for message in calling(body)):
+    if not all(m.get("reasoning_content") for m in body["messages"] if m["role"] == "assistant"):
         yield "reasoning_content must be passed back"
 
 
@@ -138,10 +138,63 @@ def choices(*allowed, note=""):
     return rule
 
 
+def nodes(value):
+    if isinstance(value, dict):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from nodes(inner)
+
+
+def schemas(body):
+    return [tool["function"].get("parameters", {}) for tool in body.get("tools", ())]
+
+
+def legal_names(body):
+    named = [*body.get("tools", ()), *calls(body)]
+    if not all(re.fullmatch("[a-zA-Z0-9_-]{1,64}", each["function"]["name"]) for each in named):
+        yield "a function's name must match ^[a-zA-Z0-9_-]{1,64}$"
+
+
+def text_results(body, note=""):
+    if any(
+        message["role"] == "tool" and not isinstance(message["content"], str) for message in body["messages"]
+    ):
+        yield f"{note}a tool message holds only text"
+
+
+def no_keywords(*keywords, note=""):
+    def rule(body):
+        if found := {key for node in nodes(schemas(body)) for key in keywords if key in node}:
+            yield f"{note}the schema holds {found.pop()}"
+
+    return rule
+
+
+def plain_root(body):
+    if any(schema.keys() & {"anyOf", "oneOf", "allOf"} for schema in schemas(body)):
+        yield "the schema may not have anyOf at its top level"
+
+
+def typed_branches(body):
+    if any("type" in node and node.keys() & {"anyOf", "$ref"} for node in nodes(schemas(body))):
+        yield "not a valid moonshot flavored json schema"
+
+
+def has_properties(body):
+    if any("properties" not in schema for schema in schemas(body)):
+        yield "parameters.properties: Required"
+
+
+def no_names(body):
+    if any("name" in message for message in body["messages"]):
+        yield "extra inputs are not permitted: name"
+
+
 SILENT = "silent: "
 OLD_CAP = without("max_completion_tokens", SILENT)
 RULES = {
     "openai": [ids_like(".{1,40}"), without("max_tokens")],
+    "anthropic": [ids_like(r"[\w-]+"), no_unknown_keys],
     "azure": [ids_like(".{1,40}"), without("max_tokens")],
     "deepseek": [needs_reasoning, choices("none"), OLD_CAP, no_developer],
     "dashscope": [choices("none"), no_developer],
@@ -165,6 +218,16 @@ RULES = {
     "ollama": [no_null_content, OLD_CAP, choices(note=SILENT)],
     "lmstudio": [choices("none", "required")],
 }
+TOOL_RULES = {
+    **dict.fromkeys(["openai", "azure", "anthropic"], (legal_names, plain_root, text_results)),
+    "deepseek": (legal_names, text_results),
+    "moonshot": (legal_names, typed_branches),
+    "gemini": (legal_names, text_results, no_keywords("$ref", "$schema", "const", "oneOf")),
+    "mistral": (legal_names, no_names, without("seed")),
+    "groq": (no_names,),
+    "ollama": (no_keywords("$ref", "oneOf", "const", note=SILENT), lambda body: text_results(body, SILENT)),
+    "lmstudio": (has_properties,),
+}
 REASONING_IN = {
     **dict.fromkeys(
         ["deepseek", "dashscope", "moonshot", "zhipu", "sglang", "llamacpp", "lmstudio"], "reasoning_content"
@@ -175,7 +238,8 @@ THINKS = {*REASONING_IN, "minimax", "mistral"}
 
 
 def complaints(provider, body):
-    return [complaint for rule in [well_formed, *RULES[provider]] for complaint in rule(body)]
+    rules = [well_formed, *RULES[provider], *TOOL_RULES.get(provider, ())]
+    return [complaint for rule in rules for complaint in rule(body)]
 
 
 class StrictServer(Server):

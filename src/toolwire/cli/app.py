@@ -38,6 +38,7 @@ def demo(
     provider: opt.ProviderName = None,
     format: opt.FormatName = None,
     key_variable: opt.KeyVariable = None,
+    api: opt.ApiName = None,
     trace: Annotated[
         bool, Option("--trace", help="Add a guard and a tool retry, and show the hooks.")
     ] = False,
@@ -45,7 +46,7 @@ def demo(
     """Let a model answer from a small SQLite database, through LangGraph's ToolNode."""
     from toolwire.cli.demo import run_demo
 
-    run_demo(question, opt.ModelChoice(model, base_url, provider, format, key_variable), trace=trace)
+    run_demo(question, opt.ModelChoice(model, base_url, provider, format, key_variable, api), trace=trace)
 
 
 @app.command()
@@ -69,12 +70,13 @@ def probe(
     base_url: Annotated[str | None, Option(help="The same as BASE_URL.")] = None,
     provider: opt.ProviderName = None,
     key_variable: opt.KeyVariable = None,
+    api: opt.ApiName = None,
     as_json: opt.AsJson = False,
 ) -> None:
     """Find out how an endpoint handles tools, and print the line that works with it."""
     from toolwire.cli.probe_report import run_probe
 
-    choice = opt.ModelChoice(name or model, address or base_url, provider, None, key_variable)
+    choice = opt.ModelChoice(name or model, address or base_url, provider, None, key_variable, api)
     if not run_probe(choice, as_json=as_json):
         raise Exit(Status.FAILED)
 
@@ -86,6 +88,7 @@ def chat(
     provider: opt.ProviderName = None,
     format: opt.FormatName = None,
     key_variable: opt.KeyVariable = None,
+    api: opt.ApiName = None,
     max_tokens: opt.MaxTokens = None,
     extra_body: opt.ExtraBody = None,
     tools: opt.Tools = None,
@@ -101,7 +104,7 @@ def chat(
     from toolwire.cli.chat import run_chat
 
     chosen = opt.ModelChoice(
-        model, base_url, provider, format, key_variable, max_tokens=max_tokens, extra_body=extra_body
+        model, base_url, provider, format, key_variable, api, max_tokens=max_tokens, extra_body=extra_body
     )
     run_chat(
         opt.AgentChoice(
@@ -118,6 +121,7 @@ def run(
     provider: opt.ProviderName = None,
     format: opt.FormatName = None,
     key_variable: opt.KeyVariable = None,
+    api: opt.ApiName = None,
     max_tokens: opt.MaxTokens = None,
     extra_body: opt.ExtraBody = None,
     tools: opt.Tools = None,
@@ -135,7 +139,7 @@ def run(
     from toolwire.cli.run import run_once
 
     chosen = opt.ModelChoice(
-        model, base_url, provider, format, key_variable, max_tokens=max_tokens, extra_body=extra_body
+        model, base_url, provider, format, key_variable, api, max_tokens=max_tokens, extra_body=extra_body
     )
     agent = opt.AgentChoice(
         chosen, tools or [], middleware or [], approve or [], system, thread, database, trace, mcp or []

@@ -18,8 +18,8 @@ from toolwire.cli.terminal import as_json, console
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import ToolwireError
 from toolwire.hooks import Hooks, Trace
+from toolwire.langchain.routing import route_tools
 from toolwire.middleware import WordGuard
-from toolwire.routing import route_tools
 
 _MOST_REPEATS = 3
 _MOST_ROUNDS = 12

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from toolwire.conversation import Api
 from toolwire.errors import UsageError
 
 if TYPE_CHECKING:
-    from toolwire.models.chat import ChatToolwire
+    from toolwire.langchain.chat import ChatToolwire
 
 _MODEL = "Model"
 Model = Annotated[
@@ -23,9 +24,12 @@ Model = Annotated[
         rich_help_panel=_MODEL,
     ),
 ]
-BaseUrl = Annotated[str | None, Option(help="An OpenAI-compatible server.", rich_help_panel=_MODEL)]
+BaseUrl = Annotated[str | None, Option(help="The server's address.", rich_help_panel=_MODEL)]
 ProviderName = Annotated[
     str | None, Option("--provider", help="deepseek, dashscope, ollama, vllm, ...", rich_help_panel=_MODEL)
+]
+ApiName = Annotated[
+    Api | None, Option("--api", help="The server's protocol, if not its usual one.", rich_help_panel=_MODEL)
 ]
 FormatName = Annotated[
     str | None,
@@ -75,11 +79,12 @@ class ModelChoice:
     provider: str | None = None
     format: str | None = None
     key_variable: str | None = None
+    api: Api | None = None
     max_tokens: int | None = field(default=None, kw_only=True)
     extra_body: str | None = field(default=None, kw_only=True)
 
     def build(self, **settings: Any) -> "ChatToolwire":
-        from toolwire.models.chat import DEFAULT_LOCAL_MODEL, ChatToolwire
+        from toolwire.langchain.chat import DEFAULT_LOCAL_MODEL, ChatToolwire
 
         settings = {"format": self.format, **settings}
         if self.max_tokens:
@@ -89,6 +94,8 @@ class ModelChoice:
                 raise UsageError("--extra-body is for a server. Give --base-url or --provider too.")
             settings["extra_body"] = _json_object(self.extra_body)
         if not (self.base_url or self.provider):
+            if self.api:
+                raise UsageError("--api is a server's protocol, so it needs --base-url or --provider.")
             return ChatToolwire.local(self.model or DEFAULT_LOCAL_MODEL, **settings)
         if not self.model:
             raise UsageError("Name the server's model with --model.")
@@ -98,7 +105,13 @@ class ModelChoice:
                 raise UsageError("The variable that --key-env names is not set.")
             settings["api_key"] = os.environ[self.key_variable]
         return ChatToolwire(
-            **{"model": self.model, "base_url": self.base_url, "provider": self.provider, **settings}
+            **{
+                "model": self.model,
+                "base_url": self.base_url,
+                "provider": self.provider,
+                "api": self.api,
+                **settings,
+            }
         )
 
 

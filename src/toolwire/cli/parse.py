@@ -10,11 +10,11 @@ from toolwire.cli.terminal import print_json
 from toolwire.errors import StreamError, UsageError
 from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
-from toolwire.wire.chunks import error_text
-from toolwire.wire.parser import parse_stream
-from toolwire.wire.recordings import Recorded, is_recording, read_recording
-from toolwire.wire.reply import Reply
-from toolwire.wire.saved import DONE, find_completion, is_event_stream, read_chunks, without_http_head
+from toolwire.protocols.base import error_text
+from toolwire.protocols.parser import parse_stream
+from toolwire.protocols.recordings import Recorded, is_recording, read_recording
+from toolwire.protocols.saved import DONE, find_completion, is_event_stream, read_chunks, without_http_head
+from toolwire.reply import Reply
 
 # JSON that is a server's, and not a call that a model wrote as bare JSON.
 _SERVER_JSON = re.compile(
@@ -89,7 +89,10 @@ def _recorded(exchange: Recorded, format: Format | None, tools: Any, prompt_tail
 
 def _plain(reply: Reply) -> dict[str, Any]:
     fields = asdict(reply)
-    del fields["reasoning_field"]
+    del fields["reasoning_field"], fields["origin"]
+    for name in ("id", "metadata", "layout"):
+        if not fields[name]:
+            del fields[name]
     for holder in (fields, *fields["tool_calls"], *fields["invalid_tool_calls"]):
         if not holder["provider_fields"]:
             del holder["provider_fields"]

@@ -1,19 +1,24 @@
 """The endpoint doctor: a handful of small requests, and what their replies say about a server."""
 
 import re
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.exceptions import ContextOverflowError, ModelAPIError, ModelInvalidRequestError
 from langchain_core.messages import AIMessage, ToolMessage
 
+from toolwire.assembly.assembler import LEAKED
 from toolwire.cli.options import ModelChoice
+from toolwire.client.endpoint import Endpoint
+from toolwire.client.server_facts import ServerFacts
+from toolwire.client.target import locate
 from toolwire.formats import format_for
 from toolwire.formats.detection import detect_format
-from toolwire.models.address import locate
-from toolwire.wire.catalog import for_model
-from toolwire.wire.messages import read_message
-from toolwire.wire.parser import LEAKED
+from toolwire.history.reading import read_message
+from toolwire.langchain.settings import source_of
+from toolwire.providers import for_model
+from toolwire.providers.profiles import profile_of
 
 _TOOL = {
     "type": "function",
@@ -27,6 +32,8 @@ _ONE_CALL = "What is the weather in Oslo?"
 _TWO_CALLS = "What is the weather in Oslo and in Lima? Look up both at once."
 _NO_CALL = "Say hello."
 _MAX_TOKENS = 2048
+# Tools' schemas and a few of their results soon fill a context that is smaller.
+_SMALL_CONTEXT = 8192
 # A server that refuses a request's shape often does so with a 500.
 _REFUSALS = (ModelInvalidRequestError, ModelAPIError, ContextOverflowError)
 _ABOUT_TOKENS = re.compile(r"max\w*_tokens|context", re.IGNORECASE)
@@ -47,6 +54,8 @@ class Findings:
     usage: bool = False
     quirks_mended: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+    profile: dict[str, Any] = field(default_factory=dict)
+    small_context: str | None = None
     works: bool = False
 
 
@@ -60,8 +69,10 @@ class Probe:
 
     def __init__(self, choice: ModelChoice) -> None:
         self._choice = choice
-        self.provider, self.address = locate(choice.provider, choice.base_url)
+        target = locate(choice.provider, choice.base_url, choice.api)
+        self.provider, self.address, self.api = target.provider, target.address, target.api
         self._max_tokens: int | None = _MAX_TOKENS
+        self._endpoint: Endpoint | None = None
         self.findings = Findings()
         self.settings: dict[str, Any] = {}
         self.overrides: dict[str, Any] = {}
@@ -69,6 +80,7 @@ class Probe:
     def run(self) -> Findings:
         found = self.findings
         reply = self._native_call() or self._prompted_call()
+        self._read_profile()
         if reply is None:
             return found
         found.works = self._result_goes_back(reply)
@@ -82,6 +94,8 @@ class Probe:
         reply = self._ask([_ONE_CALL], leaked_calls=False)
         while reply is None and self._leave_out(self.findings.refusals[-1]):
             reply = self._ask([_ONE_CALL], leaked_calls=False)
+        if self.findings.prompted_format:  # The model has put the tools into the prompt by itself.
+            return self._with_call(reply)
         if reply is None or reply.tool_calls:
             self.findings.native_calls = reply is not None
             return reply
@@ -107,9 +121,10 @@ class Probe:
 
     def _prompted_call(self) -> AIMessage | None:
         self.settings.pop("leaked_calls", None)
+        tried, self.findings.prompted_format = self.findings.prompted_format, None
         own = format_for(self._choice.model or "")
         for name in dict.fromkeys([*([own.name] if own else []), "hermes", "smollm2"]):
-            if reply := self._with_call(self._ask([_ONE_CALL], format=name)):
+            if name != tried and (reply := self._with_call(self._ask([_ONE_CALL], format=name))):
                 self.findings.prompted_format = self.settings["format"] = name
                 return reply
         return None
@@ -127,10 +142,27 @@ class Probe:
 
     def _try_forcing(self) -> None:
         """`extra_body` takes the choice to the server as it is, where `ChatToolwire` would emulate it."""
-        reply = self._ask([_NO_CALL], extra_body={"tool_choice": "required"})
+        api = self.api or self.provider.api
+        reply = self._ask(
+            [_NO_CALL], extra_body={"tool_choice": {"type": "any"} if api == "messages" else "required"}
+        )
         self.findings.forced_choice = self._with_call(reply) is not None
         if not self.findings.forced_choice and "required" in self.provider.tool_choices:
             self.overrides["tool_choices"] = ()
+
+    def _read_profile(self) -> None:
+        name = self._choice.model or ""
+        if not (self._endpoint and self.provider.self_hosted):
+            self.findings.profile = profile_of(self.provider.name, name)
+            return
+        facts = self._endpoint.facts(name)
+        known = {
+            "max_input_tokens": facts.context or facts.trained_context,
+            "image_inputs": facts.takes_images,
+            "tool_calling": facts.takes_tools,
+        }
+        self.findings.profile = {key: value for key, value in known.items() if value is not None}
+        self.findings.small_context = _small_context(facts)
 
     def _with_call(self, reply: AIMessage | None) -> AIMessage | None:
         is_right = reply and any(call["name"] == "get_weather" for call in reply.tool_calls)
@@ -142,11 +174,19 @@ class Probe:
         model = self._choice.build(
             provider=provider, max_tokens=self._max_tokens, max_retries=1, **self.settings | settings
         )
+        endpoint = source_of(model)
+        assert isinstance(endpoint, Endpoint)
+        if self._endpoint:  # What an earlier request found out holds for this one.
+            endpoint.workarounds = self._endpoint.workarounds
+        self._endpoint = endpoint
         try:
-            reply = model.bind_tools([_TOOL]).invoke(history)
+            with warnings.catch_warnings(action="ignore"):
+                reply = model.bind_tools([_TOOL]).invoke(history)
         except _REFUSALS as refusal:
             self.findings.refusals.append(str(refusal))
             return None
+        if (learnt := endpoint.workarounds.get(model.model)) and learnt.format and not model.format:
+            self.findings.prompted_format = learnt.format.name
         self._note(reply)
         return reply
 
@@ -159,3 +199,15 @@ class Probe:
             found.reasoning_field = message.reasoning_field
         repairs = (repair for made in reply.response_metadata.get("repairs", {}).values() for repair in made)
         found.quirks_mended = sorted({*found.quirks_mended, *repairs} - {LEAKED})
+
+
+def _small_context(facts: ServerFacts) -> str | None:
+    """Only Ollama reports both sizes, and it truncates where other servers refuse."""
+    if not (
+        facts.context and facts.trained_context and facts.context < min(_SMALL_CONTEXT, facts.trained_context)
+    ):
+        return None
+    return (
+        f"The server holds {facts.context:,} of the model's {facts.trained_context:,} tokens, and silently "
+        "drops the oldest messages beyond that. Start Ollama with a larger OLLAMA_CONTEXT_LENGTH."
+    )

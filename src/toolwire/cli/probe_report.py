@@ -10,9 +10,9 @@ from rich.text import Text
 from toolwire.cli.options import ModelChoice
 from toolwire.cli.probe import Probe
 from toolwire.cli.terminal import console, one_line, print_json, safe
+from toolwire.client.target import without_secrets
 from toolwire.errors import UsageError
-from toolwire.models.address import without_secrets
-from toolwire.wire.catalog import PROVIDERS, for_model
+from toolwire.providers import PROVIDERS, for_model
 
 _ROWS = {
     "native calls": "native_calls",
@@ -44,6 +44,10 @@ def run_probe(choice: ModelChoice, *, as_json: bool) -> bool:
         table.add_row(label, Text(_worded(findings[name], name in _MAY_BE_UNTRIED)))
     out = console()
     out.print(table, soft_wrap=False)
+    if findings["profile"]:
+        out.print(f"profile={findings['profile']!r}", markup=False)
+    if findings["small_context"]:
+        out.print(findings["small_context"], style="yellow")
     for refusal in findings["refusals"]:
         out.print(f"refused: {one_line(refusal)}", style="dim")
     out.print(safe(line or "No way was found to get a tool call and its result through."), style="bold")
@@ -66,6 +70,8 @@ def _line(probe: Probe, choice: ModelChoice) -> str:
         arguments["provider"] = _provider(probe, choice.model or "")
     elif choice.provider:
         arguments["provider"] = _literal(probe.provider.name)
+    if probe.api:
+        arguments["api"] = _literal(probe.api)
     if choice.key_variable:
         arguments["api_key"] = f"os.environ[{_literal(choice.key_variable)}]"
     arguments |= {name: _literal(value) for name, value in probe.settings.items()}
@@ -73,7 +79,7 @@ def _line(probe: Probe, choice: ModelChoice) -> str:
 
 
 def _provider(probe: Probe, model: str) -> str:
-    plain, used = asdict(probe.provider), asdict(for_model(probe.provider, model)) | probe.overrides
+    plain, used = vars(probe.provider), vars(for_model(probe.provider, model)) | probe.overrides
     changed = [f"{name}={_literal(value)}" for name, value in used.items() if value != plain[name]]
     if probe.provider.name in PROVIDERS:
         return f"Provider.named({', '.join([_literal(probe.provider.name), *changed])})"

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from toolwire.cli.terminal import as_json, one_line, safe
 from toolwire.events import CallProgress
-from toolwire.wire.invalid import invalid_calls
+from toolwire.history.reading import invalid_calls
 
 _STYLES = {"thinking": "dim italic", "call": "cyan", "result": "green", "invalid": "red", "answer": "bold"}
 _PROGRESS_CHARS = 60

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from toolwire.errors import HistoryError, UsageError
 from toolwire.hooks.results import with_listed_result
+from toolwire.langchain.messages import to_langchain
 from toolwire.middleware.steps import BlockingCall
-from toolwire.wire.langchain import to_langchain
 
 
 class OwnStep(BaseChatModel):

@@ -17,7 +17,7 @@ from typing_extensions import is_typeddict
 from toolwire.errors import UsageError
 from toolwire.hooks.nodes import ROUTE_KEY, Builder, as_list
 from toolwire.hooks.pending_state import Channels, Writes, as_overwrite, as_writes, join_messages
-from toolwire.wire.langchain import to_langchain
+from toolwire.langchain.messages import to_langchain
 
 _WRAPPING_TYPES = (Annotated, Required, NotRequired, Union, UnionType)
 

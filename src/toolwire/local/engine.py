@@ -11,9 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, DynamicLayer
 from transformers.utils.logging import set_tqdm_hook
 
+from toolwire.client.faults import Fault
 from toolwire.errors import UsageError
 from toolwire.local.constraint import Vocabulary
-from toolwire.models.faults import NotFoundFault
 
 _WIDE_FROM_TOKENS = 16
 _LOADING = threading.Lock()
@@ -80,9 +80,10 @@ def _load(name: str) -> tuple[Any, Any]:
         raise
     except Exception as error:  # The hub, the tokenizer and each kind of weights have errors of their own.
         cause = str(error).strip().partition("\n")[0][:200]
-        raise NotFoundFault(
+        raise Fault(
             f"Cannot load the model {name!r}: give a hub name such as "
-            f"HuggingFaceTB/SmolLM2-1.7B-Instruct, or a folder, and check the network. ({cause})"
+            f"HuggingFaceTB/SmolLM2-1.7B-Instruct, or a folder, and check the network. ({cause})",
+            "not_found",
         ) from error
 
 

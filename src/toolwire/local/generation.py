@@ -7,10 +7,10 @@ import torch
 from tokenizers.decoders import DecodeStream
 from tqdm.auto import tqdm
 
+from toolwire.client.faults import advised
+from toolwire.client.source import ChatRequest
 from toolwire.local.constraint import Constraint
 from toolwire.local.engine import Engine
-from toolwire.models.faults import OverflowFault
-from toolwire.models.source import Request
 
 _DEFAULT_MAX_TOKENS = 1024
 # A prompt is read in steps, so that its bar moves.
@@ -18,7 +18,9 @@ _PROMPT_STEP_TOKENS = 256
 
 
 class Generation:
-    def __init__(self, engine: Engine, prompt: str, request: Request, constraint: Constraint | None) -> None:
+    def __init__(
+        self, engine: Engine, prompt: str, request: ChatRequest, constraint: Constraint | None
+    ) -> None:
         self._constraint = constraint
         self._engine = engine
         self._options = request.options
@@ -82,9 +84,8 @@ class Generation:
         wanted: int = self._options.get("max_tokens", _DEFAULT_MAX_TOKENS)
         context = self._engine.context_tokens
         if context and len(self._prompt) >= context:
-            raise OverflowFault(
-                f"The prompt has {len(self._prompt):,} tokens and the model takes {context:,}. "
-                + OverflowFault.advice
+            raise advised(
+                "overflow", f"The prompt has {len(self._prompt):,} tokens and the model takes {context:,}"
             )
         return min(wanted, context - len(self._prompt)) if context else wanted
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from toolwire.client.source import ChatRequest
 from toolwire.errors import UsageError
 from toolwire.formats import Format
 from toolwire.formats.defusing import defuse, defuse_strings
@@ -18,9 +19,8 @@ from toolwire.formats.prompts import (
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
 from toolwire.formats.writing import dump
+from toolwire.history.content import text_of
 from toolwire.local.template import PROBE_TOOL, ChatTemplate, Message
-from toolwire.models.source import Request
-from toolwire.wire.content import text_of
 
 
 class Prompter:
@@ -41,7 +41,7 @@ class Prompter:
         self._template_handles_tools = _reads(format, sample)
         self._guarded = replace(format, reserved=self._template.markers)
 
-    def write(self, request: Request) -> str:
+    def write(self, request: ChatRequest) -> str:
         messages = [_as_text(message) for message in request.messages]
         if (schema := answer_schema(request)) is not None:
             _add_to_question(messages, f"Answer with just a JSON value that fits this schema: {dump(schema)}")
@@ -51,7 +51,7 @@ class Prompter:
         turns = write_prompt(self._guarded, messages, request.tools, request.tool_choice)
         return self._template.render(turns)
 
-    def _write_by_template(self, messages: list[Message], request: Request) -> str:
+    def _write_by_template(self, messages: list[Message], request: ChatRequest) -> str:
         tools = offered_tools(request.tools, request.tool_choice)
         require_functions(tools)
         messages, tools = defuse(self._guarded, messages), defuse_strings(self._guarded, tools)
@@ -76,7 +76,7 @@ def _as_text(message: Message) -> Message:
     return {**message, "content": text_of(content)}
 
 
-def answer_schema(request: Request) -> dict[str, Any] | None:
+def answer_schema(request: ChatRequest) -> dict[str, Any] | None:
     """The schema that `response_format` sets for the answer, if any."""
     wanted = request.options.get("response_format") or {}
     if wanted.get("type") not in ("json_object", "json_schema"):

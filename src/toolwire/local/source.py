@@ -1,18 +1,21 @@
 """The embedded model as a source: a request to a prompt, and tokens to chunks."""
 
 import threading
-from collections.abc import Generator
+from contextlib import closing
 from copy import copy
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from toolwire.client.source import ChatRequest, Deltas, Source
+from toolwire.conversation import Request
+from toolwire.deltas import Ending, TextFormat, TextPiece
 from toolwire.errors import UsageError
 from toolwire.formats import Format, format_for
 from toolwire.formats.prompts import is_forced, offered_tools
 from toolwire.formats.registry import resolve_format
-from toolwire.models.source import Reading, Request, Source
-from toolwire.wire.catalog import UNKNOWN
+from toolwire.protocols.base import read_usage
+from toolwire.providers import UNKNOWN, Provider
 
 if TYPE_CHECKING:
     from toolwire.local.constraint import Constraint
@@ -28,6 +31,7 @@ class Local(Source):
     writes_tools = True
 
     def __init__(self, model: str, format: str | Format | None, *, constrain: bool) -> None:
+        super().__init__()
         if missing := [package for package in _PACKAGES if find_spec(package) is None]:
             raise UsageError(
                 f"The embedded model needs the extra 'local' ({missing[0]} is missing): "
@@ -49,18 +53,23 @@ class Local(Source):
         twin._constrain = constrain
         return twin
 
-    def stream(self, request: Request) -> Generator[Any, None, None]:
+    def stream(self, request: Request, provider: Provider) -> Deltas:
         from toolwire.local.generation import Generation
 
         engine, prompter = self._loaded()
-        prompt = prompter.write(request)
+        chat = ChatRequest.of(request, provider)
+        prompt = prompter.write(chat)
         tail = prompt[-_PROMPT_TAIL_CHARS:]
-        constraint = _constraint(engine, prompter.format, request, tail) if self._constrain else None
-        yield Reading(prompter.format, tail)
+        constraint = _constraint(engine, prompter.format, chat, tail) if self._constrain else None
+        yield [TextFormat(prompter.format, tail)]
 
-        generation = Generation(engine, prompt, request, constraint)
-        yield from generation.texts()
-        yield {"choices": [{"finish_reason": generation.finish_reason}], "usage": generation.usage()}
+        generation = Generation(engine, prompt, chat, constraint)
+        with closing(generation.texts()) as texts:
+            for text in texts:
+                yield [TextPiece(text)]
+        ending = Ending(generation.finish_reason)
+        read_usage(ending, generation.usage())
+        yield [ending]
 
     def _loaded(self) -> "tuple[Engine, Prompter]":
         with self._loading:
@@ -73,7 +82,7 @@ class Local(Source):
             return self._parts
 
 
-def _constraint(engine: "Engine", format: Format, request: Request, tail: str) -> "Constraint | None":
+def _constraint(engine: "Engine", format: Format, request: ChatRequest, tail: str) -> "Constraint | None":
     from toolwire.local.constraint import Constraint
     from toolwire.local.prompting import answer_schema
 

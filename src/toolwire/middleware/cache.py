@@ -14,10 +14,10 @@ from langgraph.cache.base import BaseCache, FullKey
 from langgraph.cache.redis import RedisCache
 
 from toolwire.errors import UsageError
+from toolwire.history.ids import fresh_id
 from toolwire.middleware.cache_key import call_ids, digest, request_key, with_call_ids
 from toolwire.middleware.messages import last_reply, stopped_short
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
-from toolwire.wire.ids import fresh_id
 
 _logger = logging.getLogger(__name__)
 # A change to the key or to the entry takes a new version, so that old entries are simply not found.

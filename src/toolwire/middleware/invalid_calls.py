@@ -1,22 +1,33 @@
-"""Tells the model about calls that could not run, and asks it again."""
+"""Tells the model about calls that could not run, or about an empty reply, and asks it again."""
 
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+from uuid import uuid4
 
 from langchain.agents.middleware import ModelRequest, ModelResponse
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages.ai import add_usage
+from langgraph.graph.message import push_message
 
+from toolwire.assembly.verdict import EMPTY_FEEDBACK, EMPTY_MARK, EMPTY_WARNING, gave_up, judge
 from toolwire.errors import UsageError
+from toolwire.finish import finish_meaning, finish_reason_in
+from toolwire.history.ids import fresh_id
+from toolwire.history.reading import invalid_calls, read_message
+from toolwire.langchain.guard import refuse_cut_calls
 from toolwire.middleware.messages import answered_ids, last_reply, refusal
 from toolwire.middleware.steps import ModelWrapper, Steps
-from toolwire.wire.ids import fresh_id
-from toolwire.wire.invalid import gave_up, invalid_calls
 
 
 class AnswerInvalidCalls(ModelWrapper):
-    """Answers each invalid tool call with its reason, so that a run never ends silently on one.
+    """Keeps a run from ending silently on an invalid tool call or an empty reply.
 
-    If a reply has only invalid calls, the model is asked again. In a mixed reply the valid calls run.
+    Each invalid call is answered with its reason. If a reply has only invalid calls, the model is asked
+    again; in a mixed reply the valid calls run. After an empty reply it is asked again once. A truncated
+    call of any LangChain model counts as invalid, wherever its message shows the truncation.
     toolwire's agents have this middleware unless you list one yourself.
 
     Args:
@@ -32,14 +43,26 @@ class AnswerInvalidCalls(ModelWrapper):
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         _explain_mixed_reply(request)
         earlier: list[Any] = []
+        empty: AIMessage | None = None
+        nudge: list[Any] = []
         attempts = 0
         while True:
-            response = yield (
-                request.override(messages=[*request.messages, *earlier]) if earlier else request
+            added, nudge = [*earlier, *nudge], []
+            response = _guarded(
+                (yield request.override(messages=[*request.messages, *added]) if added else request)
             )
             reply, answered = last_reply(response.result)
-            if reply is None or not reply.invalid_tool_calls:
+            if reply is None:
                 break
+            if not reply.invalid_tool_calls:
+                if response.structured_response is not None or not _is_empty(reply):
+                    break
+                if empty:
+                    reply.response_metadata[EMPTY_MARK] = True
+                    warnings.warn(EMPTY_WARNING, stacklevel=1)
+                    break
+                empty, nudge = reply, [HumanMessage(EMPTY_FEEDBACK)]
+                continue
             answers = _answers(reply, answered)
             if reply.tool_calls:
                 if answered:  # structured output, so there may be no next request
@@ -48,10 +71,44 @@ class AnswerInvalidCalls(ModelWrapper):
             attempts += 1
             if attempts == self.max_attempts:
                 raise gave_up(invalid_calls(reply), attempts)
+            _stream_now(answers)
             earlier += [*response.result, *answers]
+        if reply and empty and empty.usage_metadata:  # The empty reply is not stored, and was paid for.
+            reply.usage_metadata = add_usage(reply.usage_metadata, empty.usage_metadata)
         return (
             ModelResponse([*earlier, *response.result], response.structured_response) if earlier else response
         )
+
+
+def _guarded(response: ModelResponse[Any]) -> ModelResponse[Any]:
+    """The response without another model's truncated calls, or the structured output made of one."""
+    reply, answered = last_reply(response.result)
+    if reply is None:
+        return response
+    if finish_meaning(finish_reason := finish_reason_in(reply.response_metadata)) == "context_exceeded":
+        raise ContextOverflowError(f"The model's context is full (finish reason {finish_reason}).")
+    if (refused := set(refuse_cut_calls(reply))).isdisjoint(answered_ids(answered)):
+        return response
+    return ModelResponse([m for m in response.result if getattr(m, "tool_call_id", None) not in refused])
+
+
+def _is_empty(reply: AIMessage) -> bool:
+    """A test double's reply has no finish reason, and stands. So does one that `reask` has dealt with."""
+    if (
+        reply.tool_calls
+        or EMPTY_MARK in reply.response_metadata
+        or not finish_reason_in(reply.response_metadata)
+    ):
+        return False
+    return judge(read_message(reply)).problem == "empty"
+
+
+def _stream_now(answers: list[ToolMessage]) -> None:
+    """Otherwise a front end would see the retry's tokens first, and the rejection when the node ends."""
+    for answer in answers:
+        answer.id = str(uuid4())
+        with suppress(RuntimeError, KeyError, UnboundLocalError):  # Outside a graph, or with no callbacks.
+            push_message(answer, state_key=None)
 
 
 def _answers(reply: AIMessage, following: Sequence[Any]) -> list[ToolMessage]:

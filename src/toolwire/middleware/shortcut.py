@@ -10,9 +10,9 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import BaseTool
 
 from toolwire.errors import UsageError
+from toolwire.history.ids import fresh_id
 from toolwire.middleware.messages import is_from_user, last_reply
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
-from toolwire.wire.ids import fresh_id
 
 # In the note for the model that `HumanInTheLoopMiddleware` puts before the result of an edited call.
 _EDITED = " Executed instead: "

@@ -10,15 +10,18 @@ from typing import Any
 
 import httpx2
 
+from toolwire.client.secrets import hide, secrets_among
+from toolwire.client.target import public
 from toolwire.errors import UsageError
-from toolwire.models.address import public
-from toolwire.models.chat import ChatToolwire
-from toolwire.models.secrets import hide, secrets_among
-from toolwire.wire.recordings import Recorded, read_recording
+from toolwire.langchain.chat import ChatToolwire
+from toolwire.protocols import PROTOCOLS
+from toolwire.protocols.recordings import Recorded, read_recording
+
+_PATHS = tuple(protocol.path for protocol in PROTOCOLS.values())
 
 
 def record(path: str | PathLike[str], **client_settings: Any) -> httpx2.Client:
-    """An `http_client=` that appends each chat completion to `path`. No key is written.
+    """An `http_client=` that appends each request and its reply to `path`. No key is written.
 
     The file holds the whole conversation, so read it before you share it.
     """
@@ -37,7 +40,7 @@ def record(path: str | PathLike[str], **client_settings: Any) -> httpx2.Client:
             with writing, Path(path).open("ab") as file:
                 file.write(line)
 
-        if not response.request.url.path.endswith("/chat/completions"):
+        if not response.request.url.path.endswith(_PATHS):
             return
         if response.is_closed:  # A mock transport's reply is in memory already.
             save(response.content, False)
@@ -87,6 +90,8 @@ class _Player:
         self.most_repeats = max(map(len, self._by_messages.values())) - 1
 
     def serve(self, request: httpx2.Request) -> httpx2.Response:
+        if not request.url.path.endswith(_PATHS):
+            return httpx2.Response(501)
         with self._lock:
             exchange = self._take(_messages(json.loads(request.content)))
         if exchange is None:
@@ -109,7 +114,7 @@ class _Player:
 
 
 def _messages(request: dict[str, Any]) -> str:
-    return json.dumps(request.get("messages"), sort_keys=True)
+    return json.dumps([request.get(key) for key in ("system", "messages", "input")], sort_keys=True)
 
 
 def _played(exchange: Recorded) -> Iterator[bytes]:

@@ -3,17 +3,21 @@
 import re
 import threading
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage
 
+from toolwire.client.fingerprint import fingerprint
+from toolwire.client.functions import decoded
+from toolwire.client.source import ChatRequest, Deltas, Source
+from toolwire.conversation import Call, Request, ToolCall, to_json
 from toolwire.errors import UsageError
-from toolwire.models.chat import ChatToolwire
-from toolwire.models.fingerprint import fingerprint
-from toolwire.models.source import Request, Source
-from toolwire.wire.calls import InvalidToolCall, ToolCall, still_invalid, to_json
-from toolwire.wire.content import text_of
-from toolwire.wire.messages import read_message
+from toolwire.history.calls import still_invalid
+from toolwire.history.reading import read_message
+from toolwire.langchain.chat import ChatToolwire
+from toolwire.protocols.events import AnyDecoder
+from toolwire.providers import UNKNOWN, Provider
 
 
 def call(name: str, /, **args: Any) -> ToolCall:
@@ -34,36 +38,41 @@ class ScriptedModel(ChatToolwire):
         super().__init__(**{"source": script, "model": "scripted", **settings})
 
     @property
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[ChatRequest]:
         """What it was asked, each with `.messages` and `.tools` as OpenAI dicts, and `.tool_choice`."""
         assert isinstance(self.source, _Script)
         return self.source.requests
 
 
 class _Script(Source):
+    provider = replace(UNKNOWN, schema_rules=())
+    is_scripted = True
+
     def __init__(self, replies: list[Any]) -> None:
+        super().__init__()
         self._replies = replies
         self._lock = threading.Lock()
         self._token = fingerprint(self)
-        self.requests: list[Request] = []
+        self.requests: list[ChatRequest] = []
 
     def identity(self) -> dict[str, Any]:
         return {"instance": self._token}
 
-    def stream(self, request: Request) -> Generator[Any, None, None]:
+    def stream(self, request: Request, provider: Provider) -> Deltas:
         with self._lock:
-            self.requests.append(request)
+            self.requests.append(ChatRequest.of(request, provider))
             number = len(self.requests)
         if number > len(self._replies):
             raise UsageError(f"The script has {len(self._replies)} replies, and this is request {number}.")
         reply = self._replies[number - 1]
         if isinstance(reply, BaseException):
             raise reply
-        yield from _chunks(reply)
+        yield from decoded(_chunks(reply), AnyDecoder())
 
 
 def _chunks(reply: Any) -> Generator[Any, None, None]:
-    calls: list[ToolCall | InvalidToolCall] = []
+    calls: list[Call] = []
+    text = ""
     for part in reply if isinstance(reply, list) else [reply]:
         if isinstance(part, ToolCall):
             calls.append(part)
@@ -71,10 +80,13 @@ def _chunks(reply: Any) -> Generator[Any, None, None]:
         message = read_message(("assistant", part) if isinstance(part, str) else part)
         calls += message.calls
         yield {"reasoning_content": message.reasoning}
-        yield from re.findall(r"\s*\S+|\s+", text_of(message.content))
+        text += message.text
+        yield from ({"content": word} for word in re.findall(r"\s*\S+|\s+", message.text))
     for index, made in enumerate(calls):
         arguments = to_json(made.args) if isinstance(made, ToolCall) else still_invalid(made.raw)
         yield {"tool_calls": [{"index": index, "id": made.id, "name": made.name, "arguments": arguments}]}
     given = reply if isinstance(reply, AIMessage) else AIMessage("")
-    finish_reason = given.response_metadata.get("finish_reason") or ("tool_calls" if calls else "stop")
+    # Without a finish reason an empty reply stands, and is not asked for again.
+    usual = "tool_calls" if calls else "stop" if text.strip() else None
+    finish_reason = given.response_metadata.get("finish_reason") or usual
     yield {"choices": [{"finish_reason": finish_reason}], "usage": given.usage_metadata}

@@ -1,0 +1,293 @@
+"""Deltas in; events and one `Reply` out. No I/O, and no protocol."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from toolwire.arguments import Unreadable, bound_name, fit_call
+from toolwire.assembly.calls import CallSorter
+from toolwire.assembly.fields import ProviderFields
+from toolwire.assembly.surrogates import HalfHolder, has_surrogate, join_halves, join_halves_within
+from toolwire.conversation import Call, InvalidToolCall, Json, ToolCall
+from toolwire.deltas import (
+    CallEnd,
+    CallPiece,
+    Delta,
+    Ending,
+    FieldPiece,
+    Held,
+    TextFormat,
+    TextPiece,
+    ThinkingPiece,
+)
+from toolwire.events import CallProgress, Event, ReasoningDelta, TextDelta
+from toolwire.finish import finish_meaning
+from toolwire.formats.scanner import TextScanner
+from toolwire.history.calls import checked, refused
+from toolwire.history.ids import fresh_id
+from toolwire.limits import Limits
+from toolwire.reply import Reply, layout_of
+
+LEAKED = "read a call that the server left in the text"
+_IN_REASONING = "the call is written inside the reasoning, where no call runs"
+_ARGUMENTS_LEAKED = "took the arguments that the server left in the text"
+
+
+class Assembler:
+    """Puts one reply together.
+
+    Args:
+        tools: The function tools, under the names that the model was given.
+        real_names: The tool that each of those names stands for, where they differ.
+        attempt: The number that events of progress carry. With 0 none is made, which is quicker.
+
+    Attributes:
+        reply: Whole once an `Ending` has been added.
+        has_output: Text, reasoning or arguments have arrived, so a listener may have seen them.
+    """
+
+    def __init__(
+        self,
+        tools: list[Json],
+        text_format: TextFormat,
+        limits: Limits,
+        real_names: Mapping[str, str] | None = None,
+        attempt: int = 1,
+    ) -> None:
+        self._tools = [tool for tool in tools if "function" in tool]
+        functions = (tool["function"] for tool in self._tools)
+        self._schemas = {function["name"]: function.get("parameters") or {} for function in functions}
+        self._real_names = real_names or {}
+        # A model may also use the real name, which it can have from a system prompt.
+        self._schemas |= {
+            real: self._schemas[n] for n, real in self._real_names.items() if n in self._schemas
+        }
+        self._limits = limits
+        self._attempt = attempt
+        self._calls = CallSorter(self._schemas, limits)
+        self._fields = ProviderFields()
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._text_half, self._reasoning_half = HalfHolder(), HalfHolder()
+        self._ids = _CallIds()
+        self._written: defaultdict[int, list[str]] = defaultdict(list)
+        self._shown: dict[str, CallProgress] = {}
+        self._size = 0
+        self._read_text_as(text_format)
+        self.reply = Reply()
+        self.has_output = False
+
+    def add(self, deltas: Iterable[Delta]) -> list[Event]:
+        events: list[Event] = []
+        for delta in deltas:
+            if type(delta) is TextPiece:
+                events += self._add_text(delta.text)
+            elif type(delta) is CallPiece:
+                call = self._calls.add(delta)
+                if call and (text := delta.arguments):
+                    self.has_output = True
+                    if self._attempt:
+                        call_id = self._ids.of(call.position, call.id)
+                        events.append(
+                            self._progress(call.position, call.name, text, call_id, call.arguments.pieces)
+                        )
+            elif type(delta) is ThinkingPiece:
+                if not self._reasoning:
+                    self.reply.reasoning_field = delta.field
+                events += self._add_reasoning(delta.text)
+            elif type(delta) is FieldPiece:
+                self._size += self._fields.add(delta.name, delta.value)
+            elif type(delta) is Held:
+                self._size += delta.size
+            elif type(delta) is CallEnd:
+                self._calls.close(delta)
+            elif type(delta) is TextFormat:
+                self._read_text_as(delta)
+            elif type(delta) is Ending:
+                events += self._end(delta)
+        if self._size + self._calls.size > self._limits.reply_chars:
+            raise self._limits.passed("reply_chars")
+        return events
+
+    def reject(self, raw: str, reason: str) -> list[Event]:
+        """End a reply whose call the server itself could not read. Any call that came may be that one."""
+        events = self._end(Ending("stop"))
+        reply = self.reply
+        calls: list[Call] = [*reply.tool_calls, *reply.invalid_tool_calls]
+        unread = [refused(call, reason) for call in calls] or [InvalidToolCall(fresh_id(), "", raw, reason)]
+        reply.tool_calls, reply.invalid_tool_calls = [], unread
+        return events
+
+    def rejections(self, reason: str = "") -> list[Event]:
+        """A last event of progress for each call that will not run. With a `reason`, that is every call."""
+        if not self._attempt:
+            return []
+        whole = set() if reason else {call.id for call in self.reply.tool_calls}
+        events = {
+            call_id: replace(event, text="", error=reason or "it turned out to be no call")
+            for call_id, event in self._shown.items()
+            if call_id not in whole
+        }
+        for at, call in enumerate(self.reply.invalid_tool_calls, len(self.reply.tool_calls)):
+            index = events[call.id].index if call.id in events else at
+            events[call.id] = CallProgress(
+                index, call.name, "", call.id, self._attempt, call.raw, call.reason
+            )
+        return list(events.values())
+
+    def _read_text_as(self, text_format: TextFormat) -> None:
+        self._format = text_format
+        format, tail, leaked = text_format.format, text_format.prompt_tail, text_format.leaked
+        self._scanner = (
+            TextScanner(format, self._tools or None, tail, self._limits, leaked) if format else None
+        )
+
+    def _add_text(self, text: str) -> list[Event]:
+        self._size += len(text)
+        if self._text_half.held or (not text.isascii() and has_surrogate(text)):
+            text = self._text_half.mend(text)
+        if not text:
+            return []
+        return self._keep(self._scanner.feed(text) if self._scanner else [TextDelta(text)])
+
+    def _add_reasoning(self, text: str) -> list[Event]:
+        self._size += len(text)
+        if self._reasoning_half.held or (not text.isascii() and has_surrogate(text)):
+            text = self._reasoning_half.mend(text)
+        return self._keep([ReasoningDelta(text)]) if text else []
+
+    def _keep(self, events: list[Event]) -> list[Event]:
+        """Store text and reasoning, and complete the scanner's events of progress."""
+        for at, event in enumerate(events):
+            self.has_output = True
+            if type(event) is TextDelta:
+                self._text.append(event.text)
+            elif type(event) is ReasoningDelta:
+                self._reasoning.append(event.text)
+            elif self._attempt and type(event) is CallProgress:
+                # Negative places keep these apart from structured calls.
+                pieces, call_id = self._written[event.index], self._ids.of(-1 - event.index, event.id)
+                pieces.append(event.text)
+                events[at] = self._progress(event.index, event.name, event.text, call_id, pieces)
+        return events
+
+    def _progress(self, index: int, name: str, text: str, call_id: str, pieces: list[str]) -> CallProgress:
+        so_far: Any = (pieces, len(pieces))
+        text = text if text.isascii() else join_halves(text)
+        event = CallProgress(index, self._real_names.get(name, name), text, call_id, self._attempt, so_far)
+        self._shown[call_id] = event
+        return event
+
+    def _end(self, ending: Ending) -> list[Event]:
+        reply, finish = self.reply, ending.finish_reason and join_halves(ending.finish_reason)
+        events = self._add_reasoning(self._reasoning_half.flush()) + self._add_text(self._text_half.flush())
+        if self._scanner:
+            events += self._keep(self._scanner.end(finish))
+        structured = self._calls.finish(finish)
+        calls = {pending.position: call for pending, call in structured.items()}
+        if calls:
+            events += self._reconcile(calls)
+        elif self._scanner:
+            calls = {-1 - at: self._scanned(call) for at, call in enumerate(self._scanner.calls)}
+        reply.content, reply.reasoning, reply.finish_reason = (
+            "".join(self._text),
+            "".join(self._reasoning),
+            finish,
+        )
+        ordered = [
+            self._fitted(place, call) for place, call in (calls or dict(enumerate(self._lost()))).items()
+        ]
+        reply.tool_calls = [call for call in ordered if isinstance(call, ToolCall)]
+        reply.invalid_tool_calls = [call for call in ordered if isinstance(call, InvalidToolCall)]
+        reply.id, reply.model = join_halves(ending.id), join_halves(ending.model)
+        reply.usage, reply.metadata = ending.usage, join_halves_within(ending.metadata)
+        reply.provider_fields, reply.origin = self._fields.merged(), ending.origin
+        reply.reasoning_field = ending.reasoning_field or reply.reasoning_field
+        ids = {
+            pending.index: self._ids.of(pending.position, calls[pending.position].id)
+            for pending in structured
+        }
+        reply.layout = [
+            {"type": "call", "id": ids.get(entry["index"], "")} if entry["type"] == "call" else entry
+            for entry in join_halves_within(ending.layout)
+        ]
+        if not reply.layout and ordered[: len(reply.tool_calls)] != reply.tool_calls:
+            reply.layout = layout_of(list(ordered))
+        return events
+
+    def _scanned(self, call: Any) -> Call:
+        if call.args is None:
+            return InvalidToolCall(call.id, call.name, call.raw, call.reason)
+        leak = (LEAKED,) if self._format.leaked else ()
+        return checked(ToolCall(call.id, call.name, call.args, (*leak, *call.repairs)))
+
+    def _reconcile(self, calls: dict[int, Call]) -> list[Event]:
+        """Beside structured calls, a written one is their echo, their lost arguments, or only text."""
+        empty: defaultdict[str, list[int]] = defaultdict(list)
+        for place, call in reversed(calls.items()):
+            if not (call.args if isinstance(call, ToolCall) else call.raw.strip()):
+                empty[bound_name(call.name, self._schemas)].append(place)
+        made = [(call.name, call.args) for call in calls.values() if isinstance(call, ToolCall)]
+        texts: list[Event] = []
+        for written in self._scanner.calls if self._scanner else ():
+            if (written.name, written.args) in made:
+                continue
+            # A call whose name was lost with its markup may hold the arguments of any of them.
+            places = (
+                empty[bound_name(written.name, self._schemas)]
+                if written.name
+                else max(empty.values(), default=[])
+            )
+            if not places:
+                texts.append(TextDelta(f"\n{written.raw}"))
+                continue
+            place, found = places.pop(), self._scanned(written)
+            found.id, found.provider_fields = calls[place].id, calls[place].provider_fields
+            found.name = found.name or calls[place].name
+            if isinstance(found, ToolCall):
+                found.repairs += (_ARGUMENTS_LEAKED,)
+            calls[place] = found
+        return self._keep(texts)
+
+    def _lost(self) -> list[Call]:
+        """The call that a reply without any shows signs of. A run must not end silently on those."""
+        reply, meaning = self.reply, finish_meaning(self.reply.finish_reason)
+        if meaning == "dropped_call":
+            return [
+                InvalidToolCall("", "", "", f"the server could not read the call ({reply.finish_reason})")
+            ]
+        if reply.content.strip():
+            return []
+        if reply.reasoning and self._tools and self._format.format:
+            scanner = TextScanner(self._format.format, self._tools, "", self._limits, True)
+            scanner.feed(reply.reasoning)
+            scanner.end(reply.finish_reason)
+            if scanner.calls:  # The last is the model's conclusion, and earlier ones its drafts.
+                return [InvalidToolCall("", scanner.calls[-1].name, scanner.calls[-1].raw, _IN_REASONING)]
+        if meaning == "tool_call":
+            return [InvalidToolCall("", "", "", "the server announced a call and sent none")]
+        return []
+
+    def _fitted(self, place: int, call: Call) -> Call:
+        call.id = self._ids.of(place, call.id)
+        if isinstance(call, ToolCall):
+            try:
+                call.name, call.args, repairs = fit_call(call.name, call.args, self._schemas)
+                call.repairs += tuple(repairs)
+            except Unreadable as reason:
+                call = refused(call, str(reason))
+        call.name = self._real_names.get(call.name, call.name)
+        return call
+
+
+class _CallIds:
+    """Gives each call of a reply one distinct id, the same in its progress and in the reply."""
+
+    def __init__(self) -> None:
+        self._owners: dict[str, int] = {}
+        self._made_up: defaultdict[int, str] = defaultdict(fresh_id)
+
+    def of(self, place: int, given: str) -> str:
+        is_usable = given and given.isprintable() and self._owners.setdefault(given, place) == place
+        return given if is_usable else self._made_up[place]

@@ -1,0 +1,112 @@
+"""A call that is still arriving, and what it turns out to be once the reply has ended."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from toolwire.arguments import schema_types
+from toolwire.assembly.fields import ProviderFields
+from toolwire.assembly.fragments import Fragments
+from toolwire.assembly.surrogates import join_halves
+from toolwire.conversation import Call, InvalidToolCall, ToolCall
+from toolwire.finish import ended_normally
+from toolwire.history.calls import checked, read_call, refused
+from toolwire.limits import Limits
+
+_RESENT = "took the last of the arguments that the server sent more than once"
+_WAYS_TO_TAKE_SOME = (
+    "properties",
+    "additionalProperties",
+    "patternProperties",
+    "$ref",
+    "anyOf",
+    "oneOf",
+    "allOf",
+)
+
+
+class PendingCall:
+    """A call that is still arriving.
+
+    Attributes:
+        echoes: The closed call that this one may turn out merely to repeat.
+        problem: The server's own reason why the call must not run.
+    """
+
+    def __init__(
+        self, position: int, index: Any, limits: Limits, echoes: "PendingCall | None" = None
+    ) -> None:
+        self.position = position
+        self.index = index
+        self.echoes = echoes
+        self.id = ""
+        self.name = ""
+        self.problem = ""
+        self.arguments = Fragments(limits)
+        self.fields = ProviderFields()
+        self._limits = limits
+
+    def restart(self, arguments: str) -> None:
+        self.arguments = Fragments(self._limits)
+        self.arguments.add(arguments)
+
+    def finished(
+        self, parameters: Mapping[str, Any] | None, finish_reason: str | None, *, last: bool
+    ) -> Call:
+        """The whole or invalid call. `parameters` is its tool's schema, if that is known."""
+        text = join_halves(self.arguments.text(), "surrogatepass")
+        if text.strip() in ("", "null", "{}"):
+            call = self._without_arguments(text, parameters, finish_reason, last=last)
+        else:
+            call = self._with_arguments(text, parameters, finish_reason)
+        if self.problem and isinstance(call, ToolCall):
+            call = refused(call, self.problem)
+        if isinstance(call, InvalidToolCall):
+            call.raw = join_halves(call.raw)
+            if last and finish_reason and not ended_normally(finish_reason):
+                call.reason += f" (the reply was stopped early: {finish_reason})"
+        call.provider_fields = self.fields.merged()
+        return call
+
+    def may_complete(self, earlier: "PendingCall") -> bool:
+        """Whether `earlier` may be this same call, sent before its end with the brackets closed for it."""
+        stem = earlier.arguments.text().rstrip('"]} \n')
+        return bool(self.id) and self.id == earlier.id and self.arguments.text().startswith(stem)
+
+    def _read(self, text: str) -> Call:
+        return read_call(self.id, join_halves(self.name), text, self._limits)
+
+    def _with_arguments(self, text: str, parameters: Mapping[str, Any] | None, finish: str | None) -> Call:
+        call, resent = self._read(text), self.arguments.resent
+        snapshot = self.arguments.snapshot()
+        # Not where objects can nest: `{"filter": ` and `{"filter": {}}` may be one truncated call.
+        if isinstance(call, InvalidToolCall) and snapshot and ended_normally(finish) and _is_flat(parameters):
+            call, resent = self._read(join_halves(snapshot, "surrogatepass")), True
+        if resent and isinstance(call, ToolCall):
+            call.repairs += (_RESENT,)
+        return call
+
+    def _without_arguments(
+        self, text: str, parameters: Mapping[str, Any] | None, finish: str | None, *, last: bool
+    ) -> Call:
+        """Empty arguments are right for a tool without parameters, and are also a truncated call's start."""
+        name, written = join_halves(self.name), text.strip()
+        takes_none = parameters is not None and not any(map(parameters.get, _WAYS_TO_TAKE_SOME))
+        if written:  # Whole, unless it was only a placeholder for what the cut kept back.
+            may_be_cut = bool(parameters) and not takes_none and not ended_normally(finish)
+        else:
+            may_be_cut = not ended_normally(finish) and not (takes_none and (not last or finish is None))
+        if may_be_cut:
+            return InvalidToolCall(self.id, name, text, "the call is cut off before its arguments")
+        if written != "{}" and parameters and parameters.get("required"):
+            return InvalidToolCall(self.id, name, text, "the call has no arguments, and the tool needs some")
+        return checked(
+            ToolCall(self.id, name, {}, ("read null as no arguments",) if written == "null" else ())
+        )
+
+
+def _is_flat(parameters: Mapping[str, Any] | None) -> bool:
+    properties = (parameters or {}).get("properties")
+    if not isinstance(properties, Mapping) or not properties:
+        return False
+    kinds = [schema_types(schema, parameters) for schema in properties.values()]
+    return all(kind and kind.isdisjoint(("object", "array")) for kind in kinds)

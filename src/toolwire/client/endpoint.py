@@ -1,0 +1,244 @@
+"""A server as a source: one HTTP request, its body as deltas, and its failures as faults."""
+
+import asyncio
+import hashlib
+import json
+import threading
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing, contextmanager, suppress
+from functools import cached_property
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import httpx2
+
+from toolwire.client.body import Body
+from toolwire.client.bridge import in_loop, in_thread
+from toolwire.client.faults import Fault, advised, reported
+from toolwire.client.fitting import request_body
+from toolwire.client.secrets import hide, secrets_among
+from toolwire.client.server_facts import ServerFacts, read_facts
+from toolwire.client.source import AsyncDeltas, Deltas, Source, remember
+from toolwire.client.target import Target, protocol_headers, public, without_secrets
+from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest, Transport, is_sdk
+from toolwire.conversation import Api, Json, Request
+from toolwire.errors import StreamError
+from toolwire.protocols.base import ReportedError
+from toolwire.providers import Provider
+
+# How long the end of a body may take after its last event, before its connection is given up.
+_GRACE_SECONDS = 0.1
+_FACTS_SECONDS = 5.0
+
+
+class Endpoint(Source):
+    """A server, for any of its models.
+
+    Args:
+        key: Left out, it is read from the provider's variable at the first request.
+        own: The user's clients. Those of an SDK bring their own key.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        key: str | None,
+        headers: Mapping[str, str],
+        own: Sequence[Any],
+        timeout: float | None,
+    ) -> None:
+        super().__init__()
+        self.target, self.provider = target, target.provider
+        self._given_key = key
+        self._headers = {name.lower(): value for name, value in headers.items()}
+        self._own = own
+        self._timeout = timeout
+        self._address = public(target.address)
+        self._query = dict(parse_qsl(urlsplit(target.address).query))
+        self._transport = Transport(target.origins(), own)
+        self._facts: dict[str, ServerFacts] = {}
+
+    def identity(self) -> Json:
+        described = {"base_url": without_secrets(self.target.address), "provider": self.provider.name}
+        if self._headers:  # They may choose a tenant or a route, and may hold a key.
+            listed = json.dumps(sorted(self._headers.items()))
+            described["default_headers"] = hashlib.sha256(listed.encode()).hexdigest()[:16]
+        return described
+
+    def chat_template(self, model: str) -> str:
+        return self._facts.get(model, ServerFacts()).template
+
+    def facts(self, model: str, loop: asyncio.AbstractEventLoop | None = None) -> ServerFacts:
+        """Ask the server about a model. `loop` is the caller's, if the caller is async."""
+        root, headers = urlsplit(self.target.address).path.removesuffix("/v1"), self._all_headers("chat")
+
+        def fetch(path: str, body: Json | None) -> Any:
+            return self._transport.fetch(
+                HttpRequest(root + path, body, headers, self._query, _FACTS_SECONDS), loop
+            )
+
+        return remember(self._facts, model, read_facts(fetch, model))
+
+    def stream(self, request: Request, provider: Provider) -> Deltas:
+        if not self._transport.has_sync:
+            yield from in_loop(self.astream(request, provider))
+            return
+        if self._may_ignore_tools(request, provider.name == "llamacpp"):
+            self._check_tools(request.model)
+        sent = self._http_request(request, provider)
+        with self._faults(sent, None):
+            response = self._transport.send(sent)
+        with self._faults(sent, response), closing(response):
+            if self._may_ignore_tools(request, _is_llama_server(response)):
+                self._check_tools(request.model)
+            body, pieces = _body(response, request), response.iter_bytes()
+            with _only_if_whole(response):
+                for piece in pieces:
+                    yield from body.feed(piece)
+                    if body.is_over:
+                        _drain(pieces)
+                        break
+            if response.is_success:
+                yield body.end()
+                return
+        fault = self._refusal(sent, response, body)
+        if fault.kind == "no_tools":
+            self.facts(request.model)
+        raise fault
+
+    def astream(self, request: Request, provider: Provider) -> AsyncDeltas:
+        if self._transport.has_async:
+            return self._astream(request, provider)
+        return in_thread(self.stream(request, provider))
+
+    async def _astream(self, request: Request, provider: Provider) -> AsyncDeltas:
+        loop = asyncio.get_running_loop()
+        if self._may_ignore_tools(request, provider.name == "llamacpp"):
+            await asyncio.to_thread(self._check_tools, request.model, loop)
+        sent = self._http_request(request, provider)
+        with self._faults(sent, None):
+            response = await self._transport.asend(sent)
+        with self._faults(sent, response):
+            async with aclosing(response):
+                if self._may_ignore_tools(request, _is_llama_server(response)):
+                    await asyncio.to_thread(self._check_tools, request.model, loop)
+                body, pieces = _body(response, request), response.aiter_bytes()
+                with _only_if_whole(response):
+                    async for piece in pieces:
+                        for deltas in body.feed(piece):
+                            yield deltas
+                        if body.is_over:
+                            await _adrain(pieces)
+                            break
+            if response.is_success:
+                yield body.end()
+                return
+        fault = self._refusal(sent, response, body)
+        if fault.kind == "no_tools":
+            await asyncio.to_thread(self.facts, request.model, loop)
+        raise fault
+
+    def _may_ignore_tools(self, request: Request, is_llama_server: bool) -> bool:
+        """llama-server answers as usual when the model's template has no place for tools."""
+        known = self._facts.get(request.model)
+        return bool(is_llama_server and request.tools) and (known is None or known.takes_tools is False)
+
+    def _check_tools(self, model: str, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        if (self._facts.get(model) or self.facts(model, loop)).takes_tools is False:
+            raise advised(
+                "no_tools", f"{self._address} says that the chat template of {model!r} ignores tools"
+            )
+
+    @cached_property
+    def _key(self) -> str | None:
+        return self.target.find_key(self._given_key)
+
+    def _all_headers(self, api: Api) -> dict[str, str]:
+        credentials = {} if any(map(is_sdk, self._own)) else self.target.headers(api, self._key)
+        return protocol_headers(api) | credentials | self._headers
+
+    def _http_request(self, request: Request, provider: Provider) -> HttpRequest:
+        options = request.options
+        added = {name.lower(): value for name, value in options.get("extra_headers", {}).items()}
+        return HttpRequest(
+            self.target.path(provider.api),
+            request_body(request, provider),
+            self._all_headers(provider.api) | added,
+            self._query | dict(options.get("extra_query", {})),
+            options.get("timeout", self._timeout),
+        )
+
+    def _hidden(self, value: Any, sent: HttpRequest, response: httpx2.Response | None) -> Any:
+        """Servers quote what they refuse, and only the request as it went out has every header."""
+        headers = response.request.headers if response else sent.headers
+        keys = (("key", getattr(client, "api_key", None)) for client in self._own)
+        return hide(
+            value, secrets_among([*headers.items(), *sent.query.items(), *keys, *(sent.body or {}).items()])
+        )
+
+    def _who(self, sent: HttpRequest) -> str:
+        return f"{self._address} (model {(sent.body or {}).get('model')!r})"
+
+    def _refusal(self, sent: HttpRequest, response: httpx2.Response, body: Body) -> Fault:
+        moved = response.headers.get("location")
+        error = f"it redirects to {moved}; give that as base_url" if moved else body.error()
+        error = self._hidden(error, sent, response)
+        return reported(self._who(sent), error, response.status_code, response.headers, self.provider.name)
+
+    @contextmanager
+    def _faults(self, sent: HttpRequest, response: httpx2.Response | None) -> Iterator[None]:
+        # Raised without their causes, which hold the request's headers and the server's own words.
+        try:
+            yield
+        except ReportedError as error:
+            hidden, headers = self._hidden(error.body, sent, response), response.headers if response else None
+            raise reported(self._who(sent), hidden, None, headers, self.provider.name) from None
+        except StreamError as error:
+            raise StreamError(self._hidden(str(error), sent, response)) from None
+        except TIMEOUTS:
+            problem = "The stream from {} stalled" if response else "{} did not answer in time"
+            raise advised("timeout", problem.format(self._address)) from None
+        except BREAKS as error:
+            problem = (
+                f"The connection to {self._address} broke in the middle of a reply ({error}). Try again."
+                if response
+                else f"Cannot reach {self._address} ({error}). Start the server, or check base_url."
+            )
+            raise Fault(self._hidden(problem, sent, response), "connection") from None
+        except UnicodeEncodeError as error:
+            found = error.object[error.start : error.end][:8]
+            problem = f"The request holds {found!a}, which cannot be sent as {error.encoding}."
+            raise Fault(problem, "invalid_request") from None
+
+
+def _is_llama_server(response: httpx2.Response) -> bool:
+    return response.is_success and response.headers.get("server") == "llama.cpp"
+
+
+def _body(response: httpx2.Response, request: Request) -> Body:
+    patience = response.request.extensions.get("timeout", {}).get("read")
+    return Body(
+        response.headers.get("content-type", ""), request.limits, patience, is_error=not response.is_success
+    )
+
+
+def _only_if_whole(response: httpx2.Response) -> suppress:
+    """A failure's status stands even if its body breaks off."""
+    return suppress(*(() if response.is_success else BREAKS))
+
+
+def _drain(pieces: Iterator[bytes]) -> None:
+    """Only a body that was read to its end leaves a connection to reuse."""
+
+    def read() -> None:
+        with suppress(Exception):
+            next(pieces, None)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
+    reader.join(_GRACE_SECONDS)
+
+
+async def _adrain(pieces: AsyncIterator[bytes]) -> None:
+    with suppress(Exception):
+        await asyncio.wait_for(anext(pieces, None), _GRACE_SECONDS)

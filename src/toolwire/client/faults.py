@@ -1,0 +1,265 @@
+"""A model call that failed, and the sorting of servers' errors by their cause."""
+
+import json
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal
+
+from toolwire.errors import LimitError, StreamError, ToolwireError
+from toolwire.protocols.base import ReportedError, error_text
+
+FaultKind = Literal[
+    "authentication",
+    "permission",
+    "credit",
+    "not_found",
+    "invalid_request",
+    "no_tools",
+    "too_large",
+    "overflow",
+    "rate_limit",
+    "server",
+    "connection",
+    "timeout",
+    "malformed",
+    "incomplete",
+    "limit",
+    "no_call",
+    "unparsed_call",
+]
+_TEMPORARY = ("rate_limit", "server", "connection", "timeout", "malformed", "incomplete")
+ADVICE: dict[FaultKind, str] = {
+    "authentication": "Check the key, or pass api_key=.",
+    "permission": "Check the account's access to this model.",
+    "credit": "Check the account's credit.",
+    "not_found": "Check the model's name against the server's /models, and the address (most end in /v1).",
+    "no_tools": "Turn tools on at the server, or put them in the prompt with format=.",
+    "too_large": "Send a shorter request, or lower max_tokens.",
+    "overflow": "Shorten or summarise the history.",
+    "rate_limit": "Wait, or raise max_retries.",
+    "server": "Try again.",
+    "timeout": "Try again, or raise timeout.",
+}
+_LONGEST_MESSAGE = 500
+
+
+def _words(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_OVERFLOW = _words(
+    r"context[ _](length|window|size|limit)|maximum context|context overflow|model token limit",
+    r"(prompt|input) (is )?too long|input token count|range of input length|max_model_len",
+    r"prompt exceeds max length|maximum (model|prompt) length|reduce the length",
+    r"tokens in request more than|`inputs` tokens \+ `max_new_tokens`|too large for model with",
+)
+# Ollama, vLLM, OpenRouter, llama-server.
+_NO_TOOLS = _words(
+    r"(does not|doesn't) support (tools|tool[ _](use|call)|function[ _]call)",
+    r"(tools|tool[ _](use|calling)|function[ _]calling) (is|are) not (supported|enabled)",
+    r"--enable-auto-tool-choice|--tool-call-parser|no endpoints found that support tool use|requires --jinja",
+)
+# Ollama and llama-server, about the reply of their own model.
+_UNPARSED_CALL = _words(
+    r"(error parsing|failed to parse|could not parse|unable to parse)( the)? (tool|function)[ _]?call",
+    r"tool call parsing failed|failed to parse input at pos|xml syntax error",
+)
+_NO_MODEL = _words(r"model.{0,80}(not[ _]found|not exist)|(invalid|unknown|not a valid) model")
+_BAD_KEY = _words(r"api[ _]key.{0,20}(not valid|invalid)|(invalid|incorrect)[ _]api[ _]key")
+_NO_CREDIT = _words(
+    r"insufficient[ _](quota|balance)|exceeded_current_quota|arrearage|credit balance is too low"
+)
+_REQUEST_ADVICE = (
+    (_words(r"/v1/responses"), "Pass api='responses'."),
+    (
+        _words(r"schema|parameters|tools\b"),
+        "Check the tool's schema, or name the server's rules with provider=.",
+    ),
+    (
+        _words(r"messages|role|reasoning_content|tool_call_id"),
+        "If the server refuses the history, name its rules with provider=.",
+    ),
+)
+_STATUS_OF_LABEL = {
+    **dict.fromkeys(
+        ("invalid_request", "invalid_prompt", "badrequest", "data_inspection", "content_filter"), 400
+    ),
+    "authentication": 401,
+    "permission": 403,
+    "not_found_error": 404,
+    "rate_limit": 429,
+    "overloaded": 529,
+}
+_KIND_OF_STATUS: dict[int | None, FaultKind] = {
+    401: "authentication",
+    402: "credit",
+    403: "permission",
+    404: "not_found",
+    408: "timeout",
+    409: "server",
+    429: "rate_limit",
+    498: "server",  # Groq has no capacity left.
+    504: "timeout",
+}
+_MINIMAX_CODES: dict[str, FaultKind] = {
+    **dict.fromkeys(("1004", "2049"), "authentication"),
+    **dict.fromkeys(("1026", "1027", "2013"), "invalid_request"),
+    "1002": "rate_limit",
+    "1008": "credit",
+}
+# bigmodel.cn words its errors in Chinese, so its codes are read.
+_KIND_OF_CODE: dict[str, FaultKind] = {
+    "1113": "credit",
+    "1261": "overflow",
+    "tool_use_failed": "unparsed_call",
+}
+_KIND_AT_PROVIDER: dict[tuple[str, str], FaultKind] = {
+    ("dashscope", "insufficient_quota"): "rate_limit",  # There it is a limit per minute.
+}
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "mistral-correlation-id", "x-log-id")
+
+
+class Fault(ToolwireError):
+    """A model call that failed.
+
+    Attributes:
+        kind: The cause.
+        status_code: The HTTP status, where the server gave one.
+        code: The server's own code for the error.
+        request_id: The server's id for the request.
+        retry_after: The seconds that the server asked to wait.
+        detail: The server's whole error, without keys.
+        is_retryable: The same request may succeed later.
+    """
+
+    status_code: int | None = None
+    code: str | None = None
+    request_id: str | None = None
+    retry_after: float | None = None
+    detail: Any = None
+
+    def __init__(self, message: str, kind: FaultKind = "server") -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.is_retryable = kind in _TEMPORARY
+
+
+def advised(kind: FaultKind, problem: str) -> Fault:
+    """A fault whose message ends in the advice for its kind."""
+    return Fault(f"{problem}. {ADVICE.get(kind, '')}".rstrip(), kind)
+
+
+def reported(
+    who: str,
+    body: Any,
+    status: int | None = None,
+    headers: Mapping[str, str] | None = None,
+    provider: str = "",
+) -> Fault:
+    """The fault for an error that a server sent with `status`, or inside a stream. `body` holds no key."""
+    error, headers = _innermost(body), headers or {}
+    message = error_text(body)[:_LONGEST_MESSAGE].rstrip(". ")
+    code = next((str(error[key]) for key in ("code", "status_code", "type") if error.get(key)), None)
+    labels = f"{error.get('code')} {error.get('type')}".lower()
+    known_status = status or _status_in(error, labels)
+    kind = (
+        _KIND_AT_PROVIDER.get((provider, str(code)))
+        or (_MINIMAX_CODES if "status_msg" in error else _KIND_OF_CODE).get(str(code))
+        or _kind(known_status, f"{labels} {message}")
+    )
+    opening = f"{who} answered {status}" if status else f"{who} reported an error in its stream"
+    fault = advised(kind, f"{opening}: {message}")
+    if kind == "invalid_request" and (
+        cure := next((c for w, c in _REQUEST_ADVICE if w.search(message)), None)
+    ):
+        fault = Fault(f"{fault} {cure}", kind)
+    ids = (
+        *map(headers.get, _REQUEST_ID_HEADERS),
+        body.get("request_id") if isinstance(body, Mapping) else None,
+    )
+    fault.status_code, fault.code, fault.detail = known_status, code, body
+    fault.request_id, fault.retry_after = next(filter(None, ids), None), _delay(headers, error)
+    fault.is_retryable &= headers.get("x-should-retry") != "false"
+    return fault
+
+
+def as_fault(error: Fault | StreamError | LimitError) -> Fault:
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, LimitError):
+        return Fault(str(error), "limit")
+    if isinstance(error, ReportedError):
+        return reported("The model", error.body)
+    return Fault(str(error)[:_LONGEST_MESSAGE], "malformed")
+
+
+def error_body(text: str) -> Any:
+    """An error's JSON, or its text if it is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text.strip() or "no details"
+
+
+def unparsed_call(fault: Fault) -> tuple[str, str]:
+    """The text of the call that a server could not parse, if it quotes that, and the server's reason."""
+    reason = error_text(fault.detail)[:_LONGEST_MESSAGE]
+    return str(
+        _innermost(fault.detail).get("failed_generation") or ""
+    ), f"the server could not read it: {reason}"
+
+
+def _innermost(body: Any) -> Mapping[str, Any]:
+    """The error object in `[{"error": {...}}]` (Gemini), `{"error": {...}}` or `{"base_resp": {...}}`."""
+    body = body[0] if isinstance(body, list) and body else body
+    if not isinstance(body, Mapping):
+        return {}
+    inner = body.get("error") or body.get("base_resp")
+    return inner if isinstance(inner, Mapping) else body
+
+
+def _status_in(error: Mapping[str, Any], labels: str) -> int | None:
+    for key in ("code", "status", "status_code"):
+        if re.fullmatch("[45][0-9][0-9]", str(error.get(key))):
+            return int(error[key])
+    return next((status for label, status in _STATUS_OF_LABEL.items() if label in labels), None)
+
+
+def _kind(status: int | None, text: str) -> FaultKind:
+    is_servers = status is None or status >= 500
+    if _NO_CREDIT.search(text):  # OpenAI says so with a 429, and waiting does not help.
+        return "credit"
+    if _NO_TOOLS.search(text):
+        return "no_tools"
+    if status in _KIND_OF_STATUS:
+        return _KIND_OF_STATUS[status]
+    if is_servers and _UNPARSED_CALL.search(text):
+        return "unparsed_call"
+    if _OVERFLOW.search(text):
+        return "overflow"
+    if is_servers:
+        return "server"
+    if status == 413:
+        return "too_large"
+    if _BAD_KEY.search(text):
+        return "authentication"
+    return "not_found" if _NO_MODEL.search(text) else "invalid_request"
+
+
+def _delay(headers: Mapping[str, str], error: Mapping[str, Any]) -> float | None:
+    details = error.get("details")
+    in_body = (
+        (item.get("retryDelay") for item in details if isinstance(item, Mapping))
+        if isinstance(details, list)
+        else ()
+    )
+    stated = [(headers.get("retry-after-ms"), 0.001), (headers.get("retry-after"), 1)]
+    for value, unit in [*stated, *((delay, 1) for delay in in_body)]:  # Gemini writes "38s".
+        if number := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)s?", str(value).strip()):
+            return float(number[1]) * unit
+    with suppress(ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
+    return None

@@ -1,0 +1,101 @@
+"""A request as its provider takes it: tools, history, tool choice and settings."""
+
+import warnings
+from dataclasses import replace
+
+from toolwire.client.choice import honoured_by, narrowed
+from toolwire.conversation import Json, Message, Request, says
+from toolwire.deltas import TextFormat
+from toolwire.errors import UsageError
+from toolwire.formats.prompts import write_prompt
+from toolwire.history.reading import read_history
+from toolwire.history.repair import Repair, Report, repair_history, unreported
+from toolwire.protocols import PROTOCOLS
+from toolwire.protocols.chat import encode_messages
+from toolwire.providers import Provider
+from toolwire.providers.thinking import thinking_fields
+from toolwire.providers.tools import FittedTools, fit_tools
+
+_NOT_IN_BODY = ("extra_headers", "extra_query", "timeout", "extra_body")
+_AS_WRITTEN = Provider()
+
+
+def fit_request(
+    request: Request, provider: Provider, text_format: TextFormat, report: Report, *, writes_tools: bool
+) -> tuple[Request, FittedTools]:
+    """The request to send, and the tools by which its reply is read.
+
+    Args:
+        writes_tools: The source puts the tools into the prompt itself.
+    """
+    prompted = text_format.format if not (text_format.leaked or writes_tools) else None
+    tools = fit_tools(request.tools, _AS_WRITTEN if prompted or writes_tools else provider)
+    if report is not unreported:
+        _report_tools(request.tools, tools, report)
+    choice = request.tool_choice
+    if isinstance(choice, dict):
+        choice = {"type": "function", "function": {"name": tools.names[choice["function"]["name"]]}}
+    messages = _ending_rightly(
+        repair_history(request.messages, provider, report, tools.names), provider, report
+    )
+    options = _renamed(request.options, provider, report) if provider.renamed_options else request.options
+    sent = Request(messages, tools.declared, choice, options, request.limits, request.live)
+    if choice not in (None, "auto", "required"):
+        tools = replace(tools, named=narrowed(replace(sent, tools=tools.named)).tools)
+    if writes_tools:
+        return narrowed(sent), tools
+    if prompted is None:
+        return honoured_by(sent, provider.tool_choices), tools
+    allowed = narrowed(sent)
+    turns = write_prompt(prompted, encode_messages(messages, provider), allowed.tools, allowed.tool_choice)
+    return replace(sent, messages=read_history(turns), tools=[], tool_choice=None), tools
+
+
+def request_body(request: Request, provider: Provider) -> Json:
+    """The JSON that a server gets for a fitted request."""
+    protocol = PROTOCOLS[provider.api]
+    options = {name: value for name, value in request.options.items() if name not in _NOT_IN_BODY}
+    if isinstance(options.get("response_format"), type):
+        raise UsageError("response_format takes a dict here. For a class, use with_structured_output.")
+    for name in options.keys() & protocol.uncarried:
+        warnings.warn(
+            f"The {protocol.api} protocol has no field for {name}, so it is not sent.", stacklevel=1
+        )
+        del options[name]
+    defaults = dict(provider.body_fields) if provider.api == "chat" else {}
+    if not (request.tools and options.get("stream")):
+        defaults.pop("tool_stream", None)
+    if isinstance(thinking := options.get("thinking"), (bool, str)):
+        del options["thinking"]
+        for name, value in thinking_fields(provider, request.model, thinking).items():
+            defaults[name] = {**defaults[name], **value} if thinking and name in defaults else value
+    body = protocol.encode(replace(request, options=defaults | options), provider)
+    return body | request.options.get("extra_body", {})  # type: ignore[no-any-return]
+
+
+def _report_tools(given: list[Json], tools: FittedTools, report: Report) -> None:
+    for position, (tool, named, declared) in enumerate(zip(given, tools.named, tools.declared, strict=True)):
+        if named is not tool:
+            name = tool["function"]["name"]
+            report(Repair("tool_name", position, f"{name!r} is declared as {tools.names[name]!r}"))
+        if declared is not named:
+            report(
+                Repair("tool_schema", position, f"the schema of {tool['function']['name']!r} is rewritten")
+            )
+
+
+def _ending_rightly(messages: list[Message], provider: Provider, report: Report) -> list[Message]:
+    if provider.assistant_last or not messages or messages[-1].role != "assistant":
+        return messages
+    report(Repair("role_order", messages[-1].position, "put a user turn behind it, since it came last"))
+    return [*messages, says("user", "Go on.")]
+
+
+def _renamed(options: Json, provider: Provider, report: Report) -> Json:
+    renamed = dict(options)
+    for name, own_name in provider.renamed_options.items():
+        if name in renamed and own_name:
+            renamed[own_name] = renamed.pop(name)
+        elif name in renamed:
+            report(Repair("setting", 0, f"{name}={renamed.pop(name)!r} left out: the model refuses it"))
+    return renamed

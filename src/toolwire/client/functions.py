@@ -1,0 +1,117 @@
+"""The user's own function as a source."""
+
+import inspect
+from collections.abc import AsyncIterable, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from toolwire.client.bridge import in_loop, in_own_thread, in_thread
+from toolwire.client.fingerprint import fingerprint
+from toolwire.client.fitting import request_body
+from toolwire.client.source import AsyncDeltas, ChatRequest, Deltas, Source
+from toolwire.conversation import Json, Request
+from toolwire.errors import UsageError
+from toolwire.protocols.events import AnyDecoder, as_chunks
+from toolwire.providers import UNKNOWN, Provider
+from toolwire.providers.description import FUNCTION
+
+_PROVIDER = replace(UNKNOWN, name=FUNCTION, schema_rules=(), unsigned_thinking=True)
+# Settings that change the answer's meaning, so a function that would drop one is refused.
+_NEEDED = {
+    "response_format": "Add one, or give create_agent response_format=ToolStrategy(schema).",
+    "system": "The Messages protocol has its system prompt there.",
+    "thinking": "Add one, or leave thinking= out.",
+}
+
+
+class Function(Source):
+    """`fn(messages, tools)`, which also gets those of the request's settings that it has a parameter for."""
+
+    decoder: Callable[[], AnyDecoder] = AnyDecoder
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__()
+        try:
+            signature = inspect.signature(fn)
+            signature.bind([], [])
+        except TypeError as error:
+            raise UsageError(f"from_stream takes a function of (messages, tools): {error}.") from None
+        self._fn = fn
+        parameters = list(signature.parameters.values())
+        self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self._keywords = {parameter.name for parameter in parameters[2:]}
+        self._is_async = inspect.isasyncgenfunction(fn) or inspect.iscoroutinefunction(fn)
+        self._token = fingerprint(fn)
+        takes_choice = self._takes_all or "tool_choice" in self._keywords
+        self.provider = _PROVIDER if takes_choice else replace(_PROVIDER, tool_choices=())
+
+    def identity(self) -> Json:
+        return {
+            "function": getattr(self._fn, "__qualname__", type(self._fn).__name__),
+            "instance": self._token,
+        }
+
+    def stream(self, request: Request, provider: Provider) -> Deltas:
+        yield from decoded(self._call(request, provider), self.decoder())
+
+    async def astream(self, request: Request, provider: Provider) -> AsyncDeltas:
+        if self._is_async:
+            result = self._call(request, provider)
+        else:  # It may block before it returns a stream, and the loop's own pool has few threads.
+            result = await in_own_thread(partial(self._call, request, provider))
+        async with aclosing(adecoded(result, self.decoder())) as arriving:
+            async for deltas in arriving:
+                yield deltas
+
+    def _call(self, request: Request, provider: Provider) -> Any:
+        if provider.api == "chat":
+            choice = {"tool_choice": request.tool_choice} if request.tool_choice else {}
+            messages, tools = ChatRequest.of(request, provider).messages, request.tools
+            settings = {**request.options, **choice}
+        else:
+            settings = request_body(request, provider)
+            messages, tools = (
+                settings.pop("input", None) or settings.pop("messages", []),
+                settings.pop("tools", []),
+            )
+        taken = {name: value for name, value in settings.items() if self._takes_all or name in self._keywords}
+        for name in _NEEDED.keys() & settings.keys() - taken.keys():
+            raise UsageError(
+                f"The request has a {name}, and the function has no parameter of that name. {_NEEDED[name]}"
+            )
+        return self._fn(messages, tools, **taken)
+
+
+def decoded(result: Any, decoder: AnyDecoder) -> Deltas:
+    """The deltas in whatever a function returned: a stream, sync or async, or one whole reply."""
+    if inspect.isawaitable(result) or (
+        isinstance(result, AsyncIterable) and not isinstance(result, Iterable)
+    ):
+        yield from in_loop(adecoded(result, decoder))
+        return
+    try:
+        yield from map(decoder.decode_any, as_chunks(result))
+    finally:
+        if hasattr(result, "close"):
+            result.close()
+    yield decoder.end()
+
+
+async def adecoded(result: Any, decoder: AnyDecoder) -> AsyncDeltas:
+    if inspect.isawaitable(result):
+        result = await result
+    if not isinstance(result, AsyncIterable):
+        async with aclosing(in_thread(decoded(result, decoder))) as arriving:
+            async for deltas in arriving:
+                yield deltas
+        return
+    try:
+        async for chunk in result:
+            yield decoder.decode_any(chunk)
+    finally:
+        close = getattr(result, "aclose", None) or getattr(result, "close", None)
+        if close and inspect.isawaitable(closed := close()):
+            await closed
+    yield decoder.end()

@@ -1,0 +1,92 @@
+"""When a whole reply is not good enough, and what the model is then told."""
+
+from collections import Counter
+from typing import Any
+
+from toolwire.assembly.verdict import EMPTY_FEEDBACK, EMPTY_MARK, gave_up, judge
+from toolwire.client.attempt import Attempt
+from toolwire.client.choice import must_call, narrowed
+from toolwire.client.faults import Fault
+from toolwire.conversation import Json, Message, says
+from toolwire.finish import ended_normally
+from toolwire.formats.prompts import demand_for_a_call
+from toolwire.reply import Reply, as_message
+
+_MOST_DEMANDS = 3
+
+
+class Reasking:
+    """Counts the unusable replies of one turn.
+
+    Args:
+        reasks: How often the model is asked again after invalid calls or an empty reply.
+        empty_reasks: How many of those times may be for an empty reply.
+        raise_if_no_call: A forced choice that is ignored every time raises. Otherwise the last reply stands.
+
+    Attributes:
+        causes: How often the model was asked again, for "invalid_calls", "empty" and "no_call".
+    """
+
+    def __init__(self, reasks: int = 0, empty_reasks: int = 1, *, raise_if_no_call: bool = True) -> None:
+        self._reasks = reasks
+        self._empty_reasks = empty_reasks
+        self._raise_if_no_call = raise_if_no_call
+        self._discarded: list[Reply] = []
+        self.causes: Counter[str] = Counter()
+
+    def follow_up(self, reply: Reply, attempt: Attempt, *, is_scripted: bool) -> list[Message]:
+        """What to add to the history before asking again; nothing if the reply stands.
+
+        Raises:
+            InvalidToolCallsError: The last allowed reply has only invalid calls too.
+            Fault: The model never made the call that is forced.
+        """
+        if must_call(attempt.request) and not (reply.tool_calls or reply.invalid_tool_calls):
+            return self._demand_call(reply, attempt, is_scripted)
+        if not self._reasks:
+            return []
+        verdict, spent = judge(as_message(reply)), self.causes["invalid_calls"] + self.causes["empty"]
+        if verdict.problem == "invalid_calls":
+            if spent >= self._reasks:
+                raise gave_up(verdict.invalid_calls, self.causes["invalid_calls"] + 1)
+            return self._again("invalid_calls", reply)  # History repair answers each call with its reason.
+        if verdict.problem == "empty" and reply.finish_reason:
+            if spent < self._reasks and self.causes["empty"] < self._empty_reasks:
+                return self._again("empty", reply, EMPTY_FEEDBACK)
+            reply.metadata[EMPTY_MARK] = True
+        return []
+
+    def add_costs(self, reply: Reply) -> None:
+        """The discarded replies were paid for too."""
+        for earlier in self._discarded:
+            reply.usage = _summed(reply.usage, earlier.usage)
+            if "cost" in earlier.metadata:
+                reply.metadata["cost"] = reply.metadata.get("cost", 0) + earlier.metadata["cost"]
+
+    def _demand_call(self, reply: Reply, attempt: Attempt, is_scripted: bool) -> list[Message]:
+        # A server's own tool, such as a web search, satisfies "required" too.
+        used_own_tool = any(entry["type"] == "opaque" for entry in reply.layout)
+        was_ignored = attempt.demands_in_words or (ended_normally(reply.finish_reason) and not is_scripted)
+        if used_own_tool or reply.provider_fields.get("refusal") or not was_ignored:
+            return []
+        if self.causes["no_call"] + 1 < _MOST_DEMANDS:
+            return self._again("no_call", reply, demand_for_a_call(narrowed(attempt.request).tools))
+        if not self._raise_if_no_call:
+            return []
+        raise Fault(
+            f"The model was asked {_MOST_DEMANDS} times for a tool call and sent none. It wrote "
+            f"{reply.content[:200]!r} (finish reason {reply.finish_reason}).",
+            "no_call",
+        )
+
+    def _again(self, cause: str, reply: Reply, feedback: str = "") -> list[Message]:
+        self.causes[cause] += 1
+        self._discarded.append(reply)
+        return [as_message(reply), *([says("user", feedback)] if feedback else [])]
+
+
+def _summed(first: Any, second: Any) -> Any:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return first + second if first and second else first or second
+    both: Json = {**first, **second}
+    return {name: _summed(first.get(name, 0), second.get(name, 0)) for name in both}

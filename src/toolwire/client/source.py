@@ -1,0 +1,94 @@
+"""What a turn asks of whatever produces a reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Generator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from toolwire.client.bridge import in_thread
+from toolwire.conversation import Json, Request, ToolChoice
+from toolwire.deltas import Delta
+from toolwire.formats import Format
+from toolwire.limits import DEFAULT_LIMITS, Limits
+from toolwire.protocols.chat import encode_messages
+from toolwire.providers import UNKNOWN, Provider
+
+Deltas = Generator[list[Delta], None, None]
+AsyncDeltas = AsyncGenerator[list[Delta], None]
+_Value = TypeVar("_Value")
+_MOST_MODELS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Workaround:
+    """What a server needs beyond its provider's description.
+
+    Attributes:
+        rules: Fields of `Provider` to override.
+        format: The server takes no tools, so they go into the prompt in this format.
+    """
+
+    rules: Json = field(default_factory=dict)
+    format: Format | None = None
+
+
+class Source(ABC):
+    """Turns a request into the deltas of one reply, with an `Ending` last.
+
+    Attributes:
+        provider: The rules that its requests follow.
+        writes_tools: It puts tools into the prompt itself, and so yields a `TextFormat` first.
+        takes_thinking: It can act on `thinking=`.
+        workarounds: For each model, what its server was found to need.
+        is_scripted: It is a test double, whose reply stands even if it ignores a forced choice.
+    """
+
+    provider: Provider = UNKNOWN
+    writes_tools = False
+    takes_thinking = True
+    is_scripted = False
+
+    def __init__(self) -> None:
+        self.workarounds: dict[str, Workaround] = {}
+
+    @abstractmethod
+    def identity(self) -> Json:
+        """What tells this source from any other in a cache key or a trace. Holds no secret."""
+
+    @abstractmethod
+    def stream(self, request: Request, provider: Provider) -> Deltas:
+        """The reply to a request that has been fitted to `provider`."""
+
+    def astream(self, request: Request, provider: Provider) -> AsyncDeltas:
+        return in_thread(self.stream(request, provider))
+
+    def chat_template(self, model: str) -> str:
+        """The model's chat template, if its server has reported one."""
+        return ""
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    """A request with its messages as dicts of chat completions, which is what chat templates read."""
+
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
+    tool_choice: ToolChoice = None
+    options: Json = field(default_factory=dict)
+    limits: Limits = DEFAULT_LIMITS
+    live: bool = False
+
+    @classmethod
+    def of(cls, request: Request, provider: Provider) -> "ChatRequest":
+        messages = encode_messages(request.messages, provider)
+        return cls(
+            messages, request.tools, request.tool_choice, request.options, request.limits, request.live
+        )
+
+
+def remember(by_model: dict[str, _Value], model: str, value: _Value) -> _Value:
+    """Keep `value`. Behind the gateway callers choose the names, so their number is bounded."""
+    if len(by_model) >= _MOST_MODELS:
+        by_model.clear()
+    by_model[model] = value
+    return value

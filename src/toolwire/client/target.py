@@ -1,0 +1,156 @@
+"""Where requests go, in which protocol, and which key may go there."""
+
+import os
+import re
+from base64 import b64encode
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+from toolwire.client.faults import Fault
+from toolwire.client.secrets import names_a_secret
+from toolwire.conversation import Api
+from toolwire.errors import UsageError
+from toolwire.protocols import PROTOCOLS
+from toolwire.protocols.messages import VERSION
+from toolwire.providers import PROVIDERS, Provider, for_api, for_model, is_home, provider_at
+
+_VERSIONED = re.compile(r"/v\d\w*$")
+_ANTHROPIC_BASE = re.compile(r"/anthropic(/v1)?$")
+_AZURE_BASES = ("/openai", "/openai/v1")
+
+
+@dataclass(frozen=True, repr=False)
+class Target:
+    """One server.
+
+    Attributes:
+        address: Its base URL, which may hold a password or a key.
+        api: The protocol that the settings or the address name.
+        is_exact: The address was given with the protocol's own path, such as `/v1/messages`.
+    """
+
+    provider: Provider
+    address: str
+    api: Api | None
+    is_exact: bool
+
+    def rules(self, model: str) -> Provider:
+        """The provider with the rules of the model's family and of the protocol."""
+        provider = for_model(self.provider, model)
+        return for_api(provider, self.api or provider.api)
+
+    def origins(self) -> list[str]:
+        """The scheme and host to connect to, and then those to try if nothing listens there."""
+        is_usual = self.address == self.provider.base_url and self.provider.former_url
+        addresses = [self.address, *([str(self.provider.former_url)] if is_usual else [])]
+        return [public(urlsplit(address)._replace(path="").geturl()) for address in addresses]
+
+    def path(self, api: Api) -> str:
+        base, provider = urlsplit(self.address).path, self.provider
+        usual_bases = ("", urlsplit(provider.base_url).path) if provider.base_url else ("", *_AZURE_BASES)
+        if self.is_exact:
+            pass
+        elif api in provider.api_paths and base in usual_bases and is_home(provider, self.address):
+            base = provider.api_paths[api]
+        elif api == "messages" and not _VERSIONED.search(base):
+            base += "/v1"  # Addresses for Anthropic's SDK are written without it.
+        return base + PROTOCOLS[api].path
+
+    def headers(self, api: Api, key: str | None) -> dict[str, str]:
+        """Those that authenticate a request, with lower-case names."""
+        headers = _openai_account() if is_openai(self.address) else {}
+        if key and api == "messages":
+            headers["x-api-key"] = key
+        if key and not (api == "messages" and self.provider.name == "anthropic"):
+            headers["authorization"] = f"Bearer {key}"
+        if key and self.provider.key_header:
+            headers[self.provider.key_header.lower()] = key
+        if (parts := urlsplit(self.address)).password:
+            credentials = f"{unquote(parts.username or '')}:{unquote(parts.password)}"
+            headers["authorization"] = f"Basic {b64encode(credentials.encode()).decode()}"
+        return headers
+
+    def find_key(self, given: str | None) -> str | None:
+        """The key to send: the one given, or the provider's own from the environment."""
+        provider, at_openai = self.provider, is_openai(self.address)
+        # "openai" is also what people call any compatible server, so its key needs its address too.
+        variables = [name for name in provider.key_variables if name != "OPENAI_API_KEY" or at_openai]
+        key = (given if given is not None else next(filter(None, map(os.environ.get, variables)), "")).strip()
+        if not (key.isascii() and key.isprintable()):
+            problem = "The API key holds a line break or a character outside ASCII. Copy it again."
+            raise Fault(problem, "authentication")
+        if not key and variables and not provider.self_hosted and is_home(provider, self.address):
+            other = " For another provider, pass provider= or base_url=." if at_openai else ""
+            problem = f"No key for {provider.name}: set {variables[0]}, or pass api_key=.{other}"
+            raise Fault(problem, "authentication")
+        return key or None
+
+
+def protocol_headers(api: Api) -> dict[str, str]:
+    return {"anthropic-version": VERSION} if api == "messages" else {}
+
+
+def ambient_address() -> str | None:
+    """The address that ChatOpenAI would use."""
+    return os.environ.get("OPENAI_API_BASE") or os.environ.get("OPENAI_BASE_URL")
+
+
+def locate(provider: str | Provider | None, base_url: str | None, api: Api | None = None) -> Target:
+    """The server that a provider, an address or both stand for. With neither, it is OpenAI's."""
+    described = Provider.named(provider) if isinstance(provider, str) else provider
+    given = base_url or (described or PROVIDERS["openai"]).base_url
+    if not given:
+        raise UsageError(
+            f"The provider {(described or Provider()).name!r} has no fixed address: give base_url=."
+        )
+    address, named = _split(given)
+    path = urlsplit(address).path
+    implied: Api | None = None
+    if _ANTHROPIC_BASE.search(path):
+        implied = "messages"
+    elif "/deployments/" in path:  # Azure's dated API has only chat completions there.
+        implied = "chat"
+    is_exact = named is not None and api in (None, named)
+    return Target(described or provider_at(address), address, api or named or implied, is_exact)
+
+
+def public(address: str) -> str:
+    """An address without the parts that can hold a secret."""
+    parts = urlsplit(address)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def without_secrets(address: str) -> str:
+    """`public(address)`, with the parameters that a server may need, such as `api-version`."""
+    kept = [pair for pair in parse_qsl(urlsplit(address).query) if not names_a_secret(pair[0])]
+    return f"{public(address)}?{urlencode(kept)}" if kept else public(address)
+
+
+def is_openai(address: str) -> bool:
+    return address.startswith("https://") and is_home(PROVIDERS["openai"], address)
+
+
+def _openai_account() -> dict[str, str]:
+    """The headers that OpenAI's own SDK takes from the environment."""
+    custom = (line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
+    headers = {
+        "openai-organization": os.environ.get("OPENAI_ORG_ID", ""),
+        "openai-project": os.environ.get("OPENAI_PROJECT_ID", ""),
+        **{name.strip().lower(): value.strip() for name, _, value in custom},
+    }
+    return {name: value for name, value in headers.items() if name and value}
+
+
+def _split(base_url: str) -> tuple[str, Api | None]:
+    """`http://host/v1/responses/` as `http://host/v1` and "responses"."""
+    try:
+        parts = urlsplit(base_url.strip())
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise UsageError("base_url must be an http:// or https:// address, such as http://localhost:8000/v1.")
+    path = parts.path.rstrip("/")
+    named = next((protocol for protocol in PROTOCOLS.values() if path.endswith(protocol.path)), None)
+    address = parts._replace(path=path.removesuffix(named.path if named else "")).geturl()
+    return address, named.api if named else None

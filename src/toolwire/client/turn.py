@@ -1,0 +1,148 @@
+"""One turn of a model: attempts, until there is a reply that stands or a fault that nothing cures."""
+
+import asyncio
+import time
+import warnings
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing, closing
+from dataclasses import replace
+
+from toolwire.assembly.verdict import EMPTY_FEEDBACK, failed_in_a_row
+from toolwire.client.attempt import Attempt, Setup
+from toolwire.client.faults import Fault, as_fault
+from toolwire.client.reasking import Reasking
+from toolwire.client.retry import RetryBudget
+from toolwire.client.source import Source, Workaround, remember
+from toolwire.client.workarounds import applied, lasting, work_around
+from toolwire.conversation import Request, says
+from toolwire.errors import LimitError, StreamError
+from toolwire.events import Event, ReasoningDelta, TextDelta
+from toolwire.history.repair import Report, unreported
+from toolwire.reply import Reply
+
+_NONE = Workaround()
+
+
+class Turn:
+    """Drives a source to one `Reply`. `events` and `aevents` differ only in how they wait.
+
+    Attributes:
+        report: Is told of each repair to the request.
+        wants_progress: `CallProgress` events are made.
+        retried: The faults after which the request was sent again.
+    """
+
+    def __init__(
+        self, source: Source, request: Request, setup: Setup, retries: int, reasking: Reasking
+    ) -> None:
+        failed = failed_in_a_row(reversed(request.messages))
+        if (
+            failed
+            and failed[0].problem == "empty"
+            and request.messages[-1].role == "assistant"
+            and len(request.messages) > 1
+        ):
+            # `route_tools` has sent an empty reply back.
+            request = replace(request, messages=[*request.messages, says("user", EMPTY_FEEDBACK)])
+        self._source = source
+        self._request = request
+        self._setup = setup
+        self._budget = RetryBudget(retries)
+        self._workaround = source.workarounds.get(request.model, _NONE)
+        self._number = len(failed) + 1
+        self._needs_gap: set[type] = set()
+        self._reply: Reply | None = None
+        self.reasking = reasking
+        self.report: Report = unreported
+        self.wants_progress = False
+        self.retried: list[Fault] = []
+
+    @property
+    def reply(self) -> Reply:
+        assert self._reply is not None
+        return self._reply
+
+    def events(self) -> Generator[Event, None, None]:
+        while self._reply is None:
+            attempt = self._begin()
+            try:
+                with closing(self._source.stream(attempt.sent, attempt.provider)) as arriving:
+                    for deltas in arriving:
+                        if events := attempt.add(deltas):
+                            yield from self._spaced(events) if self._needs_gap else events
+            except (Fault, StreamError, LimitError) as error:
+                if (fault := as_fault(error)).kind != "unparsed_call":
+                    time.sleep(self._recover(fault, attempt))
+                    continue
+                yield from attempt.reject(fault)
+            yield from self._end(attempt)
+
+    async def aevents(self) -> AsyncGenerator[Event, None]:
+        while self._reply is None:
+            attempt = self._begin()
+            try:
+                async with aclosing(self._source.astream(attempt.sent, attempt.provider)) as arriving:
+                    async for deltas in arriving:
+                        events = attempt.add(deltas)
+                        for event in self._spaced(events) if self._needs_gap else events:
+                            yield event
+            except (Fault, StreamError, LimitError) as error:
+                if (fault := as_fault(error)).kind != "unparsed_call":
+                    await asyncio.sleep(self._recover(fault, attempt))
+                    continue
+                for event in attempt.reject(fault):
+                    yield event
+            for event in self._end(attempt):
+                yield event
+
+    def _begin(self) -> Attempt:
+        setup, number = applied(self._setup, self._workaround), self._number if self.wants_progress else 0
+        attempt = Attempt(self._source, self._request, setup, self.report, number)
+        self.report = unreported  # Later attempts repeat the same repairs.
+        return attempt
+
+    def _recover(self, fault: Fault, attempt: Attempt) -> float:
+        """The seconds to wait before the next attempt. Raises if there is to be none."""
+        if not attempt.has_output:
+            if workaround := work_around(fault, attempt, self._source, self._workaround):
+                self._workaround = workaround
+                return 0
+            if (wait := self._budget.wait_after(fault)) is not None:
+                self.retried.append(fault)
+                return wait
+        raise fault from None
+
+    def _end(self, attempt: Attempt) -> Generator[Event, None, None]:
+        reply = attempt.finish()
+        self._remember_workaround()
+        yield from attempt.rejections()
+        if added := self.reasking.follow_up(reply, attempt, is_scripted=self._source.is_scripted):
+            self._request = replace(self._request, messages=[*self._request.messages, *added])
+            self._number += 1
+            withheld = set(map(type, attempt.withheld()))
+            spoken = {TextDelta: reply.content, ReasoningDelta: reply.reasoning}
+            self._needs_gap |= {kind for kind in spoken if spoken[kind].strip()} - withheld
+            return
+        self.reasking.add_costs(reply)
+        yield from self._spaced(attempt.withheld())
+        self._reply = reply
+
+    def _spaced(self, events: list[Event]) -> list[Event]:
+        """The words of a discarded reply have been streamed, so the next ones start a new paragraph."""
+        for at, event in enumerate(events):
+            if type(event) in self._needs_gap:
+                self._needs_gap.remove(type(event))
+                events[at] = replace(event, text=f"\n\n{event.text}")
+        return events
+
+    def _remember_workaround(self) -> None:
+        model, known = self._request.model, self._source.workarounds.get(self._request.model, _NONE)
+        if self._workaround is known:
+            return
+        remember(self._source.workarounds, model, lasting(self._workaround))
+        if self._workaround.format and not known.format:
+            warnings.warn(
+                f"The server takes no tools for {model!r}, so they are written into the prompt in the format "
+                f"{self._workaround.format.name!r}. Pass format= to choose one yourself.",
+                stacklevel=1,
+            )

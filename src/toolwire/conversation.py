@@ -1,0 +1,181 @@
+"""The words that all protocols are translated to: messages as ordered parts, and a request."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from toolwire.limits import DEFAULT_LIMITS, Limits
+
+Api = Literal["chat", "responses", "messages"]
+Json = dict[str, Any]
+ToolChoice = str | Json | None
+"""None, "auto", "none", "required", or `{"type": "function", "function": {"name": ...}}`."""
+
+FEEDBACK_OPENING = "This call was not run:"
+
+to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """A call that arrived whole.
+
+    Attributes:
+        repairs: Each mistake that was repaired to read it.
+        provider_fields: What else the provider sent on it, such as a thought signature.
+    """
+
+    id: str
+    name: str
+    args: dict[str, Any]
+    repairs: tuple[str, ...] = ()
+    provider_fields: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class InvalidToolCall:
+    """A call that must not run: its `raw` text, and the `reason`."""
+
+    id: str
+    name: str
+    raw: str
+    reason: str
+    provider_fields: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def feedback(self) -> str:
+        """What the model is told in answer."""
+        return f"{FEEDBACK_OPENING} {self.reason.rstrip('.')}. Send it again, whole and valid."
+
+
+Call = ToolCall | InvalidToolCall
+
+
+@dataclass(slots=True)
+class Text:
+    """Text for a reader.
+
+    Attributes:
+        fields: What else the caller put on the part, such as `cache_control`. It goes to any provider.
+        native: What else the server put on it, such as citations. It goes back only to that server.
+    """
+
+    text: str
+    fields: Json | None = None
+    native: Json | None = None
+
+
+@dataclass(slots=True)
+class Thinking:
+    """Reasoning. `native` is the server's own block or item, with its signature."""
+
+    text: str
+    native: Json | None = None
+
+
+@dataclass(slots=True)
+class Media:
+    """An image, a sound, a video or a file.
+
+    Attributes:
+        url: An address, or the data itself as a `data:` URL.
+        details: `file_id`, `filename` and `detail`, where given.
+        fields: As for `Text`.
+        written: The protocol that the part was written for, and the part. That protocol gets it unchanged.
+    """
+
+    kind: str
+    url: str = ""
+    details: Json = field(default_factory=dict)
+    fields: Json = field(default_factory=dict)
+    written: tuple[Api, Json] | None = None
+
+    def inline(self) -> tuple[str, str] | None:
+        """The MIME type and the base64 data, unless the media is only referred to."""
+        if not self.url.startswith("data:"):
+            return None
+        head, _, data = self.url.partition(",")
+        return head[5:].partition(";")[0], data
+
+
+@dataclass(slots=True)
+class Opaque:
+    """A part that toolwire does not read, such as a server's own web search. It is sent unchanged."""
+
+    value: Json
+
+
+Part = Text | Thinking | Media | Opaque | Call
+
+
+class Origin(NamedTuple):
+    """Who wrote a reply's native data. A signature is worthless anywhere else. "" is any provider."""
+
+    api: Api
+    provider: str = ""
+
+
+@dataclass(slots=True)
+class Message:
+    """One message, whatever it was written as.
+
+    Attributes:
+        role: "system", "developer", "user", "assistant", "tool", or the legacy "function".
+        call_id: The call that a tool's result answers.
+        is_error: The result reports a failure.
+        as_list: The content was written as a list of parts, and goes out as one.
+        reasoning_field: The field of chat completions that the reasoning came in.
+        provider_fields: What else the provider or the caller put on the message.
+        position: Its place in the caller's history, for reports.
+    """
+
+    role: str
+    parts: list[Part]
+    name: str | None = None
+    call_id: str = ""
+    is_error: bool = False
+    as_list: bool = False
+    reasoning_field: str = "reasoning_content"
+    provider_fields: Json = field(default_factory=dict)
+    origin: Origin | None = None
+    position: int = 0
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Text])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([part.text for part in self.parts if type(part) is Thinking])
+
+    @property
+    def calls(self) -> list[Call]:
+        return [part for part in self.parts if isinstance(part, (ToolCall, InvalidToolCall))]
+
+
+def says(role: str, text: str, **fields: Any) -> Message:
+    """A message of plain text."""
+    return Message(role, [Text(text)] if text else [], **fields)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What a model is asked.
+
+    Attributes:
+        tools: `{"type": "function", "function": {...}}` for each function; a server's own tools as given.
+        options: `model`, `temperature`, `response_format` and the like, by ChatOpenAI's names for them.
+        live: Someone sees the reply as it arrives.
+    """
+
+    messages: list[Message]
+    tools: list[Json] = field(default_factory=list)
+    tool_choice: ToolChoice = None
+    options: Json = field(default_factory=dict)
+    limits: Limits = DEFAULT_LIMITS
+    live: bool = False
+
+    @property
+    def model(self) -> str:
+        return str(self.options.get("model", ""))

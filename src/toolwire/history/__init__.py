@@ -1,0 +1,1 @@
+"""A history of any shape as messages, and its repair for a provider."""

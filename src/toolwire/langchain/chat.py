@@ -1,0 +1,263 @@
+"""`ChatToolwire`: a LangChain chat model on any source."""
+
+import warnings
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
+from contextlib import aclosing, closing
+from os import PathLike, fspath
+from typing import Any, Self
+
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.language_models import LanguageModelInput
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
+from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from toolwire.assembly.verdict import EMPTY_MARK, EMPTY_WARNING
+from toolwire.client.choice import normalize_choice
+from toolwire.client.reasking import Reasking
+from toolwire.client.turn import Turn
+from toolwire.conversation import Request
+from toolwire.errors import UsageError
+from toolwire.events import CallProgress
+from toolwire.formats import Format
+from toolwire.history.reading import read_history
+from toolwire.history.repair import HISTORY_REPLACED, unreported
+from toolwire.langchain.chunks import closing_chunks, live_chunk, restore_invalid_calls
+from toolwire.langchain.faults import model_errors
+from toolwire.langchain.messages import convert_history
+from toolwire.langchain.progress import ProgressReporter
+from toolwire.langchain.settings import Settings
+from toolwire.langchain.sources import StreamFunction, WrappedModel
+from toolwire.langchain.structured import structured_output
+from toolwire.providers.tools import function_tools
+
+DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+class ChatToolwire(Settings):
+    """A chat model whose tool calls arrive whole or not at all.
+
+    Example:
+        ```python
+        ChatToolwire(model="deepseek-flash", provider="deepseek")
+        ChatToolwire(model="Qwen/Qwen3-8B", base_url="http://localhost:8000/v1")
+        ChatToolwire.from_stream(my_streaming_call)
+        ChatToolwire.from_model(text_only_llm, format="hermes")
+        ChatToolwire.local()
+        ```
+    """
+
+    @classmethod
+    def from_stream(cls, fn: Callable[..., Any], format: str | Format | None = None, **settings: Any) -> Self:
+        """A model on your own streaming call.
+
+        Args:
+            fn: Sync or async. Takes `(messages, tools)` as OpenAI dicts, and yields or returns chunks:
+                events of any of the three protocols, LangChain's chunks, or strings. It also gets
+                `tool_choice` and settings such as `temperature`, where it has a parameter for them.
+            format: For a model that only writes text. Tools then go into the messages, and
+                `tools` is empty.
+            settings: Fields of this class; `provider=` makes the messages follow that provider's rules,
+                and `api=` gives the messages and tools that protocol's shapes.
+        """
+        return cls(source=StreamFunction(fn), format=format, **settings)
+
+    @classmethod
+    def from_model(cls, llm: Runnable[Any, Any], format: str | Format = "hermes", **settings: Any) -> Self:
+        """A model with tools on a LangChain model that has no `bind_tools`."""
+        return cls(source=WrappedModel(llm), format=format, **settings)
+
+    @classmethod
+    def local(
+        cls, model: str | PathLike[str] = DEFAULT_LOCAL_MODEL, *, constrain: bool = True, **settings: Any
+    ) -> Self:
+        """A model that runs in this process, on transformers. It loads at its first request.
+
+        Args:
+            model: A hub name or a folder.
+            constrain: Hold calls to their tools' schemas while they are written.
+            settings: Fields of this class.
+        """
+        from toolwire.local import Local
+
+        source = Local(fspath(model), settings.get("format"), constrain=constrain)
+        return cls(source=source, model=fspath(model), **settings)
+
+    def bind_tools(
+        self,
+        tools: Sequence[dict[str, Any] | type | Callable[..., Any] | BaseTool],
+        *,
+        tool_choice: str | dict[str, Any] | bool | None = None,
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        """Offer tools. `tool_choice` is "auto", "none", "any" (or "required"), or a tool's name."""
+        schemas = function_tools(_schema(tool, strict) for tool in tools)
+        if choice := normalize_choice(tool_choice, schemas):
+            kwargs["tool_choice"] = choice
+        return self.bind(tools=schemas, **kwargs)
+
+    def with_structured_output(
+        self,
+        schema: dict[str, Any] | type | None = None,
+        *,
+        include_raw: bool = False,
+        method: str = "function_calling",
+        strict: bool | None = None,
+        **kwargs: Any,
+    ) -> Runnable[LanguageModelInput, Any]:
+        """A runnable that returns `schema`, or raises `OutputParserException`.
+
+        The default `method` works on every source. "json_schema" and "json_mode" use an endpoint's
+        `response_format`; other sources answer them by a call too.
+        """
+        if self.source and schema is not None and method in ("json_schema", "json_mode"):
+            method = "function_calling"
+        return structured_output(
+            self, schema, method=method, include_raw=include_raw, strict=strict, **kwargs
+        )
+
+    def invoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return super().invoke(_lossless(input), config, **kwargs)
+
+    async def ainvoke(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AIMessage:
+        return await super().ainvoke(_lossless(input), config, **kwargs)
+
+    def stream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> Iterator[AIMessageChunk]:
+        return super().stream(_lossless(input), config, **kwargs)
+
+    def astream(
+        self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[AIMessageChunk]:
+        return super().astream(_lossless(input), config, **kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> LLMResult:
+        return restore_invalid_calls(super().generate(*args, **kwargs))
+
+    async def agenerate(self, *args: Any, **kwargs: Any) -> LLMResult:
+        return restore_invalid_calls(await super().agenerate(*args, **kwargs))
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        turn = self._turn(messages, stop, kwargs, live=False)
+        listener = run_manager if run_manager and run_manager.handlers and self.streaming else None
+        with closing(self._chunks(turn, heard=listener is not None)) as chunks:
+            for chunk in chunks:
+                assert listener
+                listener.on_llm_new_token(chunk.text, chunk=chunk)
+        return ChatResult(generations=[ChatGeneration(message=_message(turn))])
+
+    async def _agenerate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        turn = self._turn(messages, stop, kwargs, live=False)
+        listener = run_manager if run_manager and run_manager.handlers and self.streaming else None
+        async with aclosing(self._achunks(turn, heard=listener is not None)) as chunks:
+            async for chunk in chunks:
+                assert listener
+                await listener.on_llm_new_token(chunk.text, chunk=chunk)
+        return ChatResult(generations=[ChatGeneration(message=_message(turn))])
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        turn = self._turn(messages, stop, kwargs, live=True)
+        yield from self._chunks(turn, heard=True)
+        yield from closing_chunks(_message(turn))
+
+    async def _astream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: AsyncCallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        turn = self._turn(messages, stop, kwargs, live=True)
+        async with aclosing(self._achunks(turn, heard=True)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        for chunk in closing_chunks(_message(turn)):
+            yield chunk
+
+    def _chunks(self, turn: Turn, *, heard: bool) -> Generator[ChatGenerationChunk, None, None]:
+        """Run the turn. A chunk costs many times the decoding of its delta, so one is built only if heard."""
+        progress = self._reporter(turn)
+        with model_errors(), closing(turn.events()) as events:
+            for event in events:
+                if isinstance(event, CallProgress):
+                    progress.report(event)
+                elif heard:
+                    yield live_chunk(event)
+        progress.report(None)
+
+    async def _achunks(self, turn: Turn, *, heard: bool) -> AsyncGenerator[ChatGenerationChunk, None]:
+        progress = self._reporter(turn)
+        with model_errors():
+            async with aclosing(turn.aevents()) as events:
+                async for event in events:
+                    if isinstance(event, CallProgress):
+                        await progress.areport(event)
+                    elif heard:
+                        yield live_chunk(event)
+        await progress.areport(None)
+
+    def _reporter(self, turn: Turn) -> ProgressReporter:
+        reporter = ProgressReporter(self.on_progress, hears_rejections=self.reask > 0)
+        turn.wants_progress = reporter.is_heard
+        return reporter
+
+    def _turn(
+        self, messages: list[BaseMessage], stop: list[str] | None, kwargs: dict[str, Any], live: bool
+    ) -> Turn:
+        if messages and all(message.type == "tool" for message in messages):
+            raise UsageError(HISTORY_REPLACED)
+        given = {name: value for name, value in {**kwargs, "stop": stop}.items() if value is not None}
+        if given.get("n", 1) != 1:
+            raise UsageError("ChatToolwire reads one reply a request; use batch() in place of n=.")
+        tools = function_tools(
+            tool if isinstance(tool, dict) else _schema(tool) for tool in given.pop("tools", ())
+        )
+        choice = normalize_choice(given.pop("tool_choice", None), tools)
+        reasking = Reasking(self.reask, raise_if_no_call=given.pop("raise_if_no_call", True))
+        request = Request(read_history(messages), tools, choice, given, self.limits, live)
+        turn = self._turn_for(request, reasking)
+        turn.report = self.on_repair or unreported
+        return turn
+
+
+def _schema(tool: Any, strict: bool | None = None) -> dict[str, Any]:
+    """A server's own tool, such as `{"type": "web_search"}`, stays as it is."""
+    is_servers = isinstance(tool, dict) and tool.get("type") not in (None, "function", "object")
+    return tool if is_servers and "input_schema" not in tool else convert_to_openai_tool(tool, strict=strict)
+
+
+def _message(turn: Turn) -> AIMessage:
+    if turn.reply.metadata.get(EMPTY_MARK):
+        warnings.warn(EMPTY_WARNING, stacklevel=1)
+    return turn.reply.to_message()
+
+
+def _lossless(input: LanguageModelInput) -> LanguageModelInput:
+    """LangChain's own reading of dicts raises on broken arguments, and drops calls' signatures."""
+    return convert_history(input, stable_ids=True) if isinstance(input, list) else input

@@ -1,0 +1,129 @@
+"""What a hand-built graph needs around `ToolNode`: the edge that leads to it, and a reducer."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+from uuid import uuid4
+
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
+from langgraph.graph import add_messages as add_langchain_messages
+from langgraph.graph.message import push_message
+
+from toolwire.assembly.verdict import EMPTY_MARK, EMPTY_WARNING, failed_in_a_row, gave_up
+from toolwire.errors import UsageError
+from toolwire.finish import finish_reason_in
+from toolwire.history.reading import invalid_calls, is_langchain, message_field, read_message
+from toolwire.history.repair import HISTORY_REPLACED
+from toolwire.langchain.chunks import is_in_graph
+from toolwire.langchain.guard import refuse_cut_calls
+from toolwire.langchain.messages import to_langchain
+from toolwire.reply import NOTES
+
+_UNSEEN_DICT = (
+    "The assistant's message is a plain dict, which ToolNode cannot see. Return `reply.to_message()`, "
+    "or declare `messages: Annotated[list, toolwire.add_messages]` in the state, which converts it."
+)
+
+
+def route_tools(
+    state: Any, *, messages_key: str = "messages", max_invalid: int = 3
+) -> Literal["tools", "__end__"]:
+    """Where to go after the model: "tools" if its reply holds calls, else `END`.
+
+    Invalid calls go to "tools" too. `ToolNode` runs nothing for them, and the model's next
+    request tells it why. So does an empty reply, once. A truncated call of any LangChain model is
+    made invalid here, wherever its message shows the truncation.
+
+    Args:
+        state: A dict or an object with the messages, or the messages themselves.
+        messages_key: Where the state keeps them.
+        max_invalid: This many replies in a row with only invalid calls raise.
+
+    Raises:
+        InvalidToolCallsError: The model keeps sending calls that cannot run.
+        UsageError: The graph would lose its history, or run an earlier call again.
+    """
+    messages = _messages(state, messages_key)
+    if len(messages) > 1 and all(message_field(message, "role") == "tool" for message in messages[-2::-1]):
+        raise UsageError(HISTORY_REPLACED)
+    last, in_graph = messages[-1], is_in_graph()
+    if isinstance(last, AIMessage):
+        _guard(last, messages, messages_key if in_graph and not isinstance(state, list) else None)
+    failed = failed_in_a_row(read_message(messages[at], at) for at in reversed(range(len(messages))))
+    if not read_message(last, len(messages) - 1).calls:
+        return _after_empty(last, len(failed)) if failed and isinstance(last, AIMessage) else "__end__"
+    if failed and (count := sum(verdict.problem == "invalid_calls" for verdict in failed)) >= max_invalid:
+        raise gave_up(failed[0].invalid_calls, count)
+    if not is_langchain(last) and in_graph:
+        # ToolNode would take the last AIMessage instead. A tool node of the user's own may read dicts.
+        if any(isinstance(message, AIMessage) and message.tool_calls for message in messages):
+            raise UsageError(_UNSEEN_DICT)
+        warnings.warn(_UNSEEN_DICT, stacklevel=2)
+    return "tools"
+
+
+def add_messages(left: Any, right: Any) -> Any:
+    """LangGraph's `add_messages`, with dicts converted by `to_langchain`: nothing of a reply is lost."""
+    old: Any = to_langchain(left)
+    new: Any = to_langchain(right)
+    _give_results_their_ids(old, new)
+    for message in new:
+        if isinstance(message, AIMessageChunk):  # Only a chunk still has the raw text of its calls.
+            refuse_cut_calls(message)
+    return add_langchain_messages(old, new)
+
+
+def _give_results_their_ids(old: list[BaseMessage], new: list[BaseMessage]) -> None:
+    """A call without an id was given one as it entered the state, and its result comes a step later."""
+    blank = [at for at, added in enumerate(new) if isinstance(added, ToolMessage) and not added.tool_call_id]
+    if not blank:
+        return
+    answered = set()
+    for message in reversed(old):
+        if not isinstance(message, ToolMessage):
+            waiting = [
+                call["id"] for call in getattr(message, "tool_calls", ()) if call["id"] not in answered
+            ]
+            for at, call_id in zip(blank, waiting, strict=False):
+                new[at] = new[at].model_copy(update={"tool_call_id": call_id})
+            return
+        answered.add(message.tool_call_id)
+
+
+def _messages(state: Any, key: str) -> Sequence[Any]:
+    if isinstance(state, list):
+        messages: Any = state
+    else:
+        messages = state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)
+    if not isinstance(messages, (list, tuple)) or not messages:
+        raise UsageError(
+            f"route_tools found no list of messages under {key!r}; messages_key= names another key."
+        )
+    return messages
+
+
+def _guard(reply: AIMessage, messages: Sequence[Any], state_key: str | None) -> None:
+    """Refuse another model's truncated calls, and answer its invalid ones, which it cannot do itself."""
+    was_changed = bool(refuse_cut_calls(reply))
+    # Ids on all messages show that the reducer is `add_messages`, which can replace one.
+    if state_key is None or not all(getattr(message, "id", None) for message in messages):
+        return
+    if was_changed:
+        push_message(reply, state_key=state_key)
+    explained = reply.additional_kwargs.get(NOTES, {}).get("reasons", ())
+    for call in invalid_calls(reply):
+        if call.id and call.id not in explained:
+            answer = ToolMessage(
+                call.feedback, tool_call_id=call.id, name=call.name, status="error", id=str(uuid4())
+            )
+            push_message(answer, state_key=state_key)
+
+
+def _after_empty(reply: AIMessage, failures: int) -> Literal["tools", "__end__"]:
+    if not finish_reason_in(reply.response_metadata) or EMPTY_MARK in reply.response_metadata:
+        return "__end__"  # A test double's reply, or one that the model has already asked again for.
+    if failures == 1:
+        return "tools"
+    reply.response_metadata[EMPTY_MARK] = True
+    warnings.warn(EMPTY_WARNING, stacklevel=3)
+    return "__end__"

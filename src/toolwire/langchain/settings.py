@@ -1,0 +1,293 @@
+"""The settings of `ChatToolwire`, and the source and setup that follow from them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any, Self, cast
+
+from langchain_core.language_models import BaseChatModel, LangSmithParams, ModelProfile
+from pydantic import (
+    AliasChoices,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    PrivateAttr,
+    SecretStr,
+    StrictBool,
+    ValidationError,
+)
+
+from toolwire.client.attempt import Setup
+from toolwire.client.endpoint import Endpoint
+from toolwire.client.reasking import Reasking
+from toolwire.client.secrets import hide, secrets_among
+from toolwire.client.source import Source
+from toolwire.client.target import ambient_address, locate
+from toolwire.client.transport import is_sdk
+from toolwire.client.turn import Turn
+from toolwire.conversation import Api, Request
+from toolwire.deltas import TextFormat
+from toolwire.errors import UsageError
+from toolwire.events import CallProgress
+from toolwire.formats import Format, format_for
+from toolwire.formats.registry import resolve_format
+from toolwire.history.repair import Repair
+from toolwire.limits import DEFAULT_LIMITS, Limits
+from toolwire.providers import Provider, for_api
+from toolwire.providers.profiles import media_kinds, profile_of
+from toolwire.providers.thinking import EFFORTS, thinking_fields, with_thinking
+
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "max_tokens",
+    "seed",
+    "stop",
+    "reasoning_effort",
+    "thinking",
+)
+_DEFAULT_RETRIES = 2
+
+
+def _unshown(default: Any = None) -> Any:
+    """A field that stays out of dumps, since it is or may hold a secret."""
+    return Field(default=default, exclude=True, repr=False)
+
+
+def _complaint(found: Mapping[str, Any]) -> str:
+    name = found["loc"][0] if found["loc"] else "A setting"
+    if found["type"] == "extra_forbidden":
+        return f"ChatToolwire has no setting {name!r}; a field of the request's body goes in extra_body=."
+    return f"{name}: {found['msg']}."
+
+
+def _masked(options: dict[str, Any]) -> dict[str, Any]:
+    """Some gateways take a key in the body. Its hash still tells two models apart in a cache."""
+    if not (body := options.get("extra_body")):
+        return options
+    return {**options, "extra_body": hide(body, secrets_among(body.items()), _digest)}
+
+
+def _digest(secret: str) -> str:
+    return f"[key {sha256(secret.encode()).hexdigest()[:12]}]"
+
+
+class Settings(BaseChatModel):
+    model_config = ConfigDict(extra="forbid", populate_by_name=True, hide_input_in_errors=True)
+
+    model: str = Field(default="", validation_alias=AliasChoices("model", "model_name"))
+    """The model's name at its server."""
+    provider: str | InstanceOf[Provider] | None = None
+    """Whose rules requests follow. Left out, it is recognised from `base_url`."""
+    api: Api | None = None
+    """The protocol. Left out, it follows the provider, the model and the address."""
+    base_url: str | None = _unshown()
+    api_key: SecretStr | None = _unshown()
+    """Left out, it is read from the provider's own variable."""
+    timeout: float | None = Field(default=None, gt=0)
+    """Seconds that may pass while nothing is added to the reply. Left out, it is 600."""
+    max_retries: int | None = Field(default=None, ge=0)
+    """Further attempts while nothing has been delivered. Left out, it is 2, or that of your `client`."""
+    reask: int = Field(default=0, ge=0)
+    """How often the model is asked again after a reply that is empty or has only invalid calls."""
+    streaming: bool = True
+    """Whether the server is asked for a stream."""
+    client: Any = _unshown()
+    """Your own client of OpenAI's or Anthropic's SDK. A sync or an async one serves both kinds of call."""
+    async_client: Any = _unshown()
+    http_client: Any = _unshown()
+    """Your own `httpx2.Client` or `httpx2.AsyncClient`; either serves sync and async calls."""
+    http_async_client: Any = _unshown()
+    default_headers: dict[str, str] | None = _unshown()
+    extra_body: dict[str, Any] | None = _unshown()
+    """Fields that are added to each request's body as they are."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    max_tokens: int | None = Field(
+        default=None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    )
+    seed: int | None = None
+    stop: list[str] | str | None = Field(
+        default=None, validation_alias=AliasChoices("stop", "stop_sequences")
+    )
+    reasoning_effort: str | None = None
+    thinking: StrictBool | str | None = None
+    """False, True or an effort such as "low", sent in the provider's own words."""
+
+    format: str | InstanceOf[Format] | None = None
+    """Write tools into the prompt, and read calls out of the text, in this format."""
+    leaked_calls: bool | str | InstanceOf[Format] = True
+    """Read calls and thinking that a server leaves in the text, in the model's format or the one named."""
+    prompt_tail: str = ""
+    """How the server's prompt ends; "<think>" for a model whose text starts inside thinking."""
+    limits: InstanceOf[Limits] = DEFAULT_LIMITS
+    on_progress: Callable[[CallProgress], object] | None = _unshown()
+    """Called with each piece of a call as it arrives. It is for display only, and may be async."""
+    on_repair: Callable[[Repair], object] | None = _unshown()
+    """Called with each repair that is made to a request on its way out."""
+    source: InstanceOf[Source] | None = _unshown()
+    """Set by `from_stream`, `from_model` and `local`."""
+
+    _ambient_address: str | None = PrivateAttr(default_factory=ambient_address)
+    _endpoint: tuple[tuple[Any, ...], Endpoint] | None = PrivateAttr(default=None)
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise UsageError(" ".join(map(_complaint, error.errors()))) from None
+        if (self.client or self.async_client) and (self.base_url or self.api_key or self.default_headers):
+            raise UsageError("With client=, give base_url, api_key and default_headers to that client.")
+        if self.streaming:  # LangChain reads an explicit True as "build a chunk per delta, heard or not".
+            self.model_fields_set.discard("streaming")
+        if self.source is None and not self.model:
+            raise UsageError("Give ChatToolwire a model=, or use from_stream, from_model or local.")
+        self._setup(self.model, self.thinking)  # Mistakes show here, not at the first request.
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        """A copy shares the connections and the callbacks, which cannot be copied."""
+        clients = (self.client, self.async_client, self.http_client, self.http_async_client)
+        shared = (*clients, self._endpoint, self.source, self.on_progress, self.on_repair)
+        memo = {} if memo is None else memo
+        memo.update({id(thing): thing for thing in shared})
+        return super().__deepcopy__(memo)
+
+    def __repr_args__(self) -> list[tuple[str, Any]]:
+        return list(self._identifying_params.items())
+
+    @property
+    def model_name(self) -> str:
+        """`model`, under the name that code written for ChatOpenAI reads."""
+        return self.model
+
+    @property
+    def _llm_type(self) -> str:
+        return "toolwire"
+
+    @property
+    def _identifying_params(self) -> dict[str, Any]:
+        text_format = self._text_format(self.model)
+        format_name = text_format.format.name if text_format.format else None
+        # Cache entries are stored under these, so a setting that is left out adds nothing.
+        optional = {
+            "leaked_calls" if text_format.leaked else "format": "think"
+            if format_name == "auto"
+            else format_name,
+            "prompt_tail": self.prompt_tail,
+            "api": self.api != "chat" and self.api,
+        }
+        return {
+            "model": self.model,
+            **self._source().identity(),
+            **_masked(self._options()),
+            **{name: value for name, value in optional.items() if value},
+        }
+
+    def _resolve_model_profile(self) -> ModelProfile | None:
+        provider = self._source().provider
+        if self.source or provider.self_hosted:
+            return None
+        profile = dict(profile_of(provider.name, self.model))
+        if self.format:
+            profile.pop("structured_output", None)
+        return cast("ModelProfile", profile) or None
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
+        own_stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        return super()._get_ls_params(stop or own_stop, **kwargs)
+
+    def _options(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in (*_SAMPLING, "extra_body")}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _retries(self) -> int:
+        if self.max_retries is not None:
+            return self.max_retries
+        if self.source:  # The user's function may well have retries of its own.
+            return 0
+        return getattr(self.client or self.async_client, "max_retries", _DEFAULT_RETRIES)
+
+    def _turn_for(self, request: Request, reasking: Reasking) -> Turn:
+        """The turn for a request, whose options win over this model's settings."""
+        source, given = self._source(), request.options
+        options = {**({"model": self.model} if self.model else {}), **self._options(), **given}
+        if self.extra_body and "extra_body" in given:
+            options["extra_body"] = self.extra_body | given["extra_body"]
+        if not self.source:
+            options.setdefault("stream", self.streaming)
+        setup = self._setup(options.get("model", ""), options.get("thinking"))
+        return Turn(source, replace(request, options=options), setup, self._retries(), reasking)
+
+    def _setup(self, model: str, thinking: Any) -> Setup:
+        source = self._source()
+        provider = source.target.rules(model) if isinstance(source, Endpoint) else self._rules_for(source)
+        if self.profile and model == self.model and (kinds := media_kinds(dict(self.profile))) is not None:
+            provider = for_api(replace(provider, media_kinds=kinds), provider.api)
+        if isinstance(thinking, str) and thinking not in EFFORTS:
+            raise UsageError(f"thinking is {thinking!r}; give False, True or one of {', '.join(EFFORTS)}.")
+        if isinstance(thinking, (bool, str)):
+            if not source.takes_thinking:
+                raise UsageError("thinking= cannot reach a wrapped model. Set it on that model itself.")
+            if isinstance(source, Endpoint):
+                thinking_fields(provider, model, thinking)
+                provider = with_thinking(provider, thinking)
+        return Setup(provider, self._text_format(model))
+
+    def _rules_for(self, source: Source) -> Provider:
+        """For a function or a wrapped model, `provider=` sets the shape of the history and the tools."""
+        own = source.provider
+        given = Provider.named(self.provider) if isinstance(self.provider, str) else self.provider
+        provider = for_api(given or own, self.api or "chat")
+        return replace(provider, name=own.name, tool_choices=own.tool_choices) if given else provider
+
+    def _text_format(self, model: str) -> TextFormat:
+        if self.format:
+            return TextFormat(resolve_format(self.format), self.prompt_tail)
+        if self.leaked_calls is False:
+            return TextFormat(None)
+        leaks = format_for(model) or "think" if self.leaked_calls is True else self.leaked_calls
+        return TextFormat(resolve_format(leaks), self.prompt_tail, leaked=True)
+
+    def _source(self) -> Source:
+        if self.source:
+            return self.source
+        sdk = self.client or self.async_client
+        own = (self.client, self.async_client) if sdk else (self.http_client, self.http_async_client)
+        settings = (
+            self.provider,
+            self.base_url,
+            self.api,
+            self.api_key,
+            self.default_headers,
+            self.timeout,
+            own,
+        )
+        if self._endpoint is None or self._endpoint[0] != settings:  # A copy may have other settings.
+            self._endpoint = settings, self._new_endpoint(sdk, [client for client in own if client])
+        return self._endpoint[1]
+
+    def _new_endpoint(self, sdk: Any, own: list[Any]) -> Endpoint:
+        if sdk is not None and not is_sdk(sdk):
+            raise UsageError(
+                f"client= takes an SDK's client, such as openai.OpenAI, not {type(sdk).__name__}."
+            )
+        ambient = self._ambient_address if self.provider is None else None
+        target = locate(self.provider, str(sdk.base_url) if sdk else self.base_url or ambient, self.api)
+        if sdk and not self.api and hasattr(sdk, "chat") == (target.rules(self.model).api == "messages"):
+            target = replace(target, api="chat" if hasattr(sdk, "chat") else "messages")
+        key = self.api_key.get_secret_value() if self.api_key is not None else None
+        return Endpoint(target, key, self.default_headers or {}, own, self.timeout)
+
+
+def source_of(model: Settings) -> Source:
+    """For the commands and the gateway. As a method it would be a public name of `ChatToolwire`."""
+    return model._source()
+
+
+def turn_of(model: Settings, request: Request, reasking: Reasking) -> Turn:
+    return model._turn_for(request, reasking)

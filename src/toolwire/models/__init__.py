@@ -1,1 +1,0 @@
-"""`ChatToolwire`, and the sources that it reads from."""

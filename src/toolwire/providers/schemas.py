@@ -1,0 +1,274 @@
+"""Rewrites of a tool's JSON schema, for providers that refuse a construct or silently drop it.
+
+A rewrite never rules out arguments that the tool accepts. A constraint that a provider cannot carry moves
+into the description, where the model still reads it; the tool checks its arguments as before.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from toolwire.conversation import Json, to_json
+from toolwire.errors import UsageError
+
+_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_CHILDREN = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "contains", "propertyNames"),
+    *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
+)
+_ANY_TYPE = ("string", "number", "boolean", "object", "array", "null")
+_TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_META = ("$schema", "$id", "$comment", "discriminator")
+_OLLAMA_KEEPS = frozenset({"type", "description", "enum", "items", "anyOf", "properties", "required"})
+_UNSAID = frozenset({"title", *_META})
+# Each reference may be used twice by the one before, so inlining all of them can be exponential.
+_MOST_INLINED = 2000
+
+
+def rewrite_schema(schema: Any, rules: Iterable[str]) -> Json:
+    rewritten = dict(schema) if isinstance(schema, Mapping) else {}
+    try:
+        for rule in rules:
+            rewritten = SCHEMA_RULES[rule](rewritten)
+    except (AttributeError, TypeError, RecursionError) as error:
+        raise UsageError(f"A tool's parameters are not a JSON schema ({error}): {schema!r:.200}") from None
+    return rewritten
+
+
+def _map_children(node: Json, change: Callable[[Json], Json]) -> Json:
+    def changed(child: Any) -> Any:
+        if isinstance(child, list):
+            return [changed(item) for item in child]
+        return change(child) if isinstance(child, dict) else child
+
+    return {
+        key: {name: changed(child) for name, child in value.items()}
+        if key in _MAPS and isinstance(value, dict)
+        else changed(value)
+        if key in _CHILDREN
+        else value
+        for key, value in node.items()
+    }
+
+
+def _everywhere(change: Callable[[Json], Json]) -> Callable[[Json], Json]:
+    def walk(node: Json) -> Json:
+        return _map_children(change(node), walk)
+
+    return walk
+
+
+def _without(node: Json, keys: Iterable[str]) -> Json:
+    dropped = set(keys)
+    return {key: value for key, value in node.items() if key not in dropped}
+
+
+def _described(node: Json, keys: Iterable[str]) -> Json:
+    """`{"minimum": 1}` as `{"description": "(minimum: 1)"}`."""
+    present = [key for key in keys if key in node]
+    said = "; ".join(f"{key}: {to_json(node[key])}" for key in present if key not in _UNSAID)
+    kept = _without(node, present)
+    return {**kept, "description": f"{node.get('description') or ''} ({said})".lstrip()} if said else kept
+
+
+def _target(root: Json, pointer: str) -> Json:
+    node: Any = root if pointer.startswith("#") else None
+    for step in pointer.split("/")[1:]:
+        if isinstance(node, list):
+            node = dict(zip(map(str, range(len(node))), node, strict=True))
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return _without(node, ("$defs", "definitions")) if isinstance(node, dict) else {}
+
+
+def _inline(root: Json, keeps: Callable[[Json], bool]) -> Json:
+    budget = _MOST_INLINED
+
+    def walk(node: Json, inside: tuple[str, ...]) -> Json:
+        nonlocal budget
+        if isinstance(pointer := node.get("$ref"), str) and not keeps(node):
+            target, budget = _target(root, pointer), budget - 1
+            if pointer not in inside and budget > 0:
+                return walk({**target, **_without(node, ["$ref"])}, (*inside, pointer))
+            # A tree's node inside itself: only its type is repeated.
+            said = {
+                "description": f"Another {pointer.rpartition('/')[2].strip('#') or 'object of this shape'}."
+            }
+            node = {
+                **said,
+                **{key: target[key] for key in ["type"] if key in target},
+                **_without(node, ["$ref"]),
+            }
+        return _map_children(node, lambda child: walk(child, inside))
+
+    return walk(root, ())
+
+
+def _no_refs(root: Json) -> Json:
+    bare = _without(root, ("$defs", "definitions"))
+    return (
+        _without(_inline(root, lambda _: False), ("$defs", "definitions"))
+        if '"$ref"' in to_json(bare)
+        else bare
+    )
+
+
+def _local_refs(root: Json) -> Json:
+    """Only references into `#/$defs` stay, and only those with no `type` beside them."""
+    return _without(
+        _inline(root, lambda n: n["$ref"].startswith("#/$defs/") and "type" not in n), ["definitions"]
+    )
+
+
+def _object_root(root: Json) -> Json:
+    if isinstance(root.get("$ref"), str):
+        root = {**_target(root, root["$ref"]), **_without(root, ["$ref"])}
+    return (
+        root
+        if "type" in root and root.get("properties") is not None
+        else {"type": "object", **root, "properties": root.get("properties") or {}}
+    )
+
+
+def _plain_root(root: Json) -> Json:
+    """No `anyOf` and the like at the root. The branches' properties are offered together."""
+    if root.keys().isdisjoint(("allOf", "anyOf", "oneOf", "enum", "const", "not")):
+        return root
+    properties, required, notes = dict(root.get("properties") or {}), list(root.get("required") or ()), {}
+    for kind in ("allOf", "anyOf", "oneOf"):
+        defined: Json = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        branches = [
+            _plain_root(_object_root({**defined, **b})) for b in root.get(kind, ()) if isinstance(b, dict)
+        ]
+        for name in {name: None for branch in branches for name in branch["properties"]}:
+            given = (branch["properties"][name] for branch in branches if name in branch["properties"])
+            shapes = list({to_json(shape): shape for shape in given}.values())
+            joined = {"allOf" if kind == "allOf" else "anyOf": shapes}
+            properties.setdefault(name, shapes[0] if len(shapes) == 1 else joined)
+        needs = [branch.get("required") or [] for branch in branches]
+        is_needed = any if kind == "allOf" else all
+        required += [name for names in needs for name in names if is_needed(name in each for each in needs)]
+        if branches and kind != "allOf":
+            notes["give one of these sets of properties"] = [
+                b.get("required") or [*b["properties"]] for b in branches
+            ]
+    merged = {**_without(root, ("allOf", "anyOf", "oneOf")), "properties": properties, **notes}
+    if required:
+        merged["required"] = list(dict.fromkeys(required))
+    return _described(merged, (*notes, "enum", "const", "not"))
+
+
+def _plain_patterns(node: Json) -> Json:
+    r"""OpenAI compiles each pattern with Python's `re`, which refuses `\p{L}`."""
+    try:
+        re.compile(node.get("pattern", ""))
+    except (re.error, TypeError):
+        return _described(node, ["pattern"])
+    return node
+
+
+def _typed_items(node: Json) -> Json:
+    """OpenAI refuses an array without `items`, which is how a tuple is written."""
+    return {**node, "items": {}} if node.get("type") == "array" and "items" not in node else node
+
+
+def _enums(node: Json) -> Json:
+    """`const` as `enum`, `oneOf` as `anyOf`, and `allOf` merged."""
+    while isinstance(node.get("allOf"), list):
+        parts = [*(part for part in node["allOf"] if isinstance(part, dict)), _without(node, ["allOf"])]
+        node = {key: value for part in parts for key, value in part.items()}
+        if properties := {
+            name: shape for part in parts for name, shape in part.get("properties", {}).items()
+        }:
+            node["properties"] = properties
+        if required := [name for part in parts for name in part.get("required", ())]:
+            node["required"] = list(dict.fromkeys(required))
+    if "const" in node:
+        node = {
+            "type": _TYPE_OF.get(type(node["const"]), "null"),
+            **_without(node, ["const"]),
+            "enum": [node["const"]],
+        }
+    if "oneOf" in node:
+        node = (
+            _described(node, ["oneOf"])
+            if "anyOf" in node
+            else {**_without(node, ["oneOf"]), "anyOf": node["oneOf"]}
+        )
+    return node
+
+
+def _draft_2020(node: Json) -> Json:
+    """The spellings of older drafts: a list of `items`, `"exclusiveMinimum": true`, `"required": true`."""
+    if isinstance(node.get("items"), list):
+        rest = {"items": node["additionalItems"]} if "additionalItems" in node else {}
+        node = {**_without(node, ("items", "additionalItems")), "prefixItems": node["items"], **rest}
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(flag := node.get(exclusive), bool):
+            strict = {exclusive: node[bound]} if flag and bound in node else {}
+            node = {**_without(node, (exclusive, bound) if strict else [exclusive]), **strict}
+    shapes = node.get("properties", {}).items()
+    if flagged := [
+        name for name, shape in shapes if isinstance(shape, dict) and shape.get("required") is True
+    ]:
+        listed = node["required"] if isinstance(node.get("required"), list) else []
+        node = {**node, "required": list(dict.fromkeys([*listed, *flagged]))}
+    return _without(
+        node, ["$schema"] if isinstance(node.get("required", []), list) else ["$schema", "required"]
+    )
+
+
+def _typed_branches(node: Json) -> Json:
+    """Each property has a `type`, and beside `anyOf` the type stands in the branches."""
+    if "type" in node and isinstance(node.get("anyOf"), list):
+        branches = [
+            b if "$ref" in b else {"type": node["type"], **b} for b in node["anyOf"] if isinstance(b, dict)
+        ]
+        node = {**_without(node, ["type"]), "anyOf": branches}
+    if isinstance(node.get("properties"), dict):
+        node = {**node, "properties": {name: _typed(shape) for name, shape in node["properties"].items()}}
+    return node
+
+
+def _typed(shape: Any) -> Any:
+    shape = {} if shape is True else shape
+    if not isinstance(shape, dict) or not shape.keys().isdisjoint(
+        ("type", "anyOf", "oneOf", "allOf", "$ref")
+    ):
+        return shape
+    values = [shape["const"]] if "const" in shape else shape.get("enum", ())
+    kinds = sorted({_TYPE_OF.get(type(value), "null") for value in values}) or _ANY_TYPE
+    return (
+        {**shape, "type": kinds[0]} if len(kinds) == 1 else {**shape, "anyOf": [{"type": k} for k in kinds]}
+    )
+
+
+def _gemini_keywords(node: Json) -> Json:
+    if isinstance(node.get("type"), list) and "anyOf" not in node:
+        node = {**_without(node, ["type"]), "anyOf": [{"type": kind} for kind in node["type"]]}
+    unknown = ["examples", "exclusiveMinimum", "exclusiveMaximum"]
+    if node.get("type") == "string" and node.get("format") not in ("date-time", "enum"):
+        unknown.append("format")
+    if not all(isinstance(value, str) for value in node.get("enum", ())):
+        unknown.append("enum")
+    return _described(node, unknown)
+
+
+def _ollama_keywords(root: Json) -> Json:
+    described = _everywhere(lambda node: _described(node, [key for key in node if key not in _OLLAMA_KEEPS]))
+    return _map_children(root, described)
+
+
+SCHEMA_RULES: dict[str, Callable[[Json], Json]] = {
+    "no_refs": _no_refs,
+    "local_refs": _local_refs,
+    "object_root": _object_root,
+    "plain_root": _plain_root,
+    "plain_patterns": _everywhere(_plain_patterns),
+    "typed_items": _everywhere(_typed_items),
+    "enums": _everywhere(_enums),
+    "draft_2020": _everywhere(_draft_2020),
+    "typed_branches": _everywhere(_typed_branches),
+    "no_meta": _everywhere(lambda node: _without(node, _META)),
+    "gemini_keywords": _everywhere(_gemini_keywords),
+    "ollama_keywords": _ollama_keywords,
+}

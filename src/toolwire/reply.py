@@ -1,0 +1,183 @@
+"""One whole reply of a model, and how a stored message keeps the order of its parts.
+
+A stored message has flat fields (text, reasoning, calls), which middleware may edit. Its *layout* says how
+they were interleaved, and holds what the server wants back:
+
+    {"type": "text", "length": 12, "native": {...}}      the next 12 characters of the text
+    {"type": "thinking", "length": 80, "native": {...}}  the same for the reasoning
+    {"type": "call", "id": "c1"}
+    {"type": "opaque", "native": {...}}
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from toolwire.conversation import (
+    Call,
+    InvalidToolCall,
+    Json,
+    Message,
+    Opaque,
+    Origin,
+    Part,
+    Text,
+    Thinking,
+    ToolCall,
+    to_json,
+)
+
+if TYPE_CHECKING:
+    from langchain_core.messages import AIMessage
+
+NOTES = "toolwire"
+"""The key under which a dict or `additional_kwargs` keeps what it has no field for."""
+
+
+@dataclass(slots=True)
+class Reply:
+    """One whole reply of a model.
+
+    Attributes:
+        content: The answer's text.
+        reasoning: The model's thinking.
+        tool_calls: The calls that arrived whole.
+        invalid_tool_calls: The calls that must not run.
+        finish_reason: The server's own word for why it stopped; None if it gave none.
+        usage: Token counts, in the shape of LangChain's `usage_metadata`.
+        model: The model's name, as the server gave it.
+        reasoning_field: The field that the reasoning came in, and goes back in.
+        provider_fields: What else the provider sent on the message, such as a `refusal`.
+        id: The server's id for the reply.
+        metadata: `cost`, `citations`, `logprobs` and the server's own `token_usage`, where it sent them.
+        layout: The order of the parts, with their signatures. Empty for the usual order.
+        origin: The protocol and provider that the signatures belong to.
+    """
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    invalid_tool_calls: list[InvalidToolCall] = field(default_factory=list)
+    finish_reason: str | None = None
+    usage: dict[str, Any] | None = None
+    model: str = ""
+    reasoning_field: str = "reasoning_content"
+    provider_fields: dict[str, Any] = field(default_factory=dict)
+    id: str = ""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    layout: list[dict[str, Any]] = field(default_factory=list)
+    origin: Origin | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """An OpenAI assistant message.
+
+        Invalid calls stand under `invalid_tool_calls`, where no tool loop finds them; `to_openai` replays
+        and answers them. Signed parts of another protocol stand under `toolwire`.
+        """
+        content = self.content or (None if self.tool_calls else "")
+        message: Json = {**self.provider_fields, "role": "assistant", "content": content}
+        if self.reasoning and self.reasoning_field == "content":
+            message["content"] = with_thinking_part(self.reasoning, self.content)
+        elif self.reasoning:
+            message.setdefault(self.reasoning_field, self.reasoning)
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    **call.provider_fields,
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": to_json(call.args)},
+                }
+                for call in self.tool_calls
+            ]
+        if self.invalid_tool_calls:
+            message["invalid_tool_calls"] = [
+                {
+                    **call.provider_fields,
+                    "id": call.id,
+                    "name": call.name,
+                    "args": call.raw,
+                    "error": call.reason,
+                }
+                for call in self.invalid_tool_calls
+            ]
+        if notes := layout_notes(self):
+            message[NOTES] = notes
+        return message
+
+    def to_message(self) -> "AIMessage":
+        """A LangChain `AIMessage`, which `ToolNode` can run."""
+        # The one way up from the core, by name, so that nothing else in it loads LangChain.
+        message: AIMessage = import_module("toolwire.langchain.messages").reply_to_message(self)
+        return message
+
+
+def layout_notes(reply: Reply) -> Json:
+    notes = {"layout": reply.layout, "origin": list(reply.origin or ())}
+    return {name: value for name, value in notes.items() if value}
+
+
+def as_message(reply: Reply) -> Message:
+    """The reply as an assistant's turn of a history."""
+    calls: list[Call] = [*reply.tool_calls, *reply.invalid_tool_calls]
+    return Message(
+        "assistant",
+        parts_in_order(reply.layout, reply.content, reply.reasoning, calls),
+        reasoning_field=reply.reasoning_field,
+        provider_fields=reply.provider_fields,
+        origin=reply.origin,
+    )
+
+
+def with_thinking_part(reasoning: str, content: str | list[Json]) -> list[Json]:
+    """Content with its reasoning in front, as Mistral writes it."""
+    rest = content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+    return [{"type": "thinking", "thinking": [{"type": "text", "text": reasoning}]}, *rest]
+
+
+def layout_of(parts: list[Part]) -> list[Json]:
+    layout: list[Json] = []
+    for part in parts:
+        if isinstance(part, (Text, Thinking)):
+            kind = "text" if isinstance(part, Text) else "thinking"
+            native = {"native": part.native} if part.native else {}
+            layout.append({"type": kind, "length": len(part.text), **native})
+        elif isinstance(part, Opaque):
+            layout.append({"type": "opaque", "native": part.value})
+        elif isinstance(part, (ToolCall, InvalidToolCall)):
+            layout.append({"type": "call", "id": part.id})
+    return layout
+
+
+def parts_in_order(layout: list[Json], text: str, reasoning: str, calls: list[Call]) -> list[Part]:
+    """The flat fields as parts. They win over the layout: a redacted text or a removed call stays so."""
+    kinds = {entry["type"] for entry in layout}
+    texts, thoughts = _slices(layout, "text", text), _slices(layout, "thinking", reasoning)
+    unplaced = {call.id: call for call in reversed(calls)}
+    parts: list[Part] = [Thinking(reasoning)] if reasoning and "thinking" not in kinds else []
+    for entry in layout:
+        if entry["type"] == "thinking":
+            parts.append(Thinking(next(thoughts), entry.get("native")))
+        elif entry["type"] == "opaque":
+            parts.append(Opaque(entry["native"]))
+        elif entry["type"] == "text":
+            if piece := next(texts):
+                parts.append(Text(piece, None, entry.get("native")))
+        elif call := unplaced.pop(entry["id"], None):
+            parts.append(call)
+    if text and "text" not in kinds:
+        before_calls = (at for at, part in enumerate(parts) if isinstance(part, (ToolCall, InvalidToolCall)))
+        parts.insert(next(before_calls, len(parts)), Text(text))
+    placed = set(map(id, parts))
+    return parts + [call for call in calls if id(call) not in placed]
+
+
+def _slices(layout: list[Json], kind: str, whole: str) -> Iterator[str]:
+    lengths = [entry["length"] for entry in layout if entry["type"] == kind]
+    if sum(lengths) != len(whole):  # It was edited, so all of it goes where it began.
+        lengths = [len(whole), *[0] * len(lengths)]
+    start = 0
+    for length in lengths:
+        yield whole[start : start + length]
+        start += length

@@ -1,1 +1,0 @@
-"""The OpenAI wire format, both ways, with no I/O: deltas to a reply, history to a request."""
