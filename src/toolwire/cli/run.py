@@ -4,7 +4,7 @@ import shlex
 import sys
 from typing import Any
 
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from toolwire.cli.approval import ask, decide_all, waiting_calls
 from toolwire.cli.conversation import Conversation, open_conversation
@@ -58,9 +58,6 @@ def _first_input(conversation: Conversation, question: str | None, decision: str
 def _report(conversation: Conversation) -> dict[str, Any]:
     turn = conversation.turn
     replies = [message for message in turn if isinstance(message, AIMessage)]
-    results = {
-        message.tool_call_id: shown_text(message) for message in turn if isinstance(message, ToolMessage)
-    }
     finish_reason = replies[-1].response_metadata.get("finish_reason") if replies else None
     if finish_reason and not ended_normally(finish_reason) and not conversation.pauses:
         raise ToolwireError(
@@ -74,13 +71,22 @@ def _report(conversation: Conversation) -> dict[str, Any]:
         "status": "paused" if conversation.pauses else "answered",
         "thread": conversation.thread,
         "answer": None if conversation.pauses else "".join(answers),
-        "tool_calls": [
-            {"name": call["name"], "args": call["args"], "result": results.get(call["id"] or "")}
-            for reply in replies
-            for call in reply.tool_calls
-        ],
+        "tool_calls": _calls_with_results(turn),
         "waiting": [
             {"name": call["name"], "args": call["args"]} for call in waiting_calls(conversation.pauses)
         ],
         "usage": {name: sum(count[name] for count in counts) for name in ("input_tokens", "output_tokens")},
     }
+
+
+def _calls_with_results(turn: list[BaseMessage]) -> list[dict[str, Any]]:
+    calls: list[dict[str, Any]] = []
+    latest: dict[str | None, dict[str, Any]] = {}  # Some servers use the same call id in every reply.
+    for message in turn:
+        if isinstance(message, AIMessage):
+            for call in message.tool_calls:
+                latest[call["id"]] = {"name": call["name"], "args": call["args"], "result": None}
+                calls.append(latest[call["id"]])
+        elif isinstance(message, ToolMessage) and message.tool_call_id in latest:
+            latest[message.tool_call_id]["result"] = shown_text(message)
+    return calls
