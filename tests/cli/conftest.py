@@ -1,10 +1,13 @@
 import io
 import json
+import os
 import sys
 from dataclasses import dataclass
+from uuid import uuid4
 
 import pytest
 
+from tests.support.databases import execute
 from toolwire.cli.app import main
 
 NOTES = '''
@@ -57,6 +60,17 @@ def toolwire(monkeypatch, capsys):
 def at(server):
     """The options that point a command at the loopback server."""
     return ["--base-url", server.url, "--model", "m"]
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, monkeypatch):
+    """An empty database, which commands use by default."""
+    if request.param == "postgres":
+        url = os.environ.get("TOOLWIRE_TEST_POSTGRES_URL") or pytest.skip("needs TOOLWIRE_TEST_POSTGRES_URL")
+        schema = f"test_{uuid4().hex}"
+        execute(url, f"CREATE SCHEMA {schema}")
+        monkeypatch.setenv("TOOLWIRE_DB", f"{url}?options=-csearch_path%3D{schema}")
+    return os.environ["TOOLWIRE_DB"]
 
 
 @pytest.fixture

@@ -2,46 +2,23 @@
 
 import asyncio
 import os
-import sqlite3
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
-from uuid import uuid4
 
 import pytest
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from tests.durability.worker import config, open_saver
+from tests.support.databases import execute
 from tests.support.streams import call_reply, text_reply
 from toolwire.cli.database import Database
 from toolwire.hooks import LongThreadState, ThreadLock, create_agent
 from toolwire.testing import ScriptedModel
 
 TOOLWIRE = [sys.executable, "-m", "toolwire"]
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def database(request, monkeypatch):
-    """An empty database, which commands use by default."""
-    if request.param == "postgres":
-        url = os.environ.get("TOOLWIRE_TEST_POSTGRES_URL") or pytest.skip("needs TOOLWIRE_TEST_POSTGRES_URL")
-        schema = f"test_{uuid4().hex}"
-        execute(url, f"CREATE SCHEMA {schema}")
-        monkeypatch.setenv("TOOLWIRE_DB", f"{url}?options=-csearch_path%3D{schema}")
-    return os.environ["TOOLWIRE_DB"]
-
-
-def execute(database, statement):
-    is_postgres = database.startswith("postgres")
-    connect = pytest.importorskip("psycopg").connect if is_postgres else sqlite3.connect
-    with closing(connect(database)) as connection:
-        cursor = connection.execute(statement)
-        rows = cursor.fetchall() if cursor.description else []
-        connection.commit()
-    return rows
 
 
 def stored_bytes(database):

@@ -1,0 +1,3 @@
+from toolwire import ChatToolwire, Limits
+
+ChatToolwire(model="my-model", limits=Limits(calls=8))
