@@ -21,7 +21,7 @@ NAMES = {
 }
 MODEL = "-m --model --base-url --provider --key-env --api"
 AGENT = f"""{MODEL} --format --max-tokens --extra-body --tools --mcp --middleware --approve --system --thread
-    --db --trace"""
+    --db --trace --thinking"""
 FLAGS = {
     "demo": f"{MODEL} --format --trace",
     "parse": "--format --tools --prompt-tail",

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.server import json_answer
 from tests.support.streams import call_reply, delta, part, text_reply
+from toolwire import ChatToolwire
 
 GUARD = "from toolwire.middleware import WordGuard\nguard = WordGuard(['secret'], reply='Not that.')\n"
 
@@ -102,6 +103,7 @@ def test_an_answer_that_was_cut_short_is_a_failure(toolwire, server, at):
         (["--db", "broken.py"], "not a database"),
         (["--format", "nope"], "hermes"),
         (["--extra-body", "{top_k: 1}"], "takes a JSON object"),
+        (["--thinking", "much"], "off, on, low"),
         (["--extra-body", "[1]"], "takes a JSON object"),
     ],
 )
@@ -118,6 +120,19 @@ def test_model_options_reach_the_request(toolwire, server, at, command):
     server.replies = [text_reply("Hi.")]
     toolwire(command, "--max-tokens", 50, "--extra-body", '{"top_k": 20}', *at, stdin=b"Go\n")
     assert (server.bodies[0]["max_tokens"], server.bodies[0]["top_k"]) == (50, 20)
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_thinking_is_sent_as_the_library_sends_it(toolwire, server, at, command, monkeypatch):
+    monkeypatch.setenv("OPENROUTER_API_KEY", "k")
+    server.respond = lambda body: text_reply("Hi.")
+    for word, setting in {"off": False, "ON": True, "low": "low"}.items():
+        toolwire(command, "--thinking", word, "--provider", "openrouter", *at, stdin=b"Go\n")
+        ChatToolwire(
+            model="m", provider="openrouter", base_url=server.url, api_key="k", thinking=setting
+        ).invoke("Go")
+    assert server.bodies[::2] == server.bodies[1::2]
+    assert len({str(body) for body in server.bodies}) == 3
 
 
 def test_a_refusal_is_a_failure(toolwire, server, at):

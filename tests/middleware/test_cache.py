@@ -16,7 +16,8 @@ from pydantic import BaseModel
 from redis import Redis
 
 from tests.hooks.support import HELLO, broken_reply, echo, texts
-from toolwire import ChatToolwire, UsageError
+from tests.support.streams import text_reply
+from toolwire import ChatToolwire, UsageError, create_agent
 from toolwire.middleware import AnswerInvalidCalls, ResponseCache
 from toolwire.middleware.cache_key import request_key
 from toolwire.testing import ScriptedModel, call
@@ -166,6 +167,19 @@ def test_the_key_covers_all_that_decides_the_reply():
         key(messages=history(result="other")),
     ]
     assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.parametrize("kind", [ChatToolwire, ChatOpenAI])
+def test_models_that_differ_only_in_their_headers_share_no_reply(kind, server):
+    server.replies = [text_reply(text) for text in "123"]
+    cached = [ResponseCache(InMemoryCache())]
+
+    def answer(headers):
+        model = kind(model="m", base_url=server.url, api_key="k", default_headers=headers, streaming=True)
+        return texts(create_agent(model, middleware=cached).invoke(HELLO))[-1]
+
+    tenants = [{"x-tenant": "a"}, {"x-tenant": "b"}, None, {"x-tenant": "a"}, None]
+    assert list(map(answer, tenants)) == list("12313")
 
 
 @pytest.mark.parametrize("options", [{"cache": {}}, {"cache": InMemoryCache(), "ttl": 0}])

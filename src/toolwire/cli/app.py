@@ -89,6 +89,7 @@ def chat(
     format: opt.FormatName = None,
     key_variable: opt.KeyVariable = None,
     api: opt.ApiName = None,
+    thinking: opt.Thinking = None,
     max_tokens: opt.MaxTokens = None,
     extra_body: opt.ExtraBody = None,
     tools: opt.Tools = None,
@@ -104,7 +105,15 @@ def chat(
     from toolwire.cli.chat import run_chat
 
     chosen = opt.ModelChoice(
-        model, base_url, provider, format, key_variable, api, max_tokens=max_tokens, extra_body=extra_body
+        model,
+        base_url,
+        provider,
+        format,
+        key_variable,
+        api,
+        thinking=thinking,
+        max_tokens=max_tokens,
+        extra_body=extra_body,
     )
     run_chat(
         opt.AgentChoice(
@@ -122,6 +131,7 @@ def run(
     format: opt.FormatName = None,
     key_variable: opt.KeyVariable = None,
     api: opt.ApiName = None,
+    thinking: opt.Thinking = None,
     max_tokens: opt.MaxTokens = None,
     extra_body: opt.ExtraBody = None,
     tools: opt.Tools = None,
@@ -139,7 +149,15 @@ def run(
     from toolwire.cli.run import run_once
 
     chosen = opt.ModelChoice(
-        model, base_url, provider, format, key_variable, api, max_tokens=max_tokens, extra_body=extra_body
+        model,
+        base_url,
+        provider,
+        format,
+        key_variable,
+        api,
+        thinking=thinking,
+        max_tokens=max_tokens,
+        extra_body=extra_body,
     )
     agent = opt.AgentChoice(
         chosen, tools or [], middleware or [], approve or [], system, thread, database, trace, mcp or []

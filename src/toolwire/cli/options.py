@@ -14,6 +14,13 @@ from toolwire.errors import UsageError
 if TYPE_CHECKING:
     from toolwire.langchain.chat import ChatToolwire
 
+_THINKING: dict[str, bool | str] = {
+    "off": False,
+    "false": False,
+    "on": True,
+    "true": True,
+    **{effort: effort for effort in ("low", "medium", "high")},
+}
 _MODEL = "Model"
 Model = Annotated[
     str | None,
@@ -38,6 +45,14 @@ FormatName = Annotated[
 KeyVariable = Annotated[
     str | None,
     Option("--key-env", metavar="VAR", help="The variable that holds the key.", rich_help_panel=_MODEL),
+]
+Thinking = Annotated[
+    str | None,
+    Option(
+        metavar="off|on|low|medium|high",
+        help="Whether, or how hard, the model thinks. By default the server decides.",
+        rich_help_panel=_MODEL,
+    ),
 ]
 MaxTokens = Annotated[
     int | None, Option(min=1, metavar="N", help="The most tokens in one reply.", rich_help_panel=_MODEL)
@@ -80,6 +95,7 @@ class ModelChoice:
     format: str | None = None
     key_variable: str | None = None
     api: Api | None = None
+    thinking: str | None = field(default=None, kw_only=True)
     max_tokens: int | None = field(default=None, kw_only=True)
     extra_body: str | None = field(default=None, kw_only=True)
 
@@ -87,6 +103,10 @@ class ModelChoice:
         from toolwire.langchain.chat import DEFAULT_LOCAL_MODEL, ChatToolwire
 
         settings = {"format": self.format, **settings}
+        if self.thinking is not None:
+            if self.thinking.lower() not in _THINKING:
+                raise UsageError(f"--thinking takes off, on, low, medium or high, not {self.thinking!r}.")
+            settings["thinking"] = _THINKING[self.thinking.lower()]
         if self.max_tokens:
             settings["max_tokens"] = self.max_tokens
         if self.extra_body is not None:

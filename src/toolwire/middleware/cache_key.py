@@ -22,6 +22,8 @@ _SENT_FIELDS = (
     *("type", "role", "name", "content", "additional_kwargs"),
     *("tool_calls", "invalid_tool_calls", "tool_call_id", "status"),
 )
+# Stored keys hold the module that ChatToolwire had in release 0.1.0.
+_MODULES_IN_KEYS = {"toolwire.langchain.chat": "toolwire.models.chat"}
 _tokens: dict[int, str] = {}  # by address, since a model cannot be hashed
 
 
@@ -88,7 +90,8 @@ def _model(model: object) -> object:
     identifying = model.asdict()
     if not serialised and identifying.keys() == {"_type"}:
         return _instance_token(model)
-    return [type(model).__module__, type(model).__qualname__, identifying, serialised]
+    module = _MODULES_IN_KEYS.get(type(model).__module__, type(model).__module__)
+    return [module, type(model).__qualname__, identifying, serialised]
 
 
 def _instance_token(model: BaseChatModel) -> str:
