@@ -1,13 +1,14 @@
 """The two forms of an agent, and the two ways of running one."""
 
 import asyncio
-from typing import TypedDict, get_type_hints
+from typing import get_type_hints
 
 from langchain.agents.middleware import AgentMiddleware, AgentState
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
+from typing_extensions import TypedDict
 
 import toolwire
 
