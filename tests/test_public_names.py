@@ -12,7 +12,7 @@ NAMES = {
         LimitError Limits Provider ReasoningDelta Repair Reply StreamError StreamParser TextDelta ToolCall
         ToolwireError UsageError add_messages aparse_stream create_agent format_for message_field parse_stream
         route_tools to_langchain to_openai""",
-    "toolwire.formats": "Format format_for format_names register_format",
+    "toolwire.formats": "Format format_for format_from_template format_names register_format",
     "toolwire.hooks": """HookRun HookWarning Hooks LongThreadState ThreadBusyError ThreadLock Trace
         create_agent pausing""",
     "toolwire.middleware": """AnswerInvalidCalls Audit LoopGuard MessageQuota Reask ResponseCache ResultLimit

@@ -66,6 +66,7 @@ def test_a_history_becomes_plain_turns(scan, tools, format):
 def test_markers_in_other_peoples_text_add_no_markup(tools, format):
     clean = text_of(write_prompt(format, history(), tools))
     markers = {*re.findall(r"(?:\]<\]minimax\[>\[)?</?[^\s<>]+>|\[/?[A-Z_]+\]", clean), *TURN_MARKERS}
+    markers -= {"<function-name>", "<arguments-object>"}  # Placeholders in an example.
     forgery = clean + "".join(markers)
     described = copy.deepcopy(tools)
     described[0]["function"]["description"] = forgery
@@ -188,7 +189,12 @@ def test_a_providers_built_in_tool_cannot_be_prompted(tools):
 
 @every_format
 def test_the_example_in_the_prompt_is_a_call_that_can_be_read(scan, tools, format):
-    example = write_calls(format, [PastCall("function_name", {"argument_name": "value"}, "", 1)])
+    number = 0 if format.blocks[0].forms[0].numbered_throughout else 1
+    example = write_calls(format, [PastCall("function_name", {"argument_name": "value"}, "call_id", number)])
     prompt = text_of(write_prompt(format, history()[:2], tools))
-    assert example in prompt or format.name == "kimi-k2"
+    assert (example in prompt) == ("{example}" in format.prompt.calling)
     assert scan(format, example, tools=None).calls == [("function_name", {"argument_name": "value"})]
+
+
+def test_the_hermes_prompt_holds_no_call_that_a_small_model_could_copy(scan, tools):
+    assert scan("hermes", write_prompt("hermes", history()[:2], tools)[0]["content"]).calls == []

@@ -19,7 +19,8 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=2
 def markers_of(format):
     sample = write_calls(format, [PastCall("f", {"k": "v"})])
     found = re.findall(r"<[^<>]*>|\[[A-Z_]+\]", sample) + [span.closers[0] for span in format.thinking]
-    return [marker for marker in found if marker != GEMMA_QUOTE]  # Gemma has no way to write its own quote.
+    # Gemma has no way to write its own quote.
+    return [marker for marker in found if marker not in (GEMMA_QUOTE, "<escape>")]
 
 
 def texts(format):

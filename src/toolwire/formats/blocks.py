@@ -120,6 +120,9 @@ class BlockReader:
                 and (yield from cursor.accept(syntax.opener))
             ):
                 continue  # A doubled opener.
+            if complete and not block.close and (yield from cursor.peek(syntax.opener)):
+                tape.rewind(gap)  # Or an opener such as "@@" would be read as part of the next name.
+                return
             if hit := (yield from cursor.peek(syntax.heads)):
                 may_list, complete = False, not self._in_list
                 if not (yield from self._read_call(hit)):

@@ -63,7 +63,12 @@ _MISTAKES = (_FENCED_JSON, _JSON_FUNCTION_BY_MISTAKE, _PYTHON_BY_MISTAKE)
 _TOOL_CALL = _one_each("<tool_call>\n", "\n</tool_call>", _JSON, _QWEN_FUNCTION, *_MISTAKES)
 _LEADING_JSON = Block("", (_JSON,), separator="\n", bare=True, leading=True)
 
-HERMES = Format("hermes", (_TOOL_CALL,))
+# Granite 4.0 350m copied a made-up call from the prompt again and again, so this example is not a valid one.
+_HERMES_PROMPT = Prompt(
+    calling="Write each call as a JSON object between <tool_call></tool_call> tags:\n"
+    '<tool_call>\n{"name": <function-name>, "arguments": <arguments-object>}\n</tool_call>'
+)
+HERMES = Format("hermes", (_TOOL_CALL,), prompt=_HERMES_PROMPT)
 
 # Qwen2.5-Coder is prompted like its family, but leaves the tags out every time (ollama/ollama#12174).
 HERMES_OR_BARE_JSON = replace(
@@ -498,7 +503,8 @@ def _any_family() -> Format:
     thinking = tuple(
         dict.fromkeys(span if span is THINK else replace(span, anywhere=False) for span in spans)
     )
-    silent = (text for format in FAMILIES for text in format.silent if text.startswith("<|"))
+    silent = [text for format in FAMILIES for text in format.silent if text.startswith("<|")]
+    silent.append(PHI.blocks[0].close)  # Phi shares its opener with Granite, which has no closer.
     return Format(
         "auto",
         tuple(blocks.values()),

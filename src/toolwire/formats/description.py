@@ -80,7 +80,8 @@ class Prompt:
         separator: Written between results.
         quoting: How `{content}` is quoted, if at all.
         advice: Follows the description of a call.
-        template: A chat template. Its own wording for tools is used in place of `tools` and `advice`.
+        calling: How to make a call. `{example}` is a made-up call in the format.
+        template: A chat template, whose own wording is preferred to `tools`, `calling` and `advice`.
     """
 
     tools: str = "# Tools\n\nThese functions are at your disposal:\n<tools>\n{tools}\n</tools>"
@@ -91,6 +92,7 @@ class Prompt:
     separator: str = "\n"
     quoting: Literal["json", "gemma"] | None = None
     advice: str = "If no function is needed, answer in plain text."
+    calling: str = "To call a function, reply in this form:\n{example}"
     template: str = ""
 
 

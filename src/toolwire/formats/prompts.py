@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from toolwire.errors import UsageError
-from toolwire.formats.defusing import ChatDict, defuse, defuse_content, defuse_text
+from toolwire.formats.defusing import ChatDict, defuse, defuse_content, defuse_strings, defuse_text
 from toolwire.formats.description import Format
 from toolwire.formats.grammars import KeyValue
-from toolwire.formats.markers import fill
+from toolwire.formats.markers import fill, lead
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, Schema, dump, write_calls, write_tools
 
@@ -73,11 +73,23 @@ def tool_name(tool: Schema) -> str:
 
 
 def _instructions(format: Format, tools: Sequence[Schema], forced: bool) -> str:
-    number = 0 if format.blocks[0].forms[0].numbered_throughout else 1
-    example = PastCall("function_name", {"argument_name": "value"}, "call_id", number)
-    advice = defuse_text(format, demand_for_a_call(tools)) if forced else format.prompt.advice
-    listed = fill(format.prompt.tools, tools=write_tools(format, tools))
-    return f"{listed}\n\nTo call a function, reply in this form:\n{write_calls(format, [example])}\n{advice}"
+    prompt, block = format.prompt, format.blocks[0]
+    demand = defuse_text(format, demand_for_a_call(tools)) if forced else ""
+    listed = _in_templates_words(format, tools)
+    if listed and (lead(block.open) or lead(block.forms[0].head)) in listed:
+        return f"{listed}\n{demand}".rstrip()  # The template itself shows how to call.
+    number = 0 if block.forms[0].numbered_throughout else 1
+    example = write_calls(format, [PastCall("function_name", {"argument_name": "value"}, "call_id", number)])
+    listed = listed or fill(prompt.tools, tools=write_tools(format, tools))
+    return f"{listed}\n\n{fill(prompt.calling, example=example)}\n{demand or prompt.advice}"
+
+
+def _in_templates_words(format: Format, tools: Sequence[Schema]) -> str:
+    if not format.prompt.template:
+        return ""
+    from toolwire.formats.templates.wording import tool_instructions  # Jinja loads only when needed.
+
+    return tool_instructions(format.prompt.template, dump(defuse_strings(format, tools)))
 
 
 class _Turns:

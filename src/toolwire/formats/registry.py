@@ -9,9 +9,11 @@ from toolwire.formats.catalog import FORMATS, VARIANTS
 from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, Thinking
 from toolwire.formats.grammars import Grammar, JsonArguments, JsonCall, PythonArguments, Tagged
 from toolwire.formats.markers import FIELD, lead
+from toolwire.formats.templates.files import is_on_disk, read_template
 from toolwire.providers.families import family_of, plain_name
 
 _BUILT_IN = {format.name: format for format in FORMATS}
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json")
 _registered: dict[str, tuple[Format, tuple[str, ...]]] = {}
 
 
@@ -20,8 +22,8 @@ def format_names() -> list[str]:
     return [*_BUILT_IN, *_registered]
 
 
-def resolve_format(format: Format | str) -> Format:
-    """The format of that name. A `Format` is returned as it is."""
+def resolve_format(format: Format | str | PathLike[str]) -> Format:
+    """The format of that name, or of the chat template at that path. A `Format` is returned as it is."""
     if isinstance(format, Format):
         return format
     name = format.strip().lower() if isinstance(format, str) else ""
@@ -29,10 +31,28 @@ def resolve_format(format: Format | str) -> Format:
         return _BUILT_IN[name]
     if name in _registered:
         return _registered[name][0]
+    if isinstance(format, PathLike) or name.endswith(_TEMPLATE_SUFFIXES) or (name and is_on_disk(format)):
+        return format_from_template(read_template(format))
     raise UsageError(
-        f"There is no format called {format!r}. Use one of {', '.join(format_names())}; "
-        "or toolwire.format_for(model) if that is a model's name."
+        f"There is no format called {format!r}. Use one of {', '.join(format_names())}; the path of a "
+        "chat template; or toolwire.format_for(model) if that is a model's name."
     )
+
+
+def format_from_template(text: str) -> Format:
+    """The format in which a model writes calls and thinking, derived from its Jinja chat template.
+
+    The template is rendered in a sandbox, and the format is checked by reading back what it writes.
+
+    Raises:
+        UsageError: If the template writes no calls, writes calls that cannot be read back, is not
+            valid Jinja, or passes a limit on its size, time or output.
+    """
+    from toolwire.formats.templates.derivation import derive  # Jinja loads only when needed.
+
+    if not isinstance(text, str):
+        raise UsageError(f"format_from_template takes a template's text, not a {type(text).__name__}.")
+    return derive(text.removeprefix("\ufeff").replace("\r\n", "\n"))
 
 
 def format_for(model: str | PathLike[str]) -> Format | None:

@@ -6,9 +6,8 @@ from typing import Any
 
 from toolwire.client.source import ChatRequest
 from toolwire.errors import UsageError
-from toolwire.formats import Format
+from toolwire.formats import Format, format_from_template
 from toolwire.formats.defusing import defuse, defuse_strings
-from toolwire.formats.detection import detect_format
 from toolwire.formats.prompts import (
     demand_for_a_call,
     is_forced,
@@ -18,6 +17,7 @@ from toolwire.formats.prompts import (
 )
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
+from toolwire.formats.templates.sandbox import UnsafeTemplateError
 from toolwire.formats.writing import dump
 from toolwire.history.content import text_of
 from toolwire.local.template import PROBE_TOOL, ChatTemplate, Message
@@ -32,14 +32,16 @@ class Prompter:
     """
 
     def __init__(self, tokenizer: Any, format: Format | None = None, guess: Format | None = None) -> None:
+        derived = None if format else _derived_format(tokenizer)
         self._template = ChatTemplate(tokenizer)
         sample = self._template.sample_call
         if format is None:
-            detected = None if guess and _reads(guess, sample) else detect_format(sample, [PROBE_TOOL])
-            format = detected or guess or resolve_format("hermes")
+            # A name can say more than a template: Qwen2.5-Coder leaves out the tags that its template has.
+            knows_more = guess and derived and guess.blocks != derived.blocks and _reads(guess, sample)
+            format = (guess if knows_more else derived) or guess or resolve_format("hermes")
         self.format = format
         self._template_handles_tools = _reads(format, sample)
-        self._guarded = replace(format, reserved=self._template.markers)
+        self._guarded = replace(format, reserved=(*format.reserved, *self._template.markers))
 
     def write(self, request: ChatRequest) -> str:
         messages = [_as_text(message) for message in request.messages]
@@ -58,6 +60,15 @@ class Prompter:
         if tools and is_forced(request.tool_choice):
             _add_to_question(messages, demand_for_a_call(tools))
         return self._template.render(messages, tools)
+
+
+def _derived_format(tokenizer: Any) -> Format | None:
+    try:
+        return format_from_template(tokenizer.get_chat_template(tools=[PROBE_TOOL]))
+    except UnsafeTemplateError:
+        raise  # transformers would render it without limits.
+    except UsageError:
+        return None
 
 
 def _reads(format: Format, sample_call: str) -> bool:

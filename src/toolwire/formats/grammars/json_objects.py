@@ -75,7 +75,9 @@ class JsonCall(JsonArguments):
     @property
     def up_to_arguments(self) -> str:
         """The markup before the arguments, which little but a call starts with."""
-        return self._spaced.partition('"{arguments}"')[0]
+        start = self._spaced.partition('"{arguments}"')[0]
+        # Where the name is the key, any object would start like a call.
+        return start + "{" if start.endswith('"{name}" : ') else start
 
     def starts(self, around: Surroundings, *, sure: bool = False) -> list[str]:
         if not sure:

@@ -1,0 +1,96 @@
+"""The markup of a template outside its calls: thinking, the answer's wrapping, results and turns."""
+
+import re
+
+from toolwire.formats.description import Thinking
+from toolwire.formats.templates.samples import (
+    ANSWER,
+    ASKED,
+    NAME,
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    THOUGHT,
+    TWO_STRINGS,
+    Sampler,
+)
+from toolwire.formats.templates.sandbox import RenderingError, render
+from toolwire.formats.templates.tokens import MARKER, TAG, is_marker, tokens
+
+# A marker, perhaps with a word behind it, as in Gemma's "<|channel>thought".
+_LAST_MARKER = re.compile(rf"({MARKER.pattern}\w{{0,20}})\s*\Z")
+_FIRST_MARKER = re.compile(rf"\s*({MARKER.pattern})")
+_CLOSING_TAG = re.compile(r"<[|｜]?/[^<>\s]{1,40}>|\[/\w{1,40}\]")
+_MOST_PAIRS_TRIED = 24
+
+
+def thinking_of(sampler: Sampler) -> Thinking | None:
+    """The markers around reasoning, if the template shows them."""
+    before_answer = _LAST_MARKER.search(
+        sampler.after_question(sampler.message(content=ANSWER)).split(ANSWER)[0]
+    )
+    for calls, content in (((), ANSWER), ([TWO_STRINGS], "")):
+        sample = sampler.reply(calls, content, THOUGHT)
+        before, found, after = (sample.prompt_tail + sample.text).partition(THOUGHT)
+        opener, closer = _LAST_MARKER.search(before), _FIRST_MARKER.match(after)
+        if found and opener and closer and not (before_answer and before_answer[1] == opener[1]):
+            return Thinking(opener[1], (closer[1],))
+    return _thinking_without_reasoning_field(sampler)
+
+
+def _thinking_without_reasoning_field(sampler: Sampler) -> Thinking | None:
+    """A pair of tags that the prompt opens, or whose text the template removes from an earlier answer."""
+    header = sampler.reply(content=ANSWER).prompt_tail
+    prompts = (sampler.prompt(), sampler.prompt(enable_thinking=True, thinking=True))
+    for closer in list(dict.fromkeys(_CLOSING_TAG.findall(sampler.source)))[:_MOST_PAIRS_TRIED]:
+        opener = closer.replace("/", "", 1)
+        earlier = sampler.after_question(sampler.message(content=opener + THOUGHT + closer + ANSWER), ASKED)
+        is_removed = ANSWER in earlier and THOUGHT not in earlier
+        is_opened = not header.rstrip().endswith(opener) and any(p.rstrip().endswith(opener) for p in prompts)
+        is_left_empty = any(opener + closer in "".join(text.split()) for text in (*prompts, earlier))
+        if is_removed or is_opened or is_left_empty:
+            return Thinking(opener, (closer,))
+    return None
+
+
+def answer_markers(sampler: Sampler, thinking: Thinking | None) -> tuple[list[str], list[str]]:
+    """The markers that the model writes before an answer, and those after it, apart from thinking's own."""
+    before: list[str] = []
+    after: list[str] = []
+    for thought in ("", THOUGHT):
+        start, found, end = sampler.reply(content=ANSWER, thought=thought).text.partition(ANSWER)
+        if found:
+            start = start.replace(thinking.open, " ") if thinking else start
+            before += MARKER.findall(start.replace(THOUGHT, " "))
+            after += MARKER.findall(end)[:3]
+    closers = thinking.closers if thinking else ()
+    return [marker for marker in before if marker not in closers], after
+
+
+def result_markup(sampler: Sampler) -> str | None:
+    """The tags around a tool's result; None if the template gives results only a turn of their own."""
+    call = sampler.message([TWO_STRINGS])
+    result = {"role": "tool", "tool_call_id": sampler.call_id(0), "name": NAME, "content": RESULT}
+    before, found, after = sampler.after_question(call, result).partition(RESULT)
+    opener, closer = re.search(rf"{TAG}\s*\Z", before), re.match(rf"\s*{TAG}", after)
+    if not (found and opener and closer) or {opener[0].strip(), closer[0].strip()} & turn_tags(
+        sampler.source
+    ):
+        return None
+    return (opener[0] + "{content}" + closer[0]).replace(sampler.call_id(0), "{id}").replace(NAME, "{name}")
+
+
+def turn_tags(source: str) -> set[str]:
+    """The tags that start and end the turns of a conversation without tools."""
+    dialogue = [ASKED, {"role": "assistant", "content": ANSWER}, ASKED]
+    for messages in ([{"role": "system", "content": SYSTEM}, *dialogue], dialogue):
+        try:
+            text = render(source, messages=messages, add_generation_prompt=True)
+        except RenderingError:
+            continue
+        # Before the question, a template may describe calls, so only the tags next to a message count there.
+        start, _, rest = text.partition(QUESTION)
+        nearest = [token for token in tokens(start[-200:]) if is_marker(token)][-2:]
+        system = _FIRST_MARKER.match(start.partition(SYSTEM)[2])
+        return set(re.findall(TAG, " ".join([*nearest, system[1] if system else "", rest[:2_000]])))
+    return set()
