@@ -260,3 +260,12 @@ def test_a_path_without_a_template_is_named_in_the_error(tmp_path):
     ]:
         with pytest.raises(UsageError, match=error):
             resolve_format(path)
+
+
+@pytest.mark.parametrize("setting", ["format", "leaked_calls"])
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_chat_model_takes_a_templates_path(tmp_path, tools, setting, kind):
+    (tmp_path / "acme.jinja").write_text(SOURCE)
+    text = written_by(SOURCE, {"city": "Rome"})
+    model = toolwire.ChatToolwire.from_stream(lambda *_: [text], **{setting: kind(tmp_path / "acme.jinja")})
+    assert [call["args"] for call in model.bind_tools(tools).invoke("Go").tool_calls] == [{"city": "Rome"}]

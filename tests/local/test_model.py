@@ -45,13 +45,13 @@ def model():
 @pytest.fixture
 def steps(monkeypatch):
     """The number of tokens that went into each pass of the model."""
-    sizes, logits = [], engine.Engine.logits
+    sizes, logits = [], engine.LoadedModel.logits
 
     def counted(self, tokens, cache):
         sizes.append(len(tokens))
         return logits(self, tokens, cache)
 
-    monkeypatch.setattr(engine.Engine, "logits", counted)
+    monkeypatch.setattr(engine.LoadedModel, "logits", counted)
     return sizes
 
 
@@ -105,7 +105,7 @@ def test_a_cpu_without_16_bit_floats_gets_the_same_scores(tmp_path, monkeypatch)
     folder, scores = str(save_tiny_model(tmp_path, dtype=torch.bfloat16)), []
     for features in ({"avx512_bf16": True}, {}):
         monkeypatch.setattr(torch.cpu, "get_capabilities", features.copy)
-        loaded = engine.Engine(folder)
+        loaded = engine.LoadedModel(folder)
         scores.append(loaded.logits(list(range(40)), loaded.take_cache([])[0]))
     assert torch.cosine_similarity(*scores, dim=0) > 0.99
 

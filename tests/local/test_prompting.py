@@ -8,7 +8,7 @@ pytest.importorskip("transformers")
 
 from transformers import AutoTokenizer
 
-from toolwire import UsageError
+from toolwire import UsageError, parse_stream
 from toolwire.client.source import ChatRequest
 from toolwire.formats.registry import resolve_format
 from toolwire.local.prompting import Prompter
@@ -119,6 +119,12 @@ def test_nobody_can_forge_this_models_own_turns_or_special_tokens(prompter, call
 )
 def test_the_users_format_comes_first_then_the_templates_then_the_names(prompter, source, formats, name):
     assert prompter(source, **formats).format.name == name
+
+
+def test_a_model_of_an_unknown_family_derives_its_format(prompter):
+    own = prompter(template("<do>{{ c.function.name }}<in>{{ c.function.arguments | tojson }}</do>"))
+    reply = parse_stream(['<do>weather<in>{"city": "Oslo"}</do>'], TOOLS, own.format)
+    assert [call.args for call in reply.tool_calls] == [{"city": "Oslo"}]
 
 
 def test_a_forced_choice_is_put_into_words(prompter):

@@ -40,7 +40,7 @@ ApiName = Annotated[
 ]
 FormatName = Annotated[
     str | None,
-    Option("--format", help="Write tools into the prompt, in this text format.", rich_help_panel=_MODEL),
+    Option("--format", help="Prompt tools in this format, or a chat template's.", rich_help_panel=_MODEL),
 ]
 KeyVariable = Annotated[
     str | None,

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any, Self
 
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
@@ -50,7 +51,9 @@ class ChatToolwire(Settings):
     """
 
     @classmethod
-    def from_stream(cls, fn: Callable[..., Any], format: str | Format | None = None, **settings: Any) -> Self:
+    def from_stream(
+        cls, fn: Callable[..., Any], format: str | Path | Format | None = None, **settings: Any
+    ) -> Self:
         """A model on your own streaming call.
 
         Args:
@@ -65,7 +68,9 @@ class ChatToolwire(Settings):
         return cls(source=StreamFunction(fn), format=format, **settings)
 
     @classmethod
-    def from_model(cls, llm: Runnable[Any, Any], format: str | Format = "hermes", **settings: Any) -> Self:
+    def from_model(
+        cls, llm: Runnable[Any, Any], format: str | Path | Format = "hermes", **settings: Any
+    ) -> Self:
         """A model with tools on a LangChain model that has no `bind_tools`."""
         return cls(source=WrappedModel(llm), format=format, **settings)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, Self, cast
 
 from langchain_core.language_models import BaseChatModel, LangSmithParams, ModelProfile
@@ -119,9 +120,9 @@ class Settings(BaseChatModel):
     thinking: StrictBool | str | None = None
     """False, True or an effort such as "low", sent in the provider's own words."""
 
-    format: str | InstanceOf[Format] | None = None
+    format: str | Path | InstanceOf[Format] | None = None
     """Write tools into the prompt, and read calls out of the text, in this format."""
-    leaked_calls: bool | str | InstanceOf[Format] = True
+    leaked_calls: bool | str | Path | InstanceOf[Format] = True
     """Read calls and thinking that a server leaves in the text, in the model's format or the one named."""
     prompt_tail: str = ""
     """How the server's prompt ends; "<think>" for a model whose text starts inside thinking."""

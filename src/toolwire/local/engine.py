@@ -19,7 +19,7 @@ _WIDE_FROM_TOKENS = 16
 _LOADING = threading.Lock()
 
 
-class Engine:
+class LoadedModel:
     def __init__(self, name: str) -> None:
         self.tokenizer, self.model = _load(name)
         if accelerator := torch.accelerator.current_accelerator(check_available=True):

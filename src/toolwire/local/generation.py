@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from toolwire.client.faults import advised
 from toolwire.client.source import ChatRequest
 from toolwire.local.constraint import Constraint
-from toolwire.local.engine import Engine
+from toolwire.local.engine import LoadedModel
 
 _DEFAULT_MAX_TOKENS = 1024
 # A prompt is read in steps, so that its bar moves.
@@ -19,7 +19,7 @@ _PROMPT_STEP_TOKENS = 256
 
 class Generation:
     def __init__(
-        self, engine: Engine, prompt: str, request: ChatRequest, constraint: Constraint | None
+        self, engine: LoadedModel, prompt: str, request: ChatRequest, constraint: Constraint | None
     ) -> None:
         self._constraint = constraint
         self._engine = engine

@@ -7,7 +7,7 @@ from typing import Any
 from toolwire.client.source import ChatRequest
 from toolwire.errors import UsageError
 from toolwire.formats import Format, format_from_template
-from toolwire.formats.defusing import defuse, defuse_strings
+from toolwire.formats.defusing import ChatDict, defuse, defuse_strings
 from toolwire.formats.prompts import (
     demand_for_a_call,
     is_forced,
@@ -20,7 +20,7 @@ from toolwire.formats.scanner import TextScanner
 from toolwire.formats.templates.sandbox import UnsafeTemplateError
 from toolwire.formats.writing import dump
 from toolwire.history.content import text_of
-from toolwire.local.template import PROBE_TOOL, ChatTemplate, Message
+from toolwire.local.template import PROBE_TOOL, ChatTemplate
 
 
 class Prompter:
@@ -53,7 +53,7 @@ class Prompter:
         turns = write_prompt(self._guarded, messages, request.tools, request.tool_choice)
         return self._template.render(turns)
 
-    def _write_by_template(self, messages: list[Message], request: ChatRequest) -> str:
+    def _write_by_template(self, messages: list[ChatDict], request: ChatRequest) -> str:
         tools = offered_tools(request.tools, request.tool_choice)
         require_functions(tools)
         messages, tools = defuse(self._guarded, messages), defuse_strings(self._guarded, tools)
@@ -78,7 +78,7 @@ def _reads(format: Format, sample_call: str) -> bool:
     return any(call.args for call in scanner.calls)
 
 
-def _as_text(message: Message) -> Message:
+def _as_text(message: ChatDict) -> ChatDict:
     content = message.get("content")
     if isinstance(content, list) and (media := [part["type"] for part in content if part["type"] != "text"]):
         raise UsageError(
@@ -95,6 +95,6 @@ def answer_schema(request: ChatRequest) -> dict[str, Any] | None:
     return wanted.get("json_schema", {}).get("schema") or {"type": "object"}
 
 
-def _add_to_question(messages: list[Message], text: str) -> None:
+def _add_to_question(messages: list[ChatDict], text: str) -> None:
     if questions := [message for message in messages if message["role"] == "user"]:
         questions[-1]["content"] += "\n\n" + text

@@ -19,7 +19,7 @@ from toolwire.providers import UNKNOWN, Provider
 
 if TYPE_CHECKING:
     from toolwire.local.constraint import Constraint
-    from toolwire.local.engine import Engine
+    from toolwire.local.engine import LoadedModel
     from toolwire.local.prompting import Prompter
 
 _PACKAGES = ("torch", "transformers", "llguidance")
@@ -41,7 +41,7 @@ class Local(Source):
         self._format = resolve_format(format) if format else None
         self._constrain = constrain
         self._loading = threading.Lock()
-        self._parts: tuple[Engine, Prompter] | None = None
+        self._parts: tuple[LoadedModel, Prompter] | None = None
 
     def identity(self) -> dict[str, Any]:
         return {"provider": "local", "constrain": self._constrain}
@@ -71,18 +71,20 @@ class Local(Source):
         read_usage(ending, generation.usage())
         yield [ending]
 
-    def _loaded(self) -> "tuple[Engine, Prompter]":
+    def _loaded(self) -> "tuple[LoadedModel, Prompter]":
         with self._loading:
             if self._parts is None:
-                from toolwire.local.engine import Engine
+                from toolwire.local.engine import LoadedModel
                 from toolwire.local.prompting import Prompter
 
-                engine = Engine(self._model)
+                engine = LoadedModel(self._model)
                 self._parts = engine, Prompter(engine.tokenizer, self._format, format_for(self._model))
             return self._parts
 
 
-def _constraint(engine: "Engine", format: Format, request: ChatRequest, tail: str) -> "Constraint | None":
+def _constraint(
+    engine: "LoadedModel", format: Format, request: ChatRequest, tail: str
+) -> "Constraint | None":
     from toolwire.local.constraint import Constraint
     from toolwire.local.prompting import answer_schema
 

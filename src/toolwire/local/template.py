@@ -8,10 +8,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from toolwire.errors import UsageError
+from toolwire.formats.defusing import ChatDict
 
-Message = dict[str, Any]
-
-PROBE_TOOL: Message = {
+PROBE_TOOL: ChatDict = {
     "type": "function",
     "function": {
         "name": "probe_tool",
@@ -58,7 +57,7 @@ class ChatTemplate:
         # The prompt may go on to open thinking, whose tag starts as a call's does.
         return call[len(_STARTED_TAG.sub("", shared)) :]
 
-    def render(self, messages: list[Message], tools: list[Message] | None = None) -> str:
+    def render(self, messages: list[ChatDict], tools: list[ChatDict] | None = None) -> str:
         """The prompt for the next reply. Raises `UsageError` if the template refuses the history."""
         if not self._takes_system:
             messages = _without_system_turn(messages)
@@ -71,13 +70,15 @@ class ChatTemplate:
         ]
         return self._apply(messages, described or None, reply=True)
 
-    def _try(self, messages: list[Message], tools: list[Message] | None = None, *, reply: bool = True) -> str:
+    def _try(
+        self, messages: list[ChatDict], tools: list[ChatDict] | None = None, *, reply: bool = True
+    ) -> str:
         try:
             return self._apply(messages, tools, reply=reply)
         except UsageError:
             return ""
 
-    def _apply(self, messages: list[Message], tools: list[Message] | None, *, reply: bool) -> str:
+    def _apply(self, messages: list[ChatDict], tools: list[ChatDict] | None, *, reply: bool) -> str:
         decoded = [_with_decoded_arguments(message) for message in messages]
         apply = self._tokenizer.apply_chat_template
         try:
@@ -86,8 +87,8 @@ class ChatTemplate:
             raise UsageError(f"The model's chat template refuses this history: {error}") from error
 
 
-def _probe_turn(size: int) -> list[Message]:
-    calls: list[Message] = []
+def _probe_turn(size: int) -> list[ChatDict]:
+    calls: list[ChatDict] = []
     results = []
     for number in range(size):
         call_id = f"probe000{number}"  # Mistral's templates insist on nine characters.
@@ -97,7 +98,7 @@ def _probe_turn(size: int) -> list[Message]:
     return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
-def _without_system_turn(messages: list[Message]) -> list[Message]:
+def _without_system_turn(messages: list[ChatDict]) -> list[ChatDict]:
     if not messages or messages[0]["role"] != "system":
         return messages
     system, *rest = messages
@@ -106,10 +107,10 @@ def _without_system_turn(messages: list[Message]) -> list[Message]:
     return [{**system, "role": "user"}, *rest]
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+def _one_call_a_turn(messages: list[ChatDict]) -> list[ChatDict]:
     """Llama 3's template refuses a second call in a turn, and gpt-oss's leaves it out without a word."""
     turns = []
-    waiting: dict[str, Message] = {}
+    waiting: dict[str, ChatDict] = {}
     for message in messages:
         if len(calls := message.get("tool_calls") or ()) > 1:
             for at, call in enumerate(calls):
@@ -122,7 +123,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _with_decoded_arguments(message: Message) -> Message:
+def _with_decoded_arguments(message: ChatDict) -> ChatDict:
     """Chat templates take a call's arguments as an object, not as JSON text."""
     if not message.get("tool_calls"):
         return message

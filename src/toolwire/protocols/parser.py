@@ -1,6 +1,7 @@
 """`parse_stream`: a stream that the caller already has, as events and one `Reply`."""
 
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from toolwire.assembly.assembler import Assembler
@@ -31,7 +32,7 @@ class StreamParser:
     def __init__(
         self,
         tools: Iterable[Mapping[str, Any]] | None = None,
-        format: str | Format | None = None,
+        format: str | Path | Format | None = None,
         prompt_tail: str = "",
         *,
         leaked: bool = False,
@@ -81,7 +82,7 @@ class StreamParser:
 def parse_stream(
     chunks: Iterable[Any],
     tools: Iterable[Mapping[str, Any]] | None = None,
-    format: str | Format | None = None,
+    format: str | Path | Format | None = None,
     prompt_tail: str = "",
     finish_reason: str | None = None,
     *,
@@ -103,7 +104,7 @@ def parse_stream(
 async def aparse_stream(
     chunks: AsyncIterable[Any],
     tools: Iterable[Mapping[str, Any]] | None = None,
-    format: str | Format | None = None,
+    format: str | Path | Format | None = None,
     prompt_tail: str = "",
     finish_reason: str | None = None,
     *,
