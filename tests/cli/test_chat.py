@@ -88,6 +88,7 @@ def test_calls_are_approved_edited_and_rejected(chat, server, notes):
     assert (leave(terminal), notes.written(), len(server.bodies)) == (0, ["one", "2"], 6)
 
 
+@pytest.mark.sweep
 def test_an_approval_that_was_left_open_is_asked_again(chat, server, notes):
     server.replies = [call_reply("note", {"text": "one"}), text_reply("Done.")]
     options = ("--tools", notes.tools, "--approve", "note", "--thread", "t")
@@ -101,6 +102,7 @@ def test_an_approval_that_was_left_open_is_asked_again(chat, server, notes):
     assert (leave(second), notes.written()) == (0, ["one"])
 
 
+@pytest.mark.sweep
 def test_ctrl_c_stops_a_reply_and_the_thread_goes_on(chat, server):
     released = threading.Event()
 
@@ -121,6 +123,7 @@ def test_ctrl_c_stops_a_reply_and_the_thread_goes_on(chat, server):
     assert [message["content"] for message in server.bodies[1]["messages"]] == ["First", "Second"]
 
 
+@pytest.mark.sweep
 def test_ctrl_c_during_a_tool_leaves_its_call_answered_and_can_leave_it_behind(chat, server, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_TOOL)
     server.replies = [call_reply("wait", {}), text_reply("Here.")]

@@ -67,6 +67,7 @@ def test_a_missing_key_names_its_variable(toolwire):
     assert "set DEEPSEEK_API_KEY" in the_one_line(toolwire("demo", "--provider", "deepseek", "-m", "m"))
 
 
+@pytest.mark.sweep
 def test_an_unreachable_server_says_to_start_it(toolwire):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
@@ -81,6 +82,7 @@ def test_a_wrong_model_name_says_where_to_look(toolwire, server, at):
     assert "Check the model's name" in the_one_line(toolwire("demo", *at))
 
 
+@pytest.mark.sweep
 def test_a_missing_extra_names_the_command():
     without_extra = (
         "import sys; sys.modules.update(torch=None, transformers=None, llguidance=None); "

@@ -17,7 +17,8 @@ from tests.support.server import json_answer
 from tests.support.streams import call_reply, text_reply
 
 read_servers = pytest.importorskip("toolwire.cli.mcp_config", reason="needs the extra mcp").read_servers
-pytest.importorskip("langchain_mcp_adapters", reason="needs the extra mcp")
+# Imported now, because the SDK keeps the sys.stderr that it first sees, and a test's own has no descriptor.
+pytest.importorskip("mcp", reason="needs the extra mcp")
 
 SCRIPT = str(Path(__file__).with_name("mcp_server.py"))
 NOTES = {"command": sys.executable, "args": [SCRIPT]}
@@ -51,6 +52,7 @@ def test_one_server_takes_every_call_and_its_faults_are_results(toolwire, server
     assert ("result   [image/png]" in result.err, "\x1b" in result.err) == (True, False)
 
 
+@pytest.mark.sweep
 def test_approval_works_and_the_server_ends_with_the_command(toolwire, server, at, notes):
     server.replies = [call_reply("jot", {"text": "a"}), text_reply("No."), call_reply("jot", {"text": "b"})]
     server.replies.append(text_reply("Yes."))

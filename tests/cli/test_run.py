@@ -170,6 +170,7 @@ def test_the_report_covers_a_turn_that_middleware_rewrote(toolwire, server, at, 
     assert result.err.endswith("".join(f"answer   {answer}\n" for answer in answers))
 
 
+@pytest.mark.sweep
 def test_what_a_tool_prints_stays_out_of_standard_output(server, at):
     Path("loud.py").write_text(
         'import os\ndef shout():\n    "Shout."\n    print("one")\n    os.system("echo two")\n'

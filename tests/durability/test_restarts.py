@@ -5,6 +5,7 @@ import time
 from random import Random
 from uuid import uuid4
 
+import pytest
 from langgraph.types import Command
 
 from tests.durability.worker import START, build, config, entries, open_saver, work
@@ -13,6 +14,7 @@ APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
 ROUNDS = 4
 
 
+@pytest.mark.sweep
 def test_an_approval_is_given_in_another_process(database, processes, tmp_path):
     ledger, thread = tmp_path / "ledger", uuid4().hex
 
@@ -40,6 +42,7 @@ def kill_after(process, ledger, calls, delay):
     assert process.exitcode == -signal.SIGKILL
 
 
+@pytest.mark.sweep
 def test_50_kills_lose_no_finished_step(database, processes, tmp_path):
     random, cut_short = Random(0), 0
     whole = ["pay them all", *(text for n in range(ROUNDS) for text in ("", f"paid {n}")), "all paid"]

@@ -56,6 +56,7 @@ async def test_tasks_take_turns_and_a_cancelled_one_holds_nothing(database, thre
     assert (events[::2], sorted(events)) == (events[1::2], [0, 0, 1, 1, 2, 2])
 
 
+@pytest.mark.sweep
 def test_a_killed_holder_leaves_no_lock(database, processes, thread):
     held = processes.Event()
     holder = processes.Process(target=hold_lock, args=(database, thread, held))

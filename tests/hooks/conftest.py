@@ -2,6 +2,7 @@ import pytest
 
 import toolwire
 from tests.hooks.support import ainvoke, hand_built, invoke
+from tests.support.sweeps import sweep_half_of_the_variants
 
 
 @pytest.fixture(params=[toolwire.create_agent, hand_built])
@@ -15,5 +16,6 @@ def run(request):
 
 
 def pytest_itemcollected(item):
-    """A warning that a test does not expect is a false alarm."""
+    sweep_half_of_the_variants(item)
+    # A warning that a test does not expect is a false alarm.
     item.add_marker(pytest.mark.filterwarnings("error::toolwire.hooks.HookWarning"), append=False)

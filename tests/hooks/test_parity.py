@@ -55,7 +55,9 @@ def converse(build, run, seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*skips the approval")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [*SEEDS[:6], *(pytest.param(seed, marks=pytest.mark.sweep) for seed in SEEDS[6:])]
+)
 def test_same_hook_order_requests_and_state(seed):
     run = ainvoke if seed % 2 else invoke
     expected = converse(stock_agent, run, seed)

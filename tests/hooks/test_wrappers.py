@@ -96,6 +96,7 @@ def test_a_malformed_approval_is_not_taken_for_a_failed_tool(build, run):
     assert texts(run(agent, Command(resume={"type": "approve"}), THREAD))[-2:] == ["x", "done"]
 
 
+@pytest.mark.sweep
 async def test_200_calls_wait_in_sync_hooks_at_once(build):
     all_inside = threading.Barrier(200, timeout=30)
 

@@ -5,6 +5,7 @@ from langchain.agents import create_agent as stock_agent
 
 import toolwire
 from tests.hooks.support import ainvoke, invoke
+from tests.support.sweeps import sweep_half_of_the_variants
 
 
 @pytest.fixture(
@@ -17,3 +18,7 @@ def build(request):
 @pytest.fixture(params=[invoke, ainvoke])
 def run(request):
     return request.param
+
+
+def pytest_itemcollected(item):
+    sweep_half_of_the_variants(item)
