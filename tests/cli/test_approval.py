@@ -39,9 +39,9 @@ def own(name):
     return ["--middleware", f"approvers.py:{name}"]
 
 
-@pytest.mark.parametrize("decision", ["approve", "reject"])
+@pytest.mark.parametrize("decision", ["approve", pytest.param("reject", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("options", [own("other"), own("per_call"), own("no_edits"), ["--approve", "wave"]])
-def test_options_that_ask_otherwise_are_refused_and_decide_nothing(command, notes, options, decision):
+def test_options_that_change_which_calls_need_approval_are_refused(command, notes, options, decision):
     assert command("run", "Go", "--approve", "note").code == 3
     refused = command("run", "--decide", decision, *options)
     assert (refused.code, "that it paused with" in refused.err) == (2, True)
@@ -50,7 +50,7 @@ def test_options_that_ask_otherwise_are_refused_and_decide_nothing(command, note
 
 @pytest.mark.parametrize(("decision", "written"), [("approve", ["milk"]), ("reject", [])])
 @pytest.mark.parametrize("approver", ["per_call", "no_edits"])
-@pytest.mark.parametrize("loaded_again", [True, False])
+@pytest.mark.parametrize("loaded_again", [pytest.param(True, marks=pytest.mark.sweep), False])
 def test_a_pause_of_the_users_middleware_is_decided(
     command, notes, approver, loaded_again, decision, written
 ):

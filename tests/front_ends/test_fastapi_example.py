@@ -34,7 +34,7 @@ def post(client, path, **body):
     return list(received(client.post(f"/threads/t/{path}", json=body)))
 
 
-@pytest.mark.parametrize("decision", ["approve", "reject"])
+@pytest.mark.parametrize("decision", ["approve", pytest.param("reject", marks=pytest.mark.sweep)])
 def test_a_call_is_shown_while_it_is_written_and_then_decided(client, server, decision):
     seen = threading.Event()
 

@@ -13,7 +13,7 @@ def noted(model):
     return ["[Note:" in str(request.messages[-1]) for request in model.requests]
 
 
-@pytest.mark.parametrize("length", [1, 2, 3])
+@pytest.mark.parametrize("length", [1, 2, pytest.param(3, marks=pytest.mark.sweep)])
 def test_a_cycle_gets_a_note_and_is_then_stopped(build, run, length):
     model = ScriptedModel(islice(cycle(call("echo", text=text) for text in "abc"[:length]), 50))
     with pytest.raises(ToolLoopError, match="echo 5 times"):

@@ -102,24 +102,10 @@ def chat(
     trace: opt.ShowTrace = False,
 ) -> None:
     """Talk to an agent. Ctrl+C stops a turn, and Ctrl+D leaves."""
+    choice = opt.AgentChoice.of(locals())
     from toolwire.cli.chat import run_chat
 
-    chosen = opt.ModelChoice(
-        model,
-        base_url,
-        provider,
-        format,
-        key_variable,
-        api,
-        thinking=thinking,
-        max_tokens=max_tokens,
-        extra_body=extra_body,
-    )
-    run_chat(
-        opt.AgentChoice(
-            chosen, tools or [], middleware or [], approve or [], system, thread, database, trace, mcp or []
-        )
-    )
+    run_chat(choice)
 
 
 @app.command()
@@ -146,23 +132,10 @@ def run(
     as_json: opt.AsJson = False,
 ) -> None:
     """Ask an agent one question. Exits with 0 (answered), 1 (failed), 2 (misused) or 3 (paused)."""
+    choice = opt.AgentChoice.of(locals())
     from toolwire.cli.run import run_once
 
-    chosen = opt.ModelChoice(
-        model,
-        base_url,
-        provider,
-        format,
-        key_variable,
-        api,
-        thinking=thinking,
-        max_tokens=max_tokens,
-        extra_body=extra_body,
-    )
-    agent = opt.AgentChoice(
-        chosen, tools or [], middleware or [], approve or [], system, thread, database, trace, mcp or []
-    )
-    if not run_once(agent, question, decide and decide.value, as_json=as_json):
+    if not run_once(choice, question, decide and decide.value, as_json=as_json):
         raise Exit(Status.PAUSED)
 
 

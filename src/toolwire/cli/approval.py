@@ -24,18 +24,18 @@ def is_per_call(pause: Interrupt) -> bool:
 
 
 def allowed_decisions(pause: Interrupt, tool: str) -> list[str]:
-    """A pause for one call does not say; LangGraph checks its answer before it keeps it."""
+    """A per-call pause lists none, so the usual three are offered. LangGraph rejects one that is wrong."""
     configs = pause.value.get("review_configs", ())
     return next((own["allowed_decisions"] for own in configs if own["action_name"] == tool), _USUAL)
 
 
 def decide_all(pauses: list[Interrupt], decision: str) -> Command[Any]:
     if not all(_calls(pause) for pause in pauses):
-        raise UsageError("This thread waits for an answer that is no approval. Go on with `toolwire chat`.")
+        raise UsageError("This thread waits for a free answer, not for an approval. Use `toolwire chat`.")
 
     def decide(call: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
         if decision not in allowed:
-            raise UsageError(f"{call['name']!r} takes only {allowed}. Go on with `toolwire chat`.")
+            raise UsageError(f"{call['name']!r} takes only {allowed}. Use `toolwire chat`.")
         return {"type": decision}
 
     return Command(resume={pause.id: _resume(pause, decide) for pause in pauses})

@@ -1,4 +1,4 @@
-"""The middleware that asks for approval, and whether it fits the pause that a thread is in."""
+"""Adds the approval middleware, and checks that it would pause on the calls that a thread waits for."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from toolwire.middleware.messages import last_reply
 def with_approval(
     middleware: list[Any], approve: list[str], messages: list[BaseMessage], pauses: list[Interrupt]
 ) -> list[Any]:
-    """The stack that asks about the tools in `approve`, and about the calls that the thread waits on."""
+    """The middleware, with approval for the tools in `approve` and for the calls that are paused."""
     waiting = [call["name"] for call in waiting_calls(pauses)]
     if _approvers(middleware):
         if approve:
@@ -32,12 +32,13 @@ def with_approval(
     reply, _ = last_reply(messages)
     called = {call["name"] for call in reply.tool_calls} if reply else set()
     for pause in pauses:
-        # LangGraph keeps a decision once it is sent, and runs a call that is not asked about again.
+        # On a resume the middleware runs again. If it no longer asked about a rejected call, that would run.
         if waiting_calls([pause]) and not any(
-            _asks_alike(own, pause, called) for own in _approvers(middleware)
+            _would_pause_the_same(own, pause, called) for own in _approvers(middleware)
         ):
             raise UsageError(
-                f"This thread waits for a decision on {waiting}, and these options ask otherwise. "
+                f"This thread waits for a decision on {waiting}, but these options would apply "
+                "the decision to other calls. "
                 "Give the --approve and --middleware that it paused with."
             )
     return middleware
@@ -47,7 +48,7 @@ def _approvers(middleware: list[Any]) -> list[HumanInTheLoopMiddleware[Any, Any,
     return [item for item in middleware if isinstance(item, HumanInTheLoopMiddleware)]
 
 
-def _asks_alike(
+def _would_pause_the_same(
     approver: HumanInTheLoopMiddleware[Any, Any, Any], pause: Interrupt, called: set[str]
 ) -> bool:
     rules = approver.interrupt_on

@@ -61,7 +61,7 @@ class Conversation:
     def send(self, input: Any) -> None:
         """Run until the agent answers or pauses. `input` is the user's text or a resuming `Command`."""
         self.trace = Trace()
-        self._transcript.pass_over(self.messages)
+        self._transcript.mark_as_shown(self.messages)
         config: Any = {"configurable": {"thread_id": self.thread}}
         if self._choice.trace:
             config["callbacks"] = [self.trace]

@@ -1,4 +1,4 @@
-"""Opens the database that `--db` names, and words its errors."""
+"""Opens the database that `--db` names, and explains its errors."""
 
 import sqlite3
 from collections.abc import AsyncIterator, Iterator
@@ -41,13 +41,13 @@ class Database:
     def lock(self, thread: str, *, wait: float = 0) -> Iterator[None]:
         with ExitStack() as held:
             if self._location != _IN_MEMORY:
-                with self._worded_errors():  # Only here: a tool may have database errors of its own.
+                with self._explained_errors():  # Only here: a tool may have database errors of its own.
                     held.enter_context(ThreadLock(self._location, thread, wait=wait))
             yield
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[PruningSaver]:
-        with self._worded_errors():
+        with self._explained_errors():
             async with self._connect() as saver:
                 if self._create:
                     with self.lock(_SETUP_LOCK, wait=_BUSY_SECONDS):
@@ -63,7 +63,7 @@ class Database:
             async with aiosqlite.connect(self._location, timeout=_BUSY_SECONDS) as connection:
                 yield SqliteThreads(connection)
 
-    def _worded_errors(self) -> AbstractContextManager[None]:
+    def _explained_errors(self) -> AbstractContextManager[None]:
         return _postgres_errors() if self._is_postgres else _sqlite_errors(self._location)
 
 

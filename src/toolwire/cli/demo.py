@@ -29,7 +29,7 @@ def plain_graph(model: BaseChatModel) -> Any:
     with_tools = model.bind_tools(TOOLS)
 
     async def ask(state: MessagesState) -> dict[str, Any]:
-        _stop_if_going_round(state["messages"])
+        _stop_if_looping(state["messages"])
         return {"messages": [await with_tools.ainvoke(state["messages"])]}
 
     graph = StateGraph(MessagesState, context_schema=Shop)
@@ -44,7 +44,7 @@ def plain_graph(model: BaseChatModel) -> Any:
 def hooked_graph(model: BaseChatModel) -> Any:
     @before_model
     def stop_repeats(state: Any, runtime: Any) -> None:
-        _stop_if_going_round(state["messages"])
+        _stop_if_looping(state["messages"])
 
     hooks = Hooks([WordGuard(["password"]), stop_repeats, ToolRetryMiddleware(max_retries=2)])
     graph = hooks.graph(Shop)
@@ -67,7 +67,7 @@ def run_demo(question: str, choice: ModelChoice, *, trace: bool) -> None:
         transcript.console.print(hook_runs)
 
 
-def _stop_if_going_round(messages: Sequence[BaseMessage]) -> None:
+def _stop_if_looping(messages: Sequence[BaseMessage]) -> None:
     replies = [message for message in messages if isinstance(message, AIMessage)]
     calls = Counter(
         made

@@ -17,7 +17,7 @@ from toolwire.errors import UsageError
 
 
 def load_tools(places: list[str]) -> list[BaseTool]:
-    """The list `tools`; or else every `@tool`; or else every public function that has a docstring."""
+    """From each module, the first of: its list `tools`, its `@tool`s, its documented public functions."""
     found = [item for place in places for item in _load(place, "tools", _is_tool, _is_own_function)]
     if wrong := [item for item in found if not (isinstance(item, BaseTool) or inspect.isfunction(item))]:
         raise UsageError(f"--tools found {wrong[0]!r:.80}, which is neither a tool nor a function.")
@@ -25,17 +25,17 @@ def load_tools(places: list[str]) -> list[BaseTool]:
 
 
 def load_middleware(places: list[str]) -> list[Any]:
-    """The list `middleware`; or else every instance; or else an instance of every class defined there."""
+    """From each module, the first of: its list `middleware`, its instances, one instance of each class."""
     found = [item for place in places for item in _load(place, "middleware", _is_middleware, _is_own_class)]
     made = [item() if inspect.isclass(item) else item for item in found]
     if wrong := [item for item in made if not isinstance(item, AgentMiddleware)]:
-        raise UsageError(f"--middleware found {wrong[0]!r:.80}, which is no AgentMiddleware.")
+        raise UsageError(f"--middleware found {wrong[0]!r:.80}, which is not an AgentMiddleware.")
     return made
 
 
 def _load(place: str, what: str, *tests: Callable[[Any, ModuleType], bool]) -> list[Any]:
     location, _, name = place.rpartition(":")
-    if not (location and name.isidentifier()):  # The colon of C:\tools.py names nothing.
+    if not (location and name.isidentifier()):  # The colon in C:\tools.py does not start a name.
         location, name = place, ""
     module = _import(location)
     if name:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,7 +27,7 @@ Model = Annotated[
     Option(
         "--model",
         "-m",
-        help="A server's model; alone, a hub name or folder to run here.",
+        help="The server's model. With no server, a hub name or a folder to run locally.",
         rich_help_panel=_MODEL,
     ),
 ]
@@ -73,7 +73,7 @@ Middleware = Annotated[
 ]
 Approve = Annotated[list[str] | None, Option(metavar="NAME", help="Ask before this tool runs. Repeatable.")]
 System = Annotated[str | None, Option(help="The system prompt.")]
-Thread = Annotated[str | None, Option(help="Go on with this stored conversation, or start it.")]
+Thread = Annotated[str | None, Option(help="Continue this stored conversation, or start it.")]
 Database = Annotated[
     str | None,
     Option(
@@ -138,12 +138,12 @@ class ModelChoice:
 def _json_object(text: str) -> dict[str, Any]:
     example = """--extra-body takes a JSON object, such as '{"top_k": 20}'"""
     try:
-        fields = json.loads(text)
+        value = json.loads(text)
     except ValueError as error:
         raise UsageError(f"{example}: {error}.") from None
-    if not isinstance(fields, dict):
+    if not isinstance(value, dict):
         raise UsageError(f"{example}.")
-    return fields
+    return value
 
 
 @dataclass
@@ -157,3 +157,14 @@ class AgentChoice:
     database: str | None = None
     trace: bool = False
     mcp: list[Path] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "AgentChoice":
+        """From a command's parameters, which have the names of these fields and of `ModelChoice`'s."""
+
+        def given(kind: Any) -> dict[str, Any]:
+            return {own.name: options[own.name] for own in fields(kind) if options.get(own.name) is not None}
+
+        own = given(cls)
+        own["model"] = ModelChoice(**given(ModelChoice))
+        return cls(**own)

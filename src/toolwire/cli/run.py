@@ -36,7 +36,7 @@ def run_once(choice: AgentChoice, question: str | None, decision: str | None, *,
     elif conversation.pauses:
         again = f"Paused. Run again with --thread {shlex.quote(thread)} --decide approve (or reject)."
         transcript.console.print(safe(again), style="yellow")
-    elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # There it has just been shown.
+    elif not (sys.stdout.isatty() and sys.stderr.isatty()):  # A terminal has shown it already.
         print(safe(report["answer"]))
     return not conversation.pauses
 

@@ -58,7 +58,7 @@ class Transcript:
         return list(held.values())
 
     def show_progress(self, progress: CallProgress) -> None:
-        """A call that is still being written shows only until it is whole."""
+        """Show the end of an unfinished call in a status line, which disappears once the call is whole."""
         if self._status is None:
             self._close_line()
             self._status, self._progress = self.console.status(""), ""
@@ -85,8 +85,8 @@ class Transcript:
         self._write(label, one_line(text) or "(empty)")
         self._close_line()
 
-    def pass_over(self, messages: list[BaseMessage]) -> None:
-        """Hooks return messages again that were there before; these are not news."""
+    def mark_as_shown(self, messages: list[BaseMessage]) -> None:
+        """Do not show these messages when a hook returns them again."""
         self._shown.update(message.id for message in messages)
 
     def _show_updates(self, by_node: dict[str, Any]) -> None:
@@ -111,7 +111,7 @@ class Transcript:
             self._close_line()
             self.console.print(f"{label:<9}", style="dim", end="")
             self._open_label = label
-        # Indented, so that no text can pass for a line of another kind.
+        # Indented, so that text such as "\nresult   ok" cannot imitate a label.
         self.console.print(safe(text).replace("\n", "\n" + " " * 9), style=_STYLES.get(label), end="")
 
     def _close_line(self) -> None:

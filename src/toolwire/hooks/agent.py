@@ -50,7 +50,7 @@ def create_agent(
 
     Args:
         fuse: False gives every hook a node of its own, as in LangChain's graph.
-        strict: Raise `UsageError` for a mistake in a hook, in the place of a `HookWarning`.
+        strict: Raise `UsageError` for a mistake in a hook, instead of a `HookWarning`.
     """
     breakpoints = {*(interrupt_before or ()), *(interrupt_after or ())}
     plan = Plan(middleware, fuse=fuse and "*" not in breakpoints, apart=breakpoints)

@@ -18,12 +18,12 @@ _Inner = Callable[[Any, RunningHook | None], Wrapped]
 _AsyncInner = Callable[[Any, RunningHook | None], Awaitable[Wrapped]]
 
 
-class _Passing(BaseException):
-    """Takes a pause past a hook's `except Exception`."""
+class _CarriedPause(BaseException):
+    """Carries a pause out of a wrapper. It is no `Exception`, so `except Exception` cannot swallow it."""
 
 
 class WrapperChain:
-    """The wrappers of one kind."""
+    """All the model wrappers, or all the tool wrappers, of a stack."""
 
     def __init__(self, hooks: tuple[Hook, ...], checks: Checks) -> None:
         self.hooks = hooks
@@ -77,8 +77,8 @@ class WrapperChain:
 class _Layer:
     """One call of one wrapper, and the handler that it is given.
 
-    Once a pause has come out of the handler, the handler runs nothing more and the pause is the
-    layer's outcome, whatever the hook makes of it.
+    Once the handler has raised a pause, the wrapper cannot undo it: further calls of the handler run
+    nothing, and the pause is raised again whatever the wrapper returns.
     """
 
     __slots__ = ("_checks", "_hook", "_inner", "_last", "_pause", "_request", "_running")
@@ -98,7 +98,7 @@ class _Layer:
         method = self._hook.sync or getattr(self._hook.middleware, self._hook.kind)
         try:
             result = method(self._request, self._handle)
-        except (_Passing, Exception, BaseExceptionGroup):
+        except (_CarriedPause, Exception, BaseExceptionGroup):
             if self._pause is None:
                 raise
             result = None
@@ -109,7 +109,7 @@ class _Layer:
         assert self._hook.async_
         try:
             result = await self._hook.async_(self._request, self._ahandle)
-        except (_Passing, Exception, BaseExceptionGroup):
+        except (_CarriedPause, Exception, BaseExceptionGroup):
             if self._pause is None:
                 raise
             result = None
@@ -140,14 +140,14 @@ class _Layer:
     def _enter(self) -> float:
         stop_if_cancelled()
         if self._pause:
-            raise _Passing from self._pause
+            raise _CarriedPause from self._pause
         self._last = None  # only the last attempt's commands count
         return perf_counter()
 
     def _fail(self, error: Exception) -> NoReturn:
         if isinstance(error, GraphBubbleUp | StrictError) or is_invalid_resume(error):
             self._pause = error
-            raise _Passing from error
+            raise _CarriedPause from error
         raise error
 
     def _read(self, result: object) -> Wrapped:

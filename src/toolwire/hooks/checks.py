@@ -25,11 +25,11 @@ class HookWarning(UserWarning):
 
 
 class StrictError(UsageError):
-    """What `strict=True` raises in the place of a `HookWarning`."""
+    """What `strict=True` raises instead of a `HookWarning`."""
 
 
 class Checks:
-    """Judges the hooks of one agent loop, when it is built and while it runs."""
+    """Checks the hooks of one agent loop, when it is built and while it runs."""
 
     def __init__(self, plan: Plan, *, strict: bool, has_tools: bool, has_output_tools: bool) -> None:
         self._plan = plan
@@ -90,7 +90,7 @@ class Checks:
         return True
 
     def declared(self, hook: Hook, writes: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        """The writes that the state can hold."""
+        """The writes whose keys a state schema declares. The others are reported and dropped."""
         kept = []
         for key, value in writes:
             if key in self.channels:

@@ -25,7 +25,7 @@ from toolwire.middleware.messages import open_calls, refusal
 Agent = CompiledStateGraph[Any, Any, Any, Any]
 
 _NEVER_STARTED = "Not run: the conversation moved on before this call was approved."
-# A worker that dies just after an approval leaves the same record, so this text claims less.
+# This text does not say "not run": a worker that died just after an approval leaves the same checkpoint.
 _NO_DECISION = "This call was waiting for approval, and no decision was recorded."
 
 
@@ -39,7 +39,8 @@ class HookLayout:
     # A thread that waits at one of these nodes has started none of its last reply's calls.
     after_model_nodes: set[str] = field(default_factory=set)
     may_leave_calls_waiting: bool = False
-    # By LangChain's name for a hook's node: the shared node that holds the hook, and the rest of that node.
+    # From LangChain's node name for a hook, such as "review.after_model", to the shared node that now
+    # holds the hook and a runnable that starts at that hook.
     resume_points: dict[str, tuple[str, Runnable[Any, Any]]] = field(default_factory=dict)
     undrawn_edge: tuple[str, str] | None = None
     overlap: OverlapCheck = field(default_factory=OverlapCheck)
@@ -181,7 +182,7 @@ class _ResumeNodes:
 
 
 class _Compile:
-    """Takes the place of one builder's `compile`, since some settings can be given nowhere else."""
+    """Replaces one builder's `compile`, the only place to add stream transformers and a recursion limit."""
 
     def __init__(self, builder: Builder, layout: HookLayout) -> None:
         self.builder = builder

@@ -31,7 +31,7 @@ class Hooks:
         state_schema: For `graph` and `add_loop`: your state, a `TypedDict`. It need not declare `messages`.
             `attach` takes the state from the graph.
         fuse: False gives every hook a node of its own.
-        strict: Raise `UsageError` for a mistake in a hook, in the place of a `HookWarning`.
+        strict: Raise `UsageError` for a mistake in a hook, instead of a `HookWarning`.
 
     Attributes:
         state_schema: Your state together with that of the agent loop and of each middleware.

@@ -14,8 +14,8 @@ def _add_batches(history: Any, batches: Sequence[Any]) -> Any:
     """`add_messages`, with the same ids every time.
 
     The history is rebuilt from its writes whenever a thread opens, and a write such as `("user", "hi")`
-    is stored without an id. Were it given a random one, a hook's later change to it would miss.
-    Stored threads depend on how these ids are made.
+    is stored without an id. With a random id, a later write that replaces that message would not find it.
+    Stored threads depend on how these ids are made, so do not change it.
     """
     for batch in batches:
         messages: Any = convert_to_messages(batch if isinstance(batch, list) else [batch])

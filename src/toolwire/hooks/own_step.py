@@ -1,4 +1,4 @@
-"""A function of the user's, in the place of a chat model."""
+"""Lets the user's own function stand in for a chat model."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +17,7 @@ from toolwire.middleware.steps import BlockingCall
 
 
 class OwnStep(BaseChatModel):
-    """What hooks find as `request.model`. If one of them puts a chat model there, that is asked instead."""
+    """The placeholder in `request.model`. If a wrapper replaces it with a chat model, that is called."""
 
     step: Callable[..., Any]
     identity: str = Field(default_factory=lambda: uuid4().hex)

@@ -28,7 +28,7 @@ class PendingState:
     """Collects the writes of one node's hooks.
 
     `reduced_twice` says that a conditional edge follows the node. LangGraph runs the reducers once
-    more to show that edge the state, which doubles the effect of one that changes its argument.
+    more for that edge, which applies an in-place reducer, such as `operator.iadd`, twice.
     """
 
     def __init__(self, state: Mapping[str, Any], channels: Channels, *, reduced_twice: bool) -> None:
@@ -138,9 +138,9 @@ def as_overwrite(value: object) -> Overwrite | None:
 
 
 def _with_ids(value: Any, *, keep_dicts: bool) -> Any:
-    """Fix the ids now, or the next hook would see other ids than the ones that get stored.
+    """Give messages their ids now, so that the next hook sees the ids that will be stored.
 
-    `keep_dicts` is for a reducer of the user's, which may read a dict in a way of its own.
+    `keep_dicts` leaves dicts unconverted, for a custom reducer that may expect them.
     """
     messages: list[Any] = []
     for item in value if isinstance(value, list) else [value]:
@@ -150,7 +150,7 @@ def _with_ids(value: Any, *, keep_dicts: bool) -> Any:
         try:
             (message,) = convert_to_messages([item])
         except (ValueError, NotImplementedError):
-            return value  # not messages: the reducer's own to take or refuse
+            return value  # not messages, so the reducer decides
         if message.id is None:
             message.id = str(uuid4())
         messages.append(message)

@@ -41,7 +41,7 @@ class Phase:
         self.jumps = list(dict.fromkeys(t for hook in node.hooks for t in checks.possible_jumps(hook)))
         self.has_conditional_edge = bool(self.jumps) or checks.router in node.hooks
         self._sync = [(hook, _caller(hook.sync) if hook.sync else _async_only(hook)) for hook in node.hooks]
-        # Neighbours that have no async form make one trip to a thread together.
+        # Consecutive sync-only hooks run in one thread hop, not one each.
         self._stretches = [
             (blocking, [(hook, _caller(hook.async_) if hook.async_ else call) for hook, call in group])
             for blocking, group in groupby(self._sync, lambda pair: pair[0].async_ is None)
@@ -83,7 +83,7 @@ class _Run:
         self._checks = phase.checks
         self._runtime = runtime
         self._pending = PendingState(state, phase.checks.channels, reduced_twice=phase.has_conditional_edge)
-        # A node with one hook is that hook's span already.
+        # A lone hook needs no span: the node's own span covers it.
         self._watch = current_watch(spans=len(self._hooks) > 1)
         self._moves: list[Command[Any]] = []
         self._jump: str | None = None

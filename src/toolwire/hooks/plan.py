@@ -82,9 +82,9 @@ class Node:
 class Plan:
     """A stack of middleware, laid out as graph nodes and two chains of wrappers.
 
-    `owners` holds every name that may own a node, in the order that makes LangChain run the nodes
-    as planned. A lone hook keeps LangChain's node name. Hooks that share a node go under a name that
-    does not depend on them, so that a stored thread outlives a change to the stack.
+    A node is named `OWNER.KIND`. A lone hook's owner is its middleware, as in LangChain. Hooks that share
+    a node have the owner `hooks`, so that a stored thread still resumes after the stack changes.
+    `owners` lists the names in the order that makes LangChain run the nodes as planned.
     """
 
     def __init__(self, middleware: Sequence[Middleware], *, fuse: bool, apart: Collection[str] = ()) -> None:
@@ -129,7 +129,10 @@ class Plan:
         return not self._fuse or hook.pauses or restarts_phase or hook.label in self._apart
 
     def _name_shared_owners(self) -> dict[str, str]:
-        """For each middleware that splits a phase, the owner of the hooks listed after it."""
+        """Name the shared node that follows each hook with a node of its own.
+
+        In `[a, b, approval, c, d]`, `a` and `b` share `hooks`, and `c` and `d` share `hooks_2`.
+        """
         splitting = {h.middleware.name for kind in PHASES for h in self.hooks[kind] if self._stands_alone(h)}
         listed = [m.name for m in self.middleware if m.name in splitting]
         return {name: f"{self.shared_owner}_{number}" for number, name in enumerate(listed, start=2)}

@@ -105,12 +105,12 @@ def written_keys(result: object) -> list[str]:
 
 
 def as_model_result(wrapped: Wrapped, channels: Channels) -> Any:
-    """A chain's outcome as the result of one wrapper, which has room for one command."""
+    """Merge the commands of all wrappers, because LangChain sees one wrapper and takes one command."""
     if not wrapped.commands:
         return wrapped.answer
     for command in wrapped.commands:
         if command.goto or command.resume or command.graph:
-            return ExtendedModelResponse(wrapped.answer, command)  # for LangChain to refuse
+            return ExtendedModelResponse(wrapped.answer, command)  # LangChain raises the error for it
     writes = join_messages([pair for c in wrapped.commands for pair in as_writes(c.update) or ()], channels)
     by_key = dict(writes)
     return ExtendedModelResponse(

@@ -126,5 +126,5 @@ def _with_signature(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def shared_trace_policy(hooks: Iterable[Hook]) -> TracePolicy | None:
-    """One span cannot follow several policies, so it records nothing that any of them might hide."""
+    """A shared node has one span. If any of its hooks has a trace policy, the span records no payload."""
     return _NO_PAYLOAD if any(hook.middleware.trace_policy for hook in hooks) else None

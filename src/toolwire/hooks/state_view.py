@@ -25,8 +25,8 @@ _WRAPPING_TYPES = (Annotated, Required, NotRequired, Union, UnionType)
 class StateView:
     """The state of one graph, whose history is under `key`.
 
-    Hooks replace and remove messages by id. For a history whose reducer cannot do that, such as
-    `operator.add` or none, the view works out the new list itself.
+    Hooks replace and remove messages by id. If the history has no reducer, or one that cannot do that,
+    such as `operator.add`, the view computes the new list itself.
     """
 
     def __init__(self, graph: Builder, key: str) -> None:
@@ -68,7 +68,7 @@ class StateView:
         return schema(**values) if is_object_schema(schema) else values
 
     def renamed(self, writes: Writes) -> Writes:
-        """Turns the graph's names into the hooks', and the hooks' into the graph's."""
+        """Swap the history's key with `messages`. The same swap translates in both directions."""
         return [(self._swapped(key), value) for key, value in writes]
 
     def stored(self, writes: Writes, state: Mapping[str, Any]) -> Writes:
@@ -204,7 +204,7 @@ def _edits_by_id(channel: BaseChannel[Any, Any, Any]) -> bool:
 
 
 def _with_id(message: BaseMessage, place: int) -> BaseMessage:
-    """Every node has to give a stored message the same id, or a hook's change to it would miss."""
+    """Derive a missing id from the position and content, so that every node computes the same one."""
     if message.id:
         return message
     return message.model_copy(update={"id": str(uuid5(NAMESPACE_OID, ascii((place, message.content))))})

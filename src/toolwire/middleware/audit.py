@@ -99,7 +99,7 @@ class Audit(ModelWrapper):
 
     def _describe_error(self, error: BaseException) -> _Record:
         if not isinstance(error, Exception):
-            error = error.__cause__ or error  # toolwire's agents carry a pause this way
+            error = error.__cause__ or error  # toolwire's wrapper chain wraps a pause in a BaseException
         if isinstance(error, GraphBubbleUp):
             return {"outcome": "paused" if isinstance(error, GraphInterrupt) else "ok"}
         if not isinstance(error, Exception):

@@ -36,7 +36,7 @@ class ResponseCache(ModelWrapper):
 
     Args:
         cache: One of LangGraph's caches: `InMemoryCache`, `SqliteCache` or `RedisCache`.
-        ttl: The lifetime of an entry, in seconds. By default it has no end.
+        ttl: The lifetime of an entry, in seconds. By default entries never expire.
         scope: Who shares entries: a string, or a function of the request that returns one, such as
             `lambda request: request.runtime.context.user`. If that returns None, nothing is cached.
     """

@@ -72,7 +72,7 @@ def with_call_ids(value: Any, new_ids: Mapping[str, str]) -> Any:
 
 
 def _history(messages: Sequence[Any]) -> Iterator[dict[str, Any]]:
-    """Each call id becomes its place in the history, which still ties a result to its call."""
+    """Call ids are random, so each is replaced by its position: "3.0" is the first call of message 3."""
     places: dict[str, str] = {}
     for index, message in enumerate(convert_to_messages(messages)):
         places |= {call_id: f"{index}.{number}" for number, call_id in enumerate(call_ids(message))}
@@ -95,7 +95,7 @@ def _model(model: object) -> object:
 
 
 def _instance_token(model: BaseChatModel) -> str:
-    """A model that says nothing about itself shares its entries with no other."""
+    """A model with no identifying parameters gets a random token, so it shares no entries."""
     if id(model) not in _tokens:
         weakref.finalize(model, _tokens.pop, id(model), None)
     return _tokens.setdefault(id(model), uuid4().hex)
@@ -135,6 +135,6 @@ def _plain(value: object) -> object:
     if isinstance(value, set | frozenset):
         return sorted(map(digest, value))
     if " at 0x" in (text := repr(value)):
-        # An address is used again once its object is gone, so two models could share it.
+        # Memory addresses are reused, so two different objects could get the same key.
         raise TypeError(f"{text} is known only by its address")
     return text

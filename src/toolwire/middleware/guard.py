@@ -22,7 +22,7 @@ _ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 class WordGuard(ModelWrapper):
-    """Ends the run with a set reply when the user's input holds a listed word or pattern.
+    """Ends the run with a fixed reply when the user's input holds a listed word or pattern.
 
     The blocked message is replaced in the thread, so no later request holds it either.
 
@@ -30,10 +30,10 @@ class WordGuard(ModelWrapper):
         words: Words, phrases and compiled patterns. Case and full-width forms make no difference.
         reply: What the user is told.
         check_input: False checks only the output.
-        output: "block" puts `reply` in the place of an answer that holds a listed word, and "mask" puts
-            `mask` in the place of the word. Either holds an answer back from the `messages` stream
-            until it is whole.
-        mask: What stands for a masked word.
+        output: "block" replaces an answer that contains a listed word with `reply`, and "mask" replaces
+            only the word with `mask`. Either keeps an answer out of the `messages` stream until it
+            has been checked.
+        mask: The text that replaces a masked word.
         whole_words: False also finds a word inside a longer one.
         name: Tells two guards of one agent apart.
     """
@@ -71,7 +71,7 @@ class WordGuard(ModelWrapper):
     def before_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         reply, new = last_reply(state["messages"])
         if reply and not new and reply.response_metadata.get("blocked_by") == self.name:
-            return {"jump_to": "end"}  # an agent that wants structured output would ask for ever
+            return {"jump_to": "end"}  # or an agent with response_format would keep asking the model
         return self._screen(state, new)
 
     def _screen(self, state: Any, messages: Sequence[Any]) -> dict[str, Any] | None:
@@ -87,7 +87,7 @@ class WordGuard(ModelWrapper):
         return ending(state, [*stand_ins, self._refusal()])
 
     def _stand_in(self, message: BaseMessage) -> BaseMessage:
-        # Masked and not skipped, because a client can put the same marks on a message of its own.
+        # A summary is masked, not skipped, because a client can make its own message look like one.
         if _is_from_middleware(message) and not self._holds_word(masked := self._masked(message)):
             return masked
         return message.model_copy(update={"content": _WITHHELD, "additional_kwargs": {}})
@@ -101,11 +101,11 @@ class WordGuard(ModelWrapper):
 
         written = [message for message in response.result if not is_from_user(message)]
         may_mask = self._output == "mask" and response.structured_response is None
-        # The parsed values too: the text may hold them as JSON escapes, or only a call's arguments do.
+        # Check parsed values too: a word may be escaped, as in "\u0068ack", or be only in a call's arguments.
         values = _leaves(_ANY.dump_python(response.structured_response, fallback=str))
         if may_mask or not (any(map(self._holds_word, written)) or any(map(self._words.found_in, values))):
             masked = [m if is_from_user(m) else self._masked(m) for m in response.result]
-            # A word that is split over two parts is in neither, so it cannot be masked.
+            # A word that is split over two parts, as in ["ha", "ck"], cannot be masked, so it blocks.
             if not any(self._holds_word(m) for m in masked if not is_from_user(m)):
                 return ModelResponse(masked, response.structured_response)
         reply, _ = last_reply(response.result)
@@ -118,7 +118,7 @@ class WordGuard(ModelWrapper):
         parts = [message.content] if isinstance(message.content, str) else message.content
         found = (part if isinstance(part, str) else part.get("text") for part in parts)
         texts = [text for text in found if isinstance(text, str)]
-        # Providers join parts with or without a break, and either can make a word.
+        # Providers join parts with or without a newline: ["ha", "ck"] and ["top", "secret"] both count.
         return any(map(self._words.found_in, {"\n".join(texts), "".join(texts)}))
 
     def _masked(self, message: BaseMessage) -> BaseMessage:

@@ -1,4 +1,4 @@
-"""Small readings of a history that several middleware share."""
+"""Helpers on a list of messages that several middleware share."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ def is_from_user(message: object) -> bool:
 
 
 def stopped_short(reply: BaseMessage) -> bool:
-    """Whether something other than the model ended the reply, in any provider's words."""
+    """Whether the reply was truncated, for example by the token limit or a content filter."""
     reason = finish_reason_in(reply.response_metadata)
     return reason is not None and not ended_normally(reason)
 
@@ -62,5 +62,5 @@ def ending(state: Mapping[str, Any], messages: list[Any]) -> dict[str, Any]:
     """The update that ends a run before the model is asked."""
     update: dict[str, Any] = {"messages": messages, "jump_to": "end"}
     if state.get("structured_response") is not None:
-        update["structured_response"] = None  # or the last turn's would pass for this one's
+        update["structured_response"] = None  # or the previous turn's would be returned again
     return update

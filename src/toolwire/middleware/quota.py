@@ -11,7 +11,7 @@ from toolwire.middleware.steps import ModelWrapper, Steps
 
 
 class MessageQuota(ModelWrapper):
-    """Ends the run with a set reply, in the place of a model call, once the thread is full.
+    """Ends the run with a fixed reply, instead of calling the model, once the thread is full.
 
     Args:
         max_messages: The number of messages, of any kind, at which the model is no longer asked.

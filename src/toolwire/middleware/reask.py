@@ -1,4 +1,4 @@
-"""Sends the model back to an answer that fails a check."""
+"""Asks the model again when its answer fails a check."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -18,9 +18,9 @@ class Reask(ModelWrapper):
 
     Args:
         check: A function of the `AIMessage`, sync or async. It returns the feedback, or None to accept.
-        max_retries: How often the model is sent back for one message of the user's.
-        fallback: The answer to give if the last try fails too. Without it that try stands.
-            Either has the feedback in `response_metadata["failed_check"]`.
+        max_retries: How often the model is asked again for one user message.
+        fallback: The answer to give if the last try fails too. Without it, the last try is the answer.
+            Both have the feedback in `response_metadata["failed_check"]`.
         name: Tells two checks of one agent apart.
     """
 

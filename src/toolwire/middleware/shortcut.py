@@ -14,7 +14,7 @@ from toolwire.history.ids import fresh_id
 from toolwire.middleware.messages import is_from_user, last_reply
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
 
-# In the note for the model that `HumanInTheLoopMiddleware` puts before the result of an edited call.
+# `HumanInTheLoopMiddleware` puts a note with these words before the result of an edited call.
 _EDITED = " Executed instead: "
 
 
@@ -27,8 +27,8 @@ class Shortcut(ModelWrapper):
         rule: A pattern that the whole text has to match, whose named groups are the arguments. Or a
             function of the text, sync or async, that returns the arguments or None.
         tool: The tool, or its name.
-        direct: Give the tool's result as the answer. Otherwise the model words the answer, as it
-            does in any case when the call fails, is edited or is rejected.
+        direct: Give the tool's result as the answer. Otherwise the model writes the answer from the
+            result. It always does if the call fails, is edited or is rejected.
         name: Tells two shortcuts to one tool apart.
     """
 
@@ -76,7 +76,7 @@ class Shortcut(ModelWrapper):
         return None
 
     def _is_offered(self, request: ModelRequest[Any]) -> bool:
-        """A tool that another middleware has taken from the model is not the shortcut's to call either."""
+        """If another middleware has hidden the tool from the model, the shortcut must not call it."""
         offered = [tool.name for tool in request.tools if isinstance(tool, BaseTool)]
         if self._tool not in offered:
             warnings.warn(
@@ -88,7 +88,7 @@ class Shortcut(ModelWrapper):
 
 
 def _new_user_text(request: ModelRequest[Any]) -> str | None:
-    """The user's text, unless something has followed it, even if only in this request."""
+    """The user's latest text, or None if a reply follows it in the thread or in this request."""
     stored = request.state["messages"]
     if not stored or not is_from_user(stored[-1]):
         return None

@@ -91,7 +91,7 @@ class RequestChanges:
             choice = request.tool_choice or (
                 choice if choice in ("any", "none", *map(_name_of, tools)) else None
             )
-        if swaps:  # the other settings are in the words of the first model's provider
+        if swaps:  # the other settings are specific to the first model's provider
             tools = [
                 self._offered.get(_name_of(tool), tool) if retools else self._as_tool(tool) for tool in tools
             ]
@@ -167,7 +167,7 @@ def _install() -> None:
             _installed = True
 
 
-# Each of these switches the changes off while the changed call runs, or it would be changed again.
+# Each wrapper switches the changes off during the changed call, so that they are applied only once.
 
 
 def _invoke(original: Callable[..., Any]) -> Callable[..., Any]:

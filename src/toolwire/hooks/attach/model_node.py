@@ -126,7 +126,7 @@ class AttachedModel:
         else:
             writes = _writes_of(as_model_result(wrapped, self._checks.channels), last, history, messages)
             writes = self._view.stored(join_messages(writes, self._checks.channels), state)
-        # A node that ends on something other than a reply has dealt with its calls itself.
+        # A node that returns, say, [reply, tool result] has run its calls itself, and keeps its own route.
         own_ending = untouched and not (last.messages and isinstance(last.messages[-1], AIMessage))
         if (targets := goto_targets(last.moves)) or own_ending:
             writes = [*writes, (ROUTE_KEY, [self._after_model.mark(targets, own_ending=own_ending)])]

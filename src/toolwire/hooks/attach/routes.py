@@ -29,9 +29,10 @@ from toolwire.hooks.state_view import StateView
 from toolwire.middleware.messages import last_reply, open_calls, up_to_reply
 from toolwire.middleware.steps import Steps
 
-# The only key of a Send to a named node. It tells the user's payload from the graph's state.
+# A Send to a model or tools node is wrapped as {SENT: payload}, to tell the payload from the graph's state.
 SENT = "toolwire_sent"
-# The only key of a Send to the first node of a detour, which stores the targets and starts again.
+# A router cannot write state. So it sends {HOLD: targets} to a detour's first node, which stores the
+# targets under ROUTE_KEY and then runs again as usual.
 HOLD = "toolwire_hold"
 
 
@@ -39,7 +40,8 @@ HOLD = "toolwire_hold"
 class Detour:
     """The nodes of one phase, which a run passes on the way to its targets.
 
-    The usual targets are known when the graph is built. Any others travel with the run, under `ROUTE_KEY`.
+    For example, `act → chat` becomes `act → hooks.before_model → chat`. The usual targets (here `chat`)
+    are known when the graph is built. Other targets are carried in the state, under `ROUTE_KEY`.
     """
 
     nodes: list[str] = field(default_factory=list)
