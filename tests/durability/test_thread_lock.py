@@ -71,6 +71,22 @@ def test_a_killed_holder_leaves_no_lock(database, processes, thread):
         holder.join()
 
 
+async def test_a_refused_lock_can_be_tried_again_at_once(database, thread):
+    lock = ThreadLock(database, thread)
+    with ThreadLock(database, thread):
+        for _ in range(2):
+            with pytest.raises(ThreadBusyError):
+                await lock.__aenter__()
+
+
+def test_both_forms_of_a_postgres_address_share_their_locks(postgres_url, thread):
+    from psycopg.conninfo import make_conninfo
+
+    keywords = make_conninfo(postgres_url, application_name="worker")
+    with ThreadLock(postgres_url, thread), pytest.raises(ThreadBusyError):
+        ThreadLock(keywords, thread).__enter__()
+
+
 def test_two_paths_to_one_file_share_their_locks(tmp_path):
     (tmp_path / "link.db").symlink_to(tmp_path / "threads.db")
     with ThreadLock(tmp_path / "threads.db", 7), pytest.raises(ThreadBusyError):

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import math
+import re
 import time
 from contextlib import suppress
 from os import PathLike, fspath
@@ -14,6 +15,8 @@ from filelock import FileLock, Timeout
 from toolwire.errors import ToolwireError, UsageError
 
 _RETRY_SECONDS = 0.05
+# "host=db dbname=app" must not pass for a file name, which would lock only this machine.
+_POSTGRES_KEYWORDS = re.compile(r"\s*(host|hostaddr|port|dbname|user|password|service|sslmode)\s*=")
 
 
 class ThreadBusyError(ToolwireError):
@@ -26,7 +29,7 @@ class ThreadLock:
     The operating system or Postgres releases the lock when its process dies, so no stale lock is left.
 
     Args:
-        database: The checkpointer's SQLite file or `postgresql://` URL.
+        database: The checkpointer's SQLite file or Postgres connection string.
         thread_id: The thread to lock.
         wait: How many seconds to wait for another holder before raising `ThreadBusyError`.
             `None` waits without a limit.
@@ -36,7 +39,8 @@ class ThreadLock:
         location = fspath(database)
         self._thread_id = str(thread_id)  # as checkpointers store it
         self._wait = math.inf if wait is None else wait
-        backend = _AdvisoryLock if is_postgres_url(location) else _LockFile
+        is_postgres = is_postgres_url(location) or _POSTGRES_KEYWORDS.match(location)
+        backend = _AdvisoryLock if is_postgres else _LockFile
         self._lock = backend(location, self._thread_id)
         self._is_held = False
 
@@ -62,8 +66,10 @@ class ThreadLock:
             while not await asyncio.shield(attempt := loop.run_in_executor(None, self._lock.try_acquire)):
                 await asyncio.sleep(self._next_pause(deadline))
         except BaseException:
-            # After a cancel, the attempt goes on in its thread and may still get the lock.
-            attempt.add_done_callback(lambda _: self.__exit__())
+            if attempt.done():
+                await self.__aexit__()
+            else:  # After a cancel, the attempt goes on in its thread and may still get the lock.
+                attempt.add_done_callback(lambda _: self.__exit__())
             raise
 
     async def __aexit__(self, *exception: object) -> None:
