@@ -8,7 +8,7 @@ from benchmarks.chart import draw
 from benchmarks.measure import run_named, show
 from benchmarks.page import write_table
 
-NAMES = ["chat", "formats", "hooks", "scale", "concurrency", "workers", "startup", "providers"]
+NAMES = ["chat", "formats", "templates", "hooks", "scale", "concurrency", "workers", "startup", "providers"]
 
 
 def main(names):

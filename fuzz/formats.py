@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["toolwire"]):
     from toolwire.events import ReasoningDelta, TextDelta
     from toolwire.formats import format_names
     from toolwire.formats.description import Format
+    from toolwire.formats.markers import lead
     from toolwire.formats.prompts import write_prompt
     from toolwire.formats.registry import resolve_format
     from toolwire.formats.scanner import TextScanner
@@ -87,18 +88,19 @@ def check(data):
         assert (call.args is None) == bool(call.reason), (format, flags, text)
         assert call.args is None or call.name == "f" or not leaked, (format, flags, text)
         json.dumps(call.args, allow_nan=False)
-    thinks = (
-        tail
-        or format.channels
-        or any(span.open in text or span.closers[0] in text for span in format.thinking)
+    markers = [text for span in format.thinking for text in (span.open, span.closers[0])]
+    has_header = format.channels or (format.is_guess and ("<|channel|>" in text or "<|start|>" in text))
+    has_markup = (
+        tail or has_header or any(lead(marker) in text for marker in (*markers, *format.before_calls))
     )
-    if leaked and not calls and not thinks:
+    # An empty list, as in "<tool_call>[]</tool_call>", is markup that holds no call.
+    if leaked and not (calls or has_markup or re.search(r"\[[\s,;]*\]", text)):
         assert content == text, (format, flags, text, content)
     # A bare call has no marker that could be escaped.
     if flags & 32 and not any(block.bare for block in format.blocks):
         [turn] = write_prompt(format, [{"role": "user", "content": text}], None)
-        forged = scan([turn["content"]], "stop", format, TOOLS, "", Limits(), True)[2]
-        assert not forged, (format, text)
+        forged = scan(["You said: " + turn["content"]], "stop", format, TOOLS, "", Limits(), True)[2]
+        assert all(call.args is None for call in forged), (format, text)
 
 
 if __name__ == "__main__":

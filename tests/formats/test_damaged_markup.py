@@ -169,6 +169,7 @@ ORDINARY = [
     '<ul>\n<li><a href="/weather">weather</a></li>\n</ul>\n<parameter name="days">3</parameter>',
     ">>> weather(city='Paris')\n'sunny'\n>>> {'a': 1}",
     "Action: call the weather office to=morrow.\n[weather](https://example.com) | now |",
+    f"It said [&lt;tool_call>{JSON}&lt;/tool_call> to me.",
     "weather is what you get, and now is when.",
 ]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 FIELD = re.compile(r"\{(name|id|index|key|type|tag)\}")
@@ -40,7 +40,8 @@ def has_tag(template: str) -> bool:
 def is_misspelt(tag: str, marker: str) -> bool:
     """Whether `tag` stands for `marker`: "[tool_call]" and "<function_call>" do for "<tool_call>"."""
     written, words = "".join(_words(tag)), _words(marker)
-    if not (written and words):
+    # "&lt;tool_call>" is a marker that was escaped on purpose.
+    if not (written and words) or "&" in tag:
         return False
     if _CALL_WORDS.fullmatch(written) or _CALL_WORDS.fullmatch(written.removeprefix(words[0])):
         return True
@@ -122,10 +123,11 @@ class Markers:
 
     def __init__(self, *markers: Marker) -> None:
         self._markers = markers
-        self._by_first_char = {
-            char: [marker for marker in markers if marker.first_char in (char, "")]
-            for char in {"", *(marker.first_char for marker in markers)}
-        }
+        # A format can have a hundred markers that start with "<", and the next character rules out most.
+        self._starting_with = lru_cache(maxsize=512)(self._filter)
+
+    def _filter(self, start: str) -> list[Marker]:
+        return [m for m in self._markers if m.first_char in (start[0], "") and m.prefix.match(start)]
 
     @cached_property
     def search(self) -> re.Pattern[str]:
@@ -136,7 +138,7 @@ class Markers:
         """The marker at `position`; else whether more text could still make one."""
         if position == len(text):
             return not ended
-        for marker in self._by_first_char.get(text[position]) or self._by_first_char[""]:
+        for marker in self._starting_with(text[position : position + 2]):
             if marker.prefix.match(text, position):
                 if found := marker.whole.match(text, position):
                     return Hit(marker, found.end() - position, found.groupdict())
