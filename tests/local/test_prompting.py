@@ -127,6 +127,13 @@ def test_a_model_of_an_unknown_family_derives_its_format(prompter):
     assert [call.args for call in reply.tool_calls] == [{"city": "Oslo"}]
 
 
+def test_a_template_that_describes_calls_but_drops_them_still_lists_the_tools(prompter):
+    example = '{% if tools %}Say <do>{"name": <it>, "arguments": <them>}</do>{% endif %}'
+    prompt = prompter(example + template(call="")).write(ChatRequest(history(), TOOLS))
+    assert "TOOL weather: ;<system>Be brief.</system>" in prompt
+    assert '<do>{"name": "weather", "arguments": {"city": "Oslo"}}</do>' in prompt
+
+
 def test_a_forced_choice_is_put_into_words(prompter):
     prompt = prompter(template()).write(ChatRequest(history()[:2], TOOLS, "required"))
     assert prompt.endswith("has to be a call to weather.</user><assistant>")

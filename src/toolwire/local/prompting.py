@@ -40,14 +40,18 @@ class Prompter:
             knows_more = guess and derived and guess.blocks != derived.blocks and _reads(guess, sample)
             format = (guess if knows_more else derived) or guess or resolve_format("hermes")
         self.format = format
-        self._template_handles_tools = _reads(format, sample)
+        self._template_writes_calls = _reads(format, sample)
+        # SmolLM3's template lists tools and describes their calls, but drops the calls of earlier turns.
+        drops_calls = PROBE_TOOL["function"]["name"] not in sample
+        describes_calls = drops_calls and self._template.shows_tools and bool(format.prompt.template)
+        self._template_lists_tools = self._template_writes_calls or describes_calls
         self._guarded = replace(format, reserved=(*format.reserved, *self._template.markers))
 
     def write(self, request: ChatRequest) -> str:
         messages = [_as_text(message) for message in request.messages]
         if (schema := answer_schema(request)) is not None:
             _add_to_question(messages, f"Answer with just a JSON value that fits this schema: {dump(schema)}")
-        if self._template_handles_tools:
+        if self._template_lists_tools:
             with suppress(UsageError):  # A template may fail on a schema that it did not foresee.
                 return self._write_by_template(messages, request)
         turns = write_prompt(self._guarded, messages, request.tools, request.tool_choice)
@@ -56,7 +60,13 @@ class Prompter:
     def _write_by_template(self, messages: list[ChatDict], request: ChatRequest) -> str:
         tools = offered_tools(request.tools, request.tool_choice)
         require_functions(tools)
-        messages, tools = defuse(self._guarded, messages), defuse_strings(self._guarded, tools)
+        guarded = self._guarded
+        messages = (
+            defuse(guarded, messages)
+            if self._template_writes_calls
+            else write_prompt(guarded, messages, None)
+        )
+        tools = defuse_strings(guarded, tools)
         if tools and is_forced(request.tool_choice):
             _add_to_question(messages, demand_for_a_call(tools))
         return self._template.render(messages, tools)

@@ -35,6 +35,7 @@ class ChatTemplate:
             )
         self._takes_system = _SYSTEM["content"] in self._try([_SYSTEM, _QUESTION])
         both = self._try([_QUESTION, *_probe_turn(2)], [PROBE_TOOL])
+        self.shows_tools = "probe description" in self._try([_QUESTION], [PROBE_TOOL])
         self._takes_parallel_calls = "probe value 0" in both and "probe value 1" in both
 
     @cached_property
@@ -50,7 +51,7 @@ class ChatTemplate:
         history = [_QUESTION, *_probe_turn(1)]
         question = self._try(history[:1], [PROBE_TOOL])
         call = self._try(history[:2], [PROBE_TOOL], reply=False)
-        if "probe description" not in question or "probe result" not in self._try(history, [PROBE_TOOL]):
+        if not self.shows_tools or "probe result" not in self._try(history, [PROBE_TOOL]):
             return ""
         pairs = enumerate(zip(question, call, strict=False))
         shared = call[: next((at for at, (ours, theirs) in pairs if ours != theirs), len(question))]
