@@ -139,6 +139,12 @@ def test_thinking_that_the_prompt_opens_is_known_without_the_prompt(scan):
     assert scan(format, "Sunny.").content == "Sunny."
 
 
+def test_an_answer_streams_at_once_after_reasoning_that_the_server_took_out():
+    parser = toolwire.StreamParser(format=format_from_template(template(HERMES, reply="<hm>")))
+    parser.feed({"choices": [{"delta": {"reasoning_content": "Look."}}]})
+    assert parser.feed({"choices": [{"delta": {"content": "Sunny."}}]}) == [toolwire.TextDelta("Sunny.")]
+
+
 def test_thinking_is_found_where_the_template_only_removes_it(scan):
     source = template(HERMES).replace("m.reasoning_content", "false")
     source = source.replace("{{ m.content }}{% endif %}", "{{ m.content.split('</muse>')[-1] }}{% endif %}")

@@ -1,4 +1,4 @@
-"""Reading a call's arguments: mend what has one reading, refuse the rest."""
+"""Reading a call's arguments: repair what has one reading, refuse the rest."""
 
 from toolwire.arguments.fitting import fit_call
 from toolwire.arguments.literals import CutOff, Unreadable

@@ -1,4 +1,4 @@
-"""A reader for JSON with slips and for Python literals. It evaluates nothing and completes nothing."""
+"""A reader for JSON with small mistakes and for Python literals. It evaluates nothing and completes nothing."""
 
 import re
 from typing import Any
@@ -48,7 +48,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class LiteralReader:
-    """Reads values from `text`, one after another, noting each slip in `repairs`."""
+    """Reads values from `text`, one after another, noting each mistake in `repairs`."""
 
     def __init__(self, text: str, limits: Limits) -> None:
         self._text = text

@@ -1,4 +1,4 @@
-"""Text to a value: plain JSON at full speed, else the slips that have one reading."""
+"""Text to a value: plain JSON at full speed, else a repair of mistakes that have one reading."""
 
 import json
 import math
@@ -19,7 +19,7 @@ def read_value(text: str, limits: Limits = DEFAULT_LIMITS) -> tuple[Any, list[st
     """The one JSON or Python value in `text`, and the repairs that reading it took.
 
     Raises:
-        Unreadable: The text is cut off, ambiguous or no value at all.
+        Unreadable: The text is truncated, ambiguous or no value at all.
         LimitError: It nests deeper than `limits.nesting`.
     """
     repairs: list[str] = []

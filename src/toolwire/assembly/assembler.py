@@ -152,6 +152,8 @@ class Assembler:
         return self._keep(self._scanner.feed(text) if self._scanner else [TextDelta(text)])
 
     def _add_reasoning(self, text: str) -> list[Event]:
+        if text and self._scanner:
+            self._scanner.reasoning_came_separately()
         self._size += len(text)
         if self._reasoning_half.held or (not text.isascii() and has_surrogate(text)):
             text = self._reasoning_half.mend(text)

@@ -221,6 +221,11 @@ class BlockReader:
         return stop == "head"
 
     def _judge_stray(self, stray: str, stop: str, cut: bool) -> None:
+        """Decide what text inside a block is, if it is not a call. `stop` is the landmark that ended it.
+
+        After a whole call, "}" is a surplus brace, ', "days": 3}' spoils the call, and "Done." is content.
+        Before any call, " and " in "<tool_call> and </tool_call>" shows that the tags are only mentioned.
+        """
         words, block = stray.strip(), self.syntax.block
         is_markup, reason = _MARKUP.search(words) or TAG.search(words), CUT_OFF if cut else MALFORMED
         trails_call = self._after_call and self._open_ended
@@ -266,7 +271,10 @@ class BlockReader:
             self.calls[-1] = self.calls[-1].refused(CUT_OFF)
 
     def _judge_unmarked(self) -> Resumable[None]:
-        """Keep the calls of a block that has no opener only if something else shows that they are calls."""
+        """Keep the calls of a block that has no opener only if something else shows that they are calls.
+
+        A closer does, as in '{"name": ...}</tool_call>', and so does a call that is the whole reply.
+        """
         block = self.syntax.block
         any_bound = any(is_bound(call.name, self.schemas) for call in self.calls)
         if block.bare:

@@ -33,8 +33,8 @@ class Cursor:
     Attributes:
         wake: While paused with nothing held back, finds what the grammar is waiting for. A chunk
             without it can go straight to `sink`.
-        ended: Whether all the text is there.
-        cut: Whether it ended before the model had finished.
+        ended: Whether all the text has arrived.
+        cut: Whether the text is truncated: it ended before the model had finished.
         base: How much text came before what is held, chunks that went straight to `sink` included.
     """
 

@@ -1,4 +1,4 @@
-"""Keeping markers in other people's text from being read as markup."""
+"""Escaping ("defusing") markers in untrusted text, so that a tool's result cannot forge a call or a turn."""
 
 import json
 import re

@@ -35,12 +35,12 @@ class Block:
 
     Attributes:
         open: Starts the block. If empty, the call itself does.
-        forms: The forms of call that it may hold. The first is the one that is written.
+        forms: The forms of call that the block may hold. The first is the one that is written.
         close: Ends the block. If empty, the call itself does.
         holds: Whether a block is written for each call, for all of them, or for a bracketed list.
         separator: Written between calls, or between blocks that hold one each.
         bare: Whether ordinary text can look like this, so that anything but a call stays content.
-        leading: Whether it counts only at the start of the answer.
+        leading: Whether the block counts only at the start of the answer.
     """
 
     open: str
@@ -110,7 +110,7 @@ class Format:
     prompt: Prompt = field(default=Prompt(), repr=False)
     # Markers that are neither content nor a call.
     silent: tuple[str, ...] = field(default=(), repr=False)
-    # Those of them that the model writes before its answer or its calls.
+    # The silent markers that the model writes before its answer or its calls.
     before_calls: tuple[str, ...] = field(default=(), repr=False)
     # Whether white space at the ends of the content belongs to the markup.
     trims: bool = field(default=True, repr=False)

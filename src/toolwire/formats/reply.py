@@ -172,7 +172,10 @@ class ReplyReader:
             cursor.advance(hit.size)
 
     def _refuse_calls(self) -> None:
-        """The end of a call where no call is open: one of the calls so far has ended too early."""
+        """Refuse the calls so far, after the end of a call where none is open: one of them ended too early.
+
+        In "<arg_value>a</arg_value></tool_call>b</arg_value></tool_call>" the value may run up to "b".
+        """
         first = self._first_unrefused
         self.calls[first:] = [call.refused(_AMBIGUOUS) for call in self.calls[first:]]
         self._first_unrefused = len(self.calls)
@@ -208,7 +211,7 @@ class ReplyReader:
         return not keys.isdisjoint(_NAME_IN_MARKUP.findall(text))
 
     def _read_unmatched_end_of_thinking(self, size: int) -> Resumable[None]:
-        """The end of thinking that was taken for content: the calls within it were only considered."""
+        """Withdraw the calls before a "</think>" that nothing opened: the model was only considering them."""
         first, self._first_doubtful = self._first_doubtful, None
         self._cursor.advance(size)
         if first is None or first == len(self.calls):
@@ -252,7 +255,10 @@ class ReplyReader:
                     may_call = False
 
     def _calls_end_thinking(self, block: BlockStart, written: list[str]) -> Resumable[bool]:
-        """After a call inside thinking: whether it was made, or only considered. If so, it is reasoning."""
+        """Whether a call inside thinking was made. One that was only considered becomes reasoning.
+
+        "<think>Hm. CALL" makes the call, and "<think>CALL or not?</think>It is sunny." does not.
+        """
         cursor, closers = self._cursor, self._syntax.thinking_closers
         while True:
             tape, hit = yield from self._peek_past_space(block.syntax.opener)

@@ -66,7 +66,7 @@ class TextScanner:
         return events
 
     def end(self, finish_reason: str | None = "stop") -> list[Event]:
-        """Read what was held back. Any reason but a normal stop means that the text may be cut off."""
+        """Read what was held back. Any reason but a normal stop means that the text may be truncated."""
         cursor = self._cursor
         if not cursor.ended:
             cursor.ended, cursor.cut = True, not ended_normally(finish_reason)

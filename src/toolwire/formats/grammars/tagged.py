@@ -298,7 +298,11 @@ class _Reader:
         )
 
     def _value(self) -> Resumable[tuple[int, bool] | None]:
-        """Pass a value. Returns where it ended, and whether the call ended with it."""
+        """Pass a value. Returns where the value ended, and whether the call ended with it.
+
+        In "<parameter=a>x</function></tool_call>" the value's closer is missing. Such a loose end counts
+        only if no proper end follows, since the value may be quoting those tags.
+        """
         tape, cursor = self.tape, self.tape.cursor
         quoted_calls = 0
         loose_ends: list[tuple[int, int, str]] = []
