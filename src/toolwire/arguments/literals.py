@@ -1,4 +1,4 @@
-"""A reader for JSON with small mistakes and for Python literals. It evaluates nothing and completes nothing."""
+"""A reader for faulty JSON and for Python literals. It evaluates nothing and completes nothing."""
 
 import re
 from typing import Any
