@@ -6,8 +6,8 @@ import re
 import pytest
 from langchain_tests import integration_tests, unit_tests
 
-from tests.support.server import Server
-from tests.support.streams import delta, part
+from tests.support.protocols import stream
+from tests.support.server import Answer, Server
 from toolwire import ChatToolwire
 
 JOKE = {"setup": "Why do cats purr?", "punchline": "They do not know the words."}
@@ -15,28 +15,28 @@ JOKE = {"setup": "Why do cats purr?", "punchline": "They do not know the words."
 
 def arguments_for(function, question):
     """What a model would answer to the suite's questions."""
-    if "setup" in function["parameters"]["properties"]:
+    properties = (function.get("parameters") or function["input_schema"])["properties"]
+    if "setup" in properties:
         return {"setup": JOKE["setup"]} if "no punchline" in question else JOKE
-    quoted = re.search("'(.+?)'", question)
+    quoted = re.search("\".*?'(.+?)'", question)
     by_name = {"input": 3, "customer_name": quoted[1] if quoted else "", "answer_style": "pirate"}
-    return {name: by_name.get(name, "x") for name in function["parameters"]["properties"]}
+    return {name: by_name.get(name, "x") for name in properties}
 
 
 def respond(body):
-    last = body["messages"][-1]
-    if body.get("tools") and last["role"] != "tool":
+    api = "responses" if "input" in body else "messages" if "stream_options" not in body else "chat"
+    last = str((body.get("input") or body["messages"])[-1])
+    is_result = any(word in last for word in ("'role': 'tool'", "function_call_output", "tool_result"))
+    if body.get("tools") and not is_result:
         choice = body.get("tool_choice")
-        functions = [tool["function"] for tool in body["tools"]]
-        function = next(
-            f for f in functions if not isinstance(choice, dict) or f["name"] == choice["function"]["name"]
-        )
-        chunks = [part(0, "c1", function["name"], json.dumps(arguments_for(function, str(last["content"]))))]
-    elif "response_format" in body:
-        chunks = [delta(content=json.dumps(JOKE))]
+        chosen = choice.get("function", choice).get("name") if isinstance(choice, dict) else None
+        function = next(f for t in body["tools"] if chosen in (None, (f := t.get("function", t))["name"]))
+        parts = [("call", "c1", function["name"], json.dumps(arguments_for(function, last)))]
+    elif body.keys() & {"response_format", "text", "output_config"} or "JSON" in str(body.get("system")):
+        parts = [("text", json.dumps(JOKE))]
     else:
-        chunks = [delta(content="Hello "), delta(content="there.")]
-    usage = {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7}}
-    return [{**chunk, "model": body["model"]} for chunk in (*chunks, delta("stop"), usage)]
+        parts = [("text", "Hello there.")]
+    return Answer([stream(api, parts, model=body["model"])])
 
 
 class TestUnit(unit_tests.ChatModelUnitTests):
@@ -51,6 +51,7 @@ class TestIntegration(integration_tests.ChatModelIntegrationTests):
     chat_model_class = ChatToolwire
     supports_json_mode = True
     model_override_value = "other"
+    api = "chat"
 
     @pytest.fixture(autouse=True, scope="class")
     @classmethod
@@ -61,4 +62,14 @@ class TestIntegration(integration_tests.ChatModelIntegrationTests):
 
     @property
     def chat_model_params(self):
-        return {"model": "m", "base_url": self.url}
+        return {"model": "m", "base_url": self.url, "api": self.api}
+
+
+@pytest.mark.sweep
+class TestResponses(TestIntegration):
+    api = "responses"
+
+
+@pytest.mark.sweep
+class TestMessages(TestIntegration):
+    api = "messages"
