@@ -2,8 +2,8 @@
 
     FUZZ_API=messages python -m fuzz.protocols -max_total_time=600 -rss_limit_mb=1024 -timeout=10
 
-A valid reply has events dropped, repeated, swapped and damaged. Only toolwire's errors may come out, a reply
-that does come out can be stored and sent back in every protocol, and a call whose arguments were cut never runs.
+A valid reply has events dropped, repeated, swapped and damaged. Only toolwire's errors may come out, a
+reply that does come out can be stored and sent back in every protocol, and a cut call never runs.
 """
 
 import copy
@@ -13,7 +13,7 @@ import sys
 
 import atheris
 
-from fuzz.values import damage
+from fuzz.values import damage, strings
 
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import Limits, ToolwireError
@@ -41,13 +41,6 @@ PARTS = [
 LIMITS = [Limits(), Limits(argument_chars=20, calls=1, reply_chars=300, event_bytes=600)]
 
 
-def strings(value):
-    if isinstance(value, dict):
-        yield from value
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from [inner] if isinstance(inner, str) else strings(inner)
-
-
 EXTRAS = "error refusal citations annotations logprobs citations_delta redacted_thinking failed ping cost"
 WORDS = sorted({*strings(EVENTS[API](PARTS)), *strings(EVENTS[API](PARTS, cut=True)), *EXTRAS.split()})
 
@@ -59,7 +52,9 @@ def events(data):
         end = data.ConsumeIntInRange(0, len(ARGUMENTS) - 1)
         parts = [(*part[:3], ARGUMENTS[:end]) if ARGUMENTS in part else part for part in parts]
     is_streamed = is_cut or data.ConsumeIntInRange(0, 5)
-    made = copy.deepcopy(EVENTS[API](parts, cut=data.ConsumeBool()) if is_streamed else [document(API, parts)])
+    made = copy.deepcopy(
+        EVENTS[API](parts, cut=data.ConsumeBool()) if is_streamed else [document(API, parts)]
+    )
     for _ in range(data.ConsumeIntInRange(0, 4)):
         at, other = (data.ConsumeIntInRange(0, len(made) - 1) for _ in range(2))
         change = data.ConsumeIntInRange(0, 5)
@@ -79,7 +74,10 @@ def check(raw):
     data = atheris.FuzzedDataProvider(raw)
     limits, (made, is_cut) = data.PickValueInList(LIMITS), events(data)
     wire = "".join(f"data: {json.dumps(event)}\n\n" for event in made).encode()
-    body, assembler = Body("text/event-stream", limits, None, is_error=False), Assembler(TOOLS, TextFormat(None), limits)
+    body, assembler = (
+        Body("text/event-stream", limits, None, is_error=False),
+        Assembler(TOOLS, TextFormat(None), limits),
+    )
     try:
         for deltas in body.feed(wire):
             assembler.add(deltas)

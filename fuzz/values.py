@@ -25,3 +25,11 @@ def damage(data, node, keys, words):
         node[data.PickValueInList(keys)] = value(data, keys, words)
     elif place is not None:
         node[place] = value(data, keys, words)
+
+
+def strings(node):
+    """Every key and text in a JSON value."""
+    if isinstance(node, dict):
+        yield from node
+    for inner in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from [inner] if isinstance(inner, str) else strings(inner)

@@ -13,6 +13,7 @@ NAMES = {
         ToolwireError UsageError add_messages aparse_stream create_agent format_for message_field parse_stream
         route_tools to_langchain to_openai""",
     "toolwire.formats": "Format format_for format_from_template format_names register_format",
+    "toolwire.gateway": "create_app",
     "toolwire.hooks": """HookRun HookWarning Hooks LongThreadState ThreadBusyError ThreadLock Trace
         create_agent pausing""",
     "toolwire.middleware": """AnswerInvalidCalls Audit LoopGuard MessageQuota Reask ResponseCache ResultLimit
@@ -28,6 +29,8 @@ FLAGS = {
     "probe": f"{MODEL} --json",
     "chat": AGENT,
     "run": f"{AGENT} --decide --json",
+    "serve": f"""{MODEL} --format --thinking --max-tokens --extra-body --middleware --reask --host --port
+        --workers""",
     "threads": "--db --json --delete",
 }
 

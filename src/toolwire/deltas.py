@@ -66,6 +66,18 @@ class Held:
     size: int
 
 
+@dataclass(slots=True)
+class NativePart:
+    """A server's own block or item of reasoning or of its own tools, for a listener that passes it on live.
+
+    Attributes:
+        is_whole: False as it starts, when only its id is known.
+    """
+
+    fields: Json
+    is_whole: bool = True
+
+
 @dataclass(frozen=True, slots=True)
 class TextFormat:
     """How the reply's text is to be read. A source that knows best yields one ahead of its pieces.
@@ -103,4 +115,4 @@ class Ending:
     signals_finish: bool = False
 
 
-Delta = TextPiece | ThinkingPiece | CallPiece | CallEnd | FieldPiece | Held | TextFormat | Ending
+Delta = TextPiece | ThinkingPiece | CallPiece | CallEnd | FieldPiece | Held | NativePart | TextFormat | Ending

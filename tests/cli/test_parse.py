@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.protocols import APIS, document, stream
 from tests.support.streams import TOOLS, call_reply, delta, events
 from toolwire import ChatToolwire
 from toolwire.testing import record
@@ -115,3 +116,11 @@ def test_a_bare_call_with_choices_among_its_arguments_is_a_models_text(toolwire)
     arguments = {"choices": [{"index": 0, "message": {}}]}
     text = json.dumps({"name": "quiz", "arguments": arguments}, indent=2).encode()
     assert calls(toolwire("parse", "--format", "json", stdin=text).json) == [("quiz", arguments)]
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_each_protocols_stream_and_document_are_read(toolwire, api):
+    parts = [("thinking", "Hm.", "signed"), ("call", "c1", "book", '{"room": "a"}')]
+    for saved in (stream(api, parts), json.dumps(document(api, parts), indent=1).encode()):
+        assert toolwire("parse", stdin=saved).json["tool_calls"][0]["args"] == {"room": "a"}
+    assert toolwire("parse", stdin=b"\n\n".join(stream(api, parts).split(b"\n\n")[:-4])).code == 1

@@ -190,3 +190,10 @@ def test_piped_chat_input_loses_its_byte_order_mark(toolwire, server, at):
 def test_chat_names_piped_input_that_is_not_utf8(toolwire, at, server):
     result = toolwire("chat", *at, stdin="你好\n".encode("gbk"))
     assert (result.code, "not UTF-8" in result.err, server.bodies) == (2, True, [])
+
+
+@pytest.mark.filterwarnings("ignore:The model's reply has neither")
+def test_a_reply_that_is_empty_twice_fails_the_run(toolwire, server, at):
+    server.respond = lambda body: text_reply("")
+    result = toolwire("run", *at, "Hi")
+    assert (result.code, result.out, "neither text" in result.err, len(server.bodies)) == (1, "", True, 2)

@@ -247,7 +247,7 @@ def test_a_former_port_is_tried_when_nothing_listens(server):
 
 
 def serving(respond, provider, documents=None, headers=None):
-    """A model on a mock that also has `documents` by their paths, and the bodies of its requests for a reply."""
+    """A model on a mock that also has `documents` by their paths, and the bodies that it posts."""
     posted = []
 
     def handle(request):

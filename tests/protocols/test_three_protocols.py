@@ -281,3 +281,9 @@ def test_a_function_gets_its_protocols_shapes_and_signatures(api):
 
     tool_loop(ChatToolwire.from_stream(call_model, api=api), [booking_tool([])]).invoke({"messages": ["Go"]})
     assert (seen[0][1][0]["name"], "SIGNED-1" in str(seen[1][0])) == ("book", True)
+
+
+def test_a_call_with_nothing_in_it_is_invalid_and_one_with_no_usable_index_is_an_error():
+    assert len(parse_stream(EVENTS["responses"]([("call", "", "", "")])).invalid_tool_calls) == 1
+    with pytest.raises(StreamError):
+        mock_model([part({}, "c1", "rooms", "{}")]).invoke("Go")

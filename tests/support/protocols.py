@@ -1,7 +1,7 @@
 """Replies in each of the three protocols, written from their documentation and not with toolwire's code.
 
-A reply is a list of parts: `("text", "Hi")`, `("thinking", "Hm", "signature")`, `("call", "id", "name", "{}")`,
-or `("own", {...})` for an item of the server's own tools.
+A reply is a list of parts: `("text", "Hi")`, `("thinking", "Hm", "signature")`,
+`("call", "id", "name", "{}")`, or `("own", {...})` for an item of the server's own tools.
 """
 
 import json

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from toolwire.arguments import Unreadable, bound_name, fit_call
 from toolwire.assembly.calls import CallSorter
@@ -17,6 +17,7 @@ from toolwire.deltas import (
     Ending,
     FieldPiece,
     Held,
+    NativePart,
     TextFormat,
     TextPiece,
     ThinkingPiece,
@@ -45,6 +46,8 @@ class Assembler:
     Attributes:
         reply: Whole once an `Ending` has been added.
         has_output: Text, reasoning or arguments have arrived, so a listener may have seen them.
+        has_calls: The start of a call has arrived.
+        passes_native_parts: Each `NativePart` comes out among the events.
     """
 
     def __init__(
@@ -76,7 +79,13 @@ class Assembler:
         self._size = 0
         self._read_text_as(text_format)
         self.reply = Reply()
-        self.has_output = False
+        self.has_output = self.has_calls = False
+        self.passes_native_parts = False
+
+    @property
+    def text(self) -> str:
+        """The answer so far."""
+        return "".join(self._text)
 
     def add(self, deltas: Iterable[Delta]) -> list[Event]:
         events: list[Event] = []
@@ -84,7 +93,7 @@ class Assembler:
             if type(delta) is TextPiece:
                 events += self._add_text(delta.text)
             elif type(delta) is CallPiece:
-                call = self._calls.add(delta)
+                call, self.has_calls = self._calls.add(delta), True
                 if call and (text := delta.arguments):
                     self.has_output = True
                     if self._attempt:
@@ -100,6 +109,8 @@ class Assembler:
                 self._size += self._fields.add(delta.name, delta.value)
             elif type(delta) is Held:
                 self._size += delta.size
+            elif type(delta) is NativePart and self.passes_native_parts:
+                events.append(cast("Event", delta))
             elif type(delta) is CallEnd:
                 self._calls.close(delta)
             elif type(delta) is TextFormat:
@@ -119,13 +130,13 @@ class Assembler:
         reply.tool_calls, reply.invalid_tool_calls = [], unread
         return events
 
-    def rejections(self, reason: str = "") -> list[Event]:
-        """A last event of progress for each call that will not run. With a `reason`, that is every call."""
+    def rejections(self) -> list[Event]:
+        """A last event of progress for each call that will not run."""
         if not self._attempt:
             return []
-        whole = set() if reason else {call.id for call in self.reply.tool_calls}
+        whole = {call.id for call in self.reply.tool_calls}
         events = {
-            call_id: replace(event, text="", error=reason or "it turned out to be no call")
+            call_id: replace(event, text="", error="it turned out to be no call")
             for call_id, event in self._shown.items()
             if call_id not in whole
         }
@@ -167,12 +178,14 @@ class Assembler:
                 self._text.append(event.text)
             elif type(event) is ReasoningDelta:
                 self._reasoning.append(event.text)
-            elif self._attempt and type(event) is CallProgress:
-                # Negative places keep these apart from structured calls.
-                pieces, call_id = self._written[event.index], self._ids.of(-1 - event.index, event.id)
-                pieces.append(event.text)
-                events[at] = self._progress(event.index, event.name, event.text, call_id, pieces)
-        return events
+            elif type(event) is CallProgress:
+                self.has_calls = True
+                if self._attempt:
+                    # Negative places keep these apart from structured calls.
+                    pieces, call_id = self._written[event.index], self._ids.of(-1 - event.index, event.id)
+                    pieces.append(event.text)
+                    events[at] = self._progress(event.index, event.name, event.text, call_id, pieces)
+        return events if self._attempt else [event for event in events if type(event) is not CallProgress]
 
     def _progress(self, index: int, name: str, text: str, call_id: str, pieces: list[str]) -> CallProgress:
         so_far: Any = (pieces, len(pieces))

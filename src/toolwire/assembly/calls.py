@@ -49,7 +49,8 @@ class CallSorter:
         return call
 
     def close(self, end: CallEnd) -> None:
-        call = self._by_index[end.index]
+        # A call may have come with no id, name or arguments at all.
+        call = self._by_index[end.index] = self._by_index.get(end.index) or self._open(end.index)
         call.problem = end.problem or call.problem
         if end.arguments is not None:
             self.size += len(end.arguments) - call.arguments.size

@@ -140,6 +140,45 @@ def run(
 
 
 @app.command()
+def serve(
+    model: Annotated[
+        str | None,
+        Option(
+            "--model", "-m", help="Send every request to this model. Left out, each request names its own."
+        ),
+    ] = None,
+    base_url: opt.BaseUrl = None,
+    provider: opt.ProviderName = None,
+    format: opt.FormatName = None,
+    key_variable: opt.KeyVariable = None,
+    api: opt.ApiName = None,
+    thinking: opt.Thinking = None,
+    max_tokens: opt.MaxTokens = None,
+    extra_body: opt.ExtraBody = None,
+    middleware: opt.Middleware = None,
+    reask: Annotated[int, Option(min=0, help="How often to ask again after an unusable reply.")] = 2,
+    host: Annotated[str, Option(help="Any but loopback needs a key in TOOLWIRE_SERVE_KEY.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535)] = 4000,
+    workers: Annotated[int, Option(min=1, help="Processes.")] = 1,
+) -> None:
+    """Serve a model to any client, in chat completions, Responses and Messages."""
+    from toolwire.cli.serve import ServeChoice, run_serve
+
+    chosen = opt.ModelChoice(
+        model,
+        base_url,
+        provider,
+        format,
+        key_variable,
+        api,
+        thinking=thinking,
+        max_tokens=max_tokens,
+        extra_body=extra_body,
+    )
+    run_serve(ServeChoice(chosen, middleware or [], reask, host), port, workers)
+
+
+@app.command()
 def threads(
     thread: Annotated[str | None, Argument(help="Show this one.", show_default=False)] = None,
     database: opt.Database = None,

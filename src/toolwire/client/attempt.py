@@ -1,20 +1,21 @@
 """One request to a source, and the reading of its reply."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from toolwire.assembly.assembler import Assembler
 from toolwire.client.choice import must_call, refuse_unchosen
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.source import Source
-from toolwire.conversation import Origin, Request
-from toolwire.deltas import Delta, Ending, TextFormat
+from toolwire.conversation import Opaque, Origin, Request, Text, Thinking
+from toolwire.deltas import Delta, Ending, NativePart, TextFormat
 from toolwire.errors import StreamError
 from toolwire.events import Event, ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
 from toolwire.history.repair import Report
 from toolwire.providers import Provider
-from toolwire.reply import Reply
+from toolwire.reply import Reply, as_message
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,32 +45,28 @@ class Attempt:
         )
         self.demands_in_words = must_call(request) and (self.sent.tool_choice is None or source.writes_tools)
         real_names = {sent: name for name, sent in tools.names.items() if sent != name}
-        self._assembler = Assembler(
+        self.assembler = Assembler(
             tools.named, self._allowed(setup.text_format), request.limits, real_names, number
         )
         # The words of a reply that ignores a forced choice are not shown, so they wait for its end.
         self._withheld: tuple[type, ...] = (
             (TextDelta,) if must_call(request) and not source.is_scripted else ()
         )
-        self._withheld += (ReasoningDelta,) if self.demands_in_words else ()
-
-    @property
-    def has_output(self) -> bool:
-        return self._assembler.has_output
+        self._withheld += (ReasoningDelta, NativePart) if self.demands_in_words else ()
 
     def add(self, deltas: list[Delta]) -> list[Event]:
         if deltas and type(last := deltas[-1]) is Ending:
             _check(last)
         elif deltas and type(last) is TextFormat:
             deltas = [self._allowed(last)]
-        return self._shown(self._assembler.add(deltas))
+        return self._shown(self.assembler.add(deltas))
 
     def reject(self, fault: Fault) -> list[Event]:
         """End the reply with the call that the server could not parse."""
-        return self._shown(self._assembler.reject(*unparsed_call(fault)))
+        return self._shown(self.assembler.reject(*unparsed_call(fault)))
 
     def finish(self) -> Reply:
-        reply = self._assembler.reply
+        reply = self.assembler.reply
         refuse_unchosen(reply, self.request)
         reply.model = reply.model or self.request.model
         if reply.origin:
@@ -77,13 +74,17 @@ class Attempt:
         return reply
 
     def withheld(self) -> list[Event]:
-        reply = self._assembler.reply
-        words: list[Event] = [ReasoningDelta(reply.reasoning), TextDelta(reply.content)]
-        return [event for event in words if event.text and isinstance(event, self._withheld)]
-
-    def rejections(self, reason: str = "") -> list[Event]:
-        """A last event for each call that will not run. With a `reason`, that is every call."""
-        return self._assembler.rejections(reason)
+        """The events that waited for the end of the reply."""
+        if not self._withheld:
+            return []
+        events: list[Any] = []
+        for part in as_message(self.assembler.reply).parts:
+            if isinstance(part, (Text, Thinking)) and part.text:
+                events.append(TextDelta(part.text) if isinstance(part, Text) else ReasoningDelta(part.text))
+            native = part.value if isinstance(part, Opaque) else isinstance(part, Thinking) and part.native
+            if native and self.assembler.passes_native_parts:
+                events.append(NativePart(native))
+        return [event for event in events if type(event) in self._withheld]
 
     def _shown(self, events: list[Event]) -> list[Event]:
         return (

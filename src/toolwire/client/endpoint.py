@@ -23,6 +23,7 @@ from toolwire.client.target import Target, protocol_headers, public, without_sec
 from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest, Transport, is_sdk
 from toolwire.conversation import Api, Json, Request
 from toolwire.errors import StreamError
+from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import ReportedError
 from toolwire.providers import Provider
 
@@ -78,6 +79,14 @@ class Endpoint(Source):
             )
 
         return remember(self._facts, model, read_facts(fetch, model))
+
+    def listed_models(self, loop: asyncio.AbstractEventLoop | None = None) -> Any:
+        """The server's own answer at `/models`, or None."""
+        api = self.target.api or self.provider.api
+        path = self.target.path(api).removesuffix(PROTOCOLS[api].path) + "/models"
+        return self._transport.fetch(
+            HttpRequest(path, None, self._all_headers(api), self._query, _FACTS_SECONDS), loop
+        )
 
     def stream(self, request: Request, provider: Provider) -> Deltas:
         if not self._transport.has_sync:

@@ -12,6 +12,7 @@ from toolwire.history.reading import read_history
 from toolwire.history.repair import Repair, Report, repair_history, unreported
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.chat import encode_messages
+from toolwire.protocols.events import MISSHAPEN
 from toolwire.providers import Provider
 from toolwire.providers.thinking import thinking_fields
 from toolwire.providers.tools import FittedTools, fit_tools
@@ -69,7 +70,12 @@ def request_body(request: Request, provider: Provider) -> Json:
         del options["thinking"]
         for name, value in thinking_fields(provider, request.model, thinking).items():
             defaults[name] = {**defaults[name], **value} if thinking and name in defaults else value
-    body = protocol.encode(replace(request, options=defaults | options), provider)
+    try:
+        body = protocol.encode(replace(request, options=defaults | options), provider)
+    except MISSHAPEN as error:
+        raise UsageError(
+            f"A setting or a message has the wrong shape for this protocol ({error!r})."
+        ) from error
     return body | request.options.get("extra_body", {})  # type: ignore[no-any-return]
 
 

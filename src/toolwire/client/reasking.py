@@ -1,6 +1,7 @@
 """When a whole reply is not good enough, and what the model is then told."""
 
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 from toolwire.assembly.verdict import EMPTY_FEEDBACK, EMPTY_MARK, gave_up, judge
@@ -15,24 +16,36 @@ from toolwire.reply import Reply, as_message
 _MOST_DEMANDS = 3
 
 
+@dataclass
 class Reasking:
     """Counts the unusable replies of one turn.
 
-    Args:
+    Attributes:
         reasks: How often the model is asked again after invalid calls or an empty reply.
         empty_reasks: How many of those times may be for an empty reply.
+        after_breaks: A stream that breaks off counts as an unusable reply too.
         raise_if_no_call: A forced choice that is ignored every time raises. Otherwise the last reply stands.
-
-    Attributes:
-        causes: How often the model was asked again, for "invalid_calls", "empty" and "no_call".
+        causes: How often the model was asked again, for "invalid_calls", "empty", "broken" and "no_call".
     """
 
-    def __init__(self, reasks: int = 0, empty_reasks: int = 1, *, raise_if_no_call: bool = True) -> None:
-        self._reasks = reasks
-        self._empty_reasks = empty_reasks
-        self._raise_if_no_call = raise_if_no_call
-        self._discarded: list[Reply] = []
-        self.causes: Counter[str] = Counter()
+    reasks: int = 0
+    empty_reasks: int = 1
+    after_breaks: bool = False
+    raise_if_no_call: bool = True
+    causes: Counter[str] = field(default_factory=Counter)
+    _discarded: list[Reply] = field(default_factory=list)
+
+    def after_break(self, fault: Fault, attempt: Attempt) -> bool:
+        """Whether to ask again. Not in the middle of a streamed answer, which would then start twice."""
+        arrived = attempt.assembler
+        is_break = fault.kind == "incomplete" or (
+            fault.kind in ("connection", "malformed") and arrived.has_output
+        )
+        is_mid_answer = attempt.request.live and arrived.text and not arrived.has_calls
+        if not (self.after_breaks and is_break and self._may_reask()) or is_mid_answer:
+            return False
+        self.causes["broken"] += 1
+        return True
 
     def follow_up(self, reply: Reply, attempt: Attempt, *, is_scripted: bool) -> list[Message]:
         """What to add to the history before asking again; nothing if the reply stands.
@@ -43,15 +56,15 @@ class Reasking:
         """
         if must_call(attempt.request) and not (reply.tool_calls or reply.invalid_tool_calls):
             return self._demand_call(reply, attempt, is_scripted)
-        if not self._reasks:
+        if not self.reasks:
             return []
-        verdict, spent = judge(as_message(reply)), self.causes["invalid_calls"] + self.causes["empty"]
+        verdict = judge(as_message(reply))
         if verdict.problem == "invalid_calls":
-            if spent >= self._reasks:
+            if not self._may_reask():
                 raise gave_up(verdict.invalid_calls, self.causes["invalid_calls"] + 1)
             return self._again("invalid_calls", reply)  # History repair answers each call with its reason.
         if verdict.problem == "empty" and reply.finish_reason:
-            if spent < self._reasks and self.causes["empty"] < self._empty_reasks:
+            if self._may_reask() and self.causes["empty"] < self.empty_reasks:
                 return self._again("empty", reply, EMPTY_FEEDBACK)
             reply.metadata[EMPTY_MARK] = True
         return []
@@ -63,6 +76,9 @@ class Reasking:
             if "cost" in earlier.metadata:
                 reply.metadata["cost"] = reply.metadata.get("cost", 0) + earlier.metadata["cost"]
 
+    def _may_reask(self) -> bool:
+        return self.causes.total() - self.causes["no_call"] < self.reasks
+
     def _demand_call(self, reply: Reply, attempt: Attempt, is_scripted: bool) -> list[Message]:
         # A server's own tool, such as a web search, satisfies "required" too.
         used_own_tool = any(entry["type"] == "opaque" for entry in reply.layout)
@@ -71,7 +87,7 @@ class Reasking:
             return []
         if self.causes["no_call"] + 1 < _MOST_DEMANDS:
             return self._again("no_call", reply, demand_for_a_call(narrowed(attempt.request).tools))
-        if not self._raise_if_no_call:
+        if not self.raise_if_no_call:
             return []
         raise Fault(
             f"The model was asked {_MOST_DEMANDS} times for a tool call and sent none. It wrote "

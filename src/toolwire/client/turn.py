@@ -29,7 +29,7 @@ class Turn:
     Attributes:
         report: Is told of each repair to the request.
         wants_progress: `CallProgress` events are made.
-        retried: The faults after which the request was sent again.
+        wants_native_parts: Each `NativePart` comes out among the events.
     """
 
     def __init__(
@@ -50,89 +50,90 @@ class Turn:
         self._budget = RetryBudget(retries)
         self._workaround = source.workarounds.get(request.model, _NONE)
         self._number = len(failed) + 1
+        self._has_streamed: set[type] = set()
         self._needs_gap: set[type] = set()
         self._reply: Reply | None = None
         self.reasking = reasking
         self.report: Report = unreported
-        self.wants_progress = False
-        self.retried: list[Fault] = []
+        self.wants_progress = self.wants_native_parts = False
 
     @property
     def reply(self) -> Reply:
         assert self._reply is not None
         return self._reply
 
-    def events(self) -> Generator[Event, None, None]:
+    def events(self) -> Generator[list[Event], None, None]:
+        """The events, in the batches in which they arrive."""
         while self._reply is None:
             attempt = self._begin()
             try:
                 with closing(self._source.stream(attempt.sent, attempt.provider)) as arriving:
                     for deltas in arriving:
                         if events := attempt.add(deltas):
-                            yield from self._spaced(events) if self._needs_gap else events
+                            yield self._spaced(events)
             except (Fault, StreamError, LimitError) as error:
                 if (fault := as_fault(error)).kind != "unparsed_call":
                     time.sleep(self._recover(fault, attempt))
                     continue
-                yield from attempt.reject(fault)
+                yield attempt.reject(fault)
             yield from self._end(attempt)
 
-    async def aevents(self) -> AsyncGenerator[Event, None]:
+    async def aevents(self) -> AsyncGenerator[list[Event], None]:
         while self._reply is None:
             attempt = self._begin()
             try:
                 async with aclosing(self._source.astream(attempt.sent, attempt.provider)) as arriving:
                     async for deltas in arriving:
-                        events = attempt.add(deltas)
-                        for event in self._spaced(events) if self._needs_gap else events:
-                            yield event
+                        if events := attempt.add(deltas):
+                            yield self._spaced(events)
             except (Fault, StreamError, LimitError) as error:
                 if (fault := as_fault(error)).kind != "unparsed_call":
                     await asyncio.sleep(self._recover(fault, attempt))
                     continue
-                for event in attempt.reject(fault):
-                    yield event
-            for event in self._end(attempt):
-                yield event
+                yield attempt.reject(fault)
+            for events in self._end(attempt):
+                yield events
 
     def _begin(self) -> Attempt:
         setup, number = applied(self._setup, self._workaround), self._number if self.wants_progress else 0
         attempt = Attempt(self._source, self._request, setup, self.report, number)
+        attempt.assembler.passes_native_parts = self.wants_native_parts
         self.report = unreported  # Later attempts repeat the same repairs.
         return attempt
 
     def _recover(self, fault: Fault, attempt: Attempt) -> float:
         """The seconds to wait before the next attempt. Raises if there is to be none."""
-        if not attempt.has_output:
+        if not attempt.assembler.has_output:
             if workaround := work_around(fault, attempt, self._source, self._workaround):
                 self._workaround = workaround
                 return 0
             if (wait := self._budget.wait_after(fault)) is not None:
-                self.retried.append(fault)
                 return wait
-        raise fault from None
+        if not self.reasking.after_break(fault, attempt):
+            raise fault from None
+        self._needs_gap = set(self._has_streamed)
+        return 0
 
-    def _end(self, attempt: Attempt) -> Generator[Event, None, None]:
+    def _end(self, attempt: Attempt) -> Generator[list[Event], None, None]:
         reply = attempt.finish()
         self._remember_workaround()
-        yield from attempt.rejections()
+        yield attempt.assembler.rejections()
         if added := self.reasking.follow_up(reply, attempt, is_scripted=self._source.is_scripted):
             self._request = replace(self._request, messages=[*self._request.messages, *added])
-            self._number += 1
-            withheld = set(map(type, attempt.withheld()))
-            spoken = {TextDelta: reply.content, ReasoningDelta: reply.reasoning}
-            self._needs_gap |= {kind for kind in spoken if spoken[kind].strip()} - withheld
+            self._number, self._needs_gap = self._number + 1, set(self._has_streamed)
             return
         self.reasking.add_costs(reply)
-        yield from self._spaced(attempt.withheld())
+        yield self._spaced(attempt.withheld())
         self._reply = reply
 
     def _spaced(self, events: list[Event]) -> list[Event]:
         """The words of a discarded reply have been streamed, so the next ones start a new paragraph."""
         for at, event in enumerate(events):
-            if type(event) in self._needs_gap:
-                self._needs_gap.remove(type(event))
+            if (kind := type(event)) in self._needs_gap:
+                self._needs_gap.remove(kind)
                 events[at] = replace(event, text=f"\n\n{event.text}")
+            elif kind is TextDelta or kind is ReasoningDelta:
+                self._has_streamed.add(kind)
         return events
 
     def _remember_workaround(self) -> None:

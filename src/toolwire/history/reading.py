@@ -266,6 +266,12 @@ def _read_assistant(message: Message, fields: Mapping[str, Any]) -> None:
         _restore_order(message, notes)
 
 
+def apply_notes(message: Message, notes: Json) -> None:
+    """Give an assistant's turn the signatures and fields that were kept apart from it."""
+    _read_notes(message, {}, notes, message.calls)
+    _restore_order(message, notes)
+
+
 def _read_notes(message: Message, kwargs: Mapping[str, Any], notes: Json, calls: list[Call]) -> None:
     kept = message.provider_fields
     kept.update({key: value for key, value in notes.get("fields", {}).items() if key not in _MESSAGE_KEYS})

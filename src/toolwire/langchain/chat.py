@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
+from itertools import chain
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
@@ -208,8 +209,8 @@ class ChatToolwire(Settings):
     def _chunks(self, turn: Turn, *, heard: bool) -> Generator[ChatGenerationChunk, None, None]:
         """Run the turn. A chunk costs many times the decoding of its delta, so one is built only if heard."""
         progress = self._reporter(turn)
-        with model_errors(), closing(turn.events()) as events:
-            for event in events:
+        with model_errors(), closing(turn.events()) as batches:
+            for event in chain.from_iterable(batches):
                 if isinstance(event, CallProgress):
                     progress.report(event)
                 elif heard:
@@ -219,12 +220,13 @@ class ChatToolwire(Settings):
     async def _achunks(self, turn: Turn, *, heard: bool) -> AsyncGenerator[ChatGenerationChunk, None]:
         progress = self._reporter(turn)
         with model_errors():
-            async with aclosing(turn.aevents()) as events:
-                async for event in events:
-                    if isinstance(event, CallProgress):
-                        await progress.areport(event)
-                    elif heard:
-                        yield live_chunk(event)
+            async with aclosing(turn.aevents()) as batches:
+                async for events in batches:
+                    for event in events:
+                        if isinstance(event, CallProgress):
+                            await progress.areport(event)
+                        elif heard:
+                            yield live_chunk(event)
         await progress.areport(None)
 
     def _reporter(self, turn: Turn) -> ProgressReporter:

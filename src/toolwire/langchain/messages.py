@@ -145,6 +145,10 @@ class _BlankIds:
             message.call_id = self._unanswered.pop()
 
 
+def from_core(message: Message) -> BaseMessage:
+    return _build(message, {})
+
+
 def _build(message: Message, original: Any) -> BaseMessage:
     common: Json = {"content": encode_content(message), "name": message.name}
     for key in ("id", "response_metadata"):

@@ -161,3 +161,7 @@ def _unstreamed() -> Iterator[None]:
         yield
     finally:
         var_child_runnable_config.reset(token)
+
+
+def checks_output(guard: WordGuard) -> bool:
+    return guard._output is not None

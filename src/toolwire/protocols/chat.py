@@ -328,7 +328,9 @@ def _call_piece(entry: Mapping[str, Any], whole: bool) -> CallPiece:
         if arguments is None:
             arguments = next(filter(None, map(function.get, _OTHER_ARGUMENT_KEYS)), "")
         arguments = arguments if isinstance(arguments, str) else to_json(arguments)
-    piece = CallPiece(entry.get("index"), arguments, "", "", whole)
+    if isinstance(index := entry.get("index"), (dict, list)):
+        raise TypeError("a call's index is no number")
+    piece = CallPiece(index, arguments, "", "", whole)
     if "id" in entry or "name" in function:
         piece.id, piece.name = call_id(entry.get("id")), str(function.get("name") or "")
     if not _ENTRY_KEYS.issuperset(entry):

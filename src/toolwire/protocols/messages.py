@@ -17,7 +17,7 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, Held, TextPiece, ThinkingPiece
+from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, Held, NativePart, TextPiece, ThinkingPiece
 from toolwire.errors import UsageError
 from toolwire.finish import ended_normally, finish_meaning
 from toolwire.protocols.base import Decoder, Protocol, ReportedError, as_text, call_id, read_usage, token_cap
@@ -218,8 +218,8 @@ class MessagesDecoder(Decoder):
         if kind == "error" or event.get("error"):
             raise ReportedError(event.get("error") or event)
         if kind == "content_block_stop" and (block := self._by_index.get(event.get("index"))):
-            block.is_closed = True
-        elif kind == "message_delta":
+            return _close(block)
+        if kind == "message_delta":
             self._note({"usage": event.get("usage"), **(event.get("delta") or {})})
         elif kind == "message_start":
             return self._message(event["message"])
@@ -264,7 +264,7 @@ class MessagesDecoder(Decoder):
         deltas = []
         for index, block in enumerate(message.get("content") or ()):
             deltas += self._open(index, block)
-            self._blocks[-1].is_closed = True
+            deltas += _close(self._blocks[-1])
         return deltas
 
     def _note(self, fields: Json) -> None:
@@ -332,6 +332,14 @@ class MessagesDecoder(Decoder):
             news = {key: value for key, value in delta.items() if key != "type" and value}
             block.fields, text = {**block.fields, **news}, repr(news) if news else ""
         return [Held(len(text))] if text else []
+
+
+def _close(block: _Block) -> list[Delta]:
+    was_closed, block.is_closed = block.is_closed, True
+    native = (
+        None if was_closed or block.fields["type"] == "text" else (_layout_entry(block) or {}).get("native")
+    )
+    return [NativePart(native)] if native else []
 
 
 def _layout_entry(block: _Block) -> Json | None:

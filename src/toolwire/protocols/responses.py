@@ -16,7 +16,7 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, Held, TextPiece, ThinkingPiece
+from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, Held, NativePart, TextPiece, ThinkingPiece
 from toolwire.errors import UsageError
 from toolwire.finish import ended_normally
 from toolwire.history.content import text_of
@@ -322,6 +322,8 @@ class ResponsesDecoder(Decoder):
         self._items.append(item)
         self._known[kind, index] = self._known[kind, fields.get("id") or index] = item
         deltas: list[Delta] = [Held(len(kind))]
+        if kind == "reasoning":
+            deltas.append(NativePart(fields, is_whole=False))
         if kind == "function_call" or kind in _UNRUNNABLE:
             arguments = as_text(fields.get("arguments")) if kind == "function_call" else "{}"
             item.length = len(arguments)
@@ -382,6 +384,8 @@ class ResponsesDecoder(Decoder):
         if kind == "reasoning" and not item.length:
             for section, part in enumerate(fields.get("content") or fields.get("summary") or ()):
                 deltas += self._think(item, text, section) if (text := text_of([part])) else []
+        if kind not in _UNRUNNABLE:
+            deltas.append(NativePart(fields))
         return [*deltas, Held(len(repr(fields)))]
 
     def _all_arguments(self, item: _Item, given: Any) -> list[Delta]:

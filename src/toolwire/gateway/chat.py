@@ -1,0 +1,170 @@
+"""Chat completions, from the server's side."""
+
+import time
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from toolwire.conversation import Json, Message, ToolCall, to_json
+from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
+from toolwire.gateway.problems import Problem
+from toolwire.gateway.writer import Writer, counts, new_id, usage_with
+from toolwire.history.reading import read_history
+from toolwire.providers.tools import function_tools
+from toolwire.reply import Reply
+
+_HINTS = ("store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier", "n")
+_NEED_CHAT = ("audio", "modalities", "web_search_options", "functions", "function_call")
+_FINISH_REASONS = {"tool_call": "tool_calls", "length": "length", "content_filter": "content_filter"}
+TokenCap = Annotated[int, Meta(ge=1)] | None
+
+
+class FunctionShape(Struct):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _ToolShape(Struct):
+    type: str = "function"
+    function: FunctionShape | None = None
+
+
+class _FormatShape(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] = {}
+
+
+class _TurnShape(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[dict[str, Any]] | None = None
+    name: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class SettingsShape(Struct, kw_only=True):
+    """The fields that the three protocols share."""
+
+    model: str = ""
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: TokenCap = None
+    parallel_tool_calls: bool | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    thinking: dict[str, Any] | None = None
+
+
+class _Shape(SettingsShape):
+    messages: Annotated[list[_TurnShape], Meta(min_length=1)]
+    tools: list[_ToolShape] | None = None
+    stream_options: dict[str, Any] | None = None
+    max_completion_tokens: TokenCap = None
+    response_format: _FormatShape | None = None
+    stop: str | list[str] | None = None
+    n: Literal[1] | None = None
+
+
+def read_chat(body: Json) -> Incoming:
+    shape = checked(body, _Shape)
+    messages = read_history(body["messages"])
+    for message in messages:
+        _open_envelopes(message)
+    tools = function_tools(body.get("tools"))
+    request = core_request(body, ("messages", *_HINTS, *_NEED_CHAT), messages, tools, shape.tool_choice)
+    if shape.response_format and shape.response_format.type == "text":
+        del request.options["response_format"]
+    return Incoming(
+        "chat",
+        request,
+        wants_usage=bool((shape.stream_options or {}).get("include_usage")),
+        own_fields=picked(body, (*_HINTS, *_NEED_CHAT)),
+        needs_own_protocol=[name for name in _NEED_CHAT if body.get(name) not in (None, ["text"])],
+    )
+
+
+def _open_envelopes(message: Message) -> None:
+    details = message.provider_fields.get("reasoning_details")
+    for detail in details if isinstance(details, list) else ():
+        if isinstance(detail, dict) and is_envelope(detail.get("data")):
+            message.provider_fields.pop("reasoning_details", None)
+            open_envelope(message, detail["data"])
+
+
+class ChatWriter(Writer):
+    def ping(self) -> None:
+        self._pending.append(b": ping\n\n")
+
+    def fail(self, problem: Problem) -> None:
+        self._emit({"error": {**problem.error(), "status": problem.status}})
+
+    def _start(self) -> None:
+        self._head = {
+            "id": new_id("chatcmpl"),
+            "object": "chat.completion.chunk",
+            "created": int(time.time()),
+        }
+        self._words: dict[str, list[str]] = {"content": [], "reasoning_content": []}
+        self._calls: list[Json] = []
+        self._fields: Json = {}
+        self._delta({"role": "assistant", "content": ""})
+
+    def _delta(self, delta: Json, **choice: Any) -> None:
+        choices = [{"index": 0, "delta": delta, "finish_reason": None, **choice}]
+        self._emit({**self._head, "model": self.model, "choices": choices})
+
+    def _write_words(self, field: str, text: str) -> None:
+        if self._is_streamed:
+            self._delta({field: text})
+        else:
+            self._words[field].append(text)
+
+    def _text(self, text: str, native: Json | None = None) -> None:
+        self._write_words("content", text)
+
+    def _thinking(self, text: str) -> None:
+        self._write_words("reasoning_content", text)
+
+    def _native(self, fields: Json, *, is_whole: bool) -> None:
+        """This protocol has no such parts."""
+
+    def _call(self, call: ToolCall) -> None:
+        function = {"name": call.name, "arguments": to_json(call.args)}
+        self._calls.append({**call.provider_fields, "id": call.id, "type": "function", "function": function})
+        self._delta({"tool_calls": [{**self._calls[-1], "index": len(self._calls) - 1}]})
+
+    def _envelope(self, text: str) -> None:
+        self._fields["reasoning_details"] = [{"type": "reasoning.encrypted", "index": 0, "data": text}]
+
+    def _end(self, reply: Reply, meaning: str, is_native: bool) -> Json:
+        fields = {
+            **(reply.provider_fields if is_native else picked(reply.provider_fields, ["refusal"])),
+            **self._fields,
+        }
+        choice = {
+            "finish_reason": _FINISH_REASONS.get(meaning, "stop"),
+            **picked(reply.metadata, ["logprobs"]),
+        }
+        read, written, cached, _, reasoning = counts(reply)
+        counted = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
+        totals = {**self._head, "model": self.model, "usage": usage_with(reply, is_native, counted)}
+        if fields:
+            self._delta(fields)
+        self._delta({}, **choice)
+        if self.incoming.wants_usage:
+            self._emit({**totals, "choices": []})
+        self._pending.append(b"data: [DONE]\n\n")
+        words = {name: "".join(pieces) for name, pieces in self._words.items() if pieces}
+        message = {**fields, "role": "assistant", "content": None, **words}
+        message |= {"tool_calls": self._calls} if self._calls else {}
+        return {
+            **totals,
+            "object": "chat.completion",
+            "choices": [{"index": 0, "message": message, **choice}],
+        }

@@ -1,0 +1,94 @@
+"""Sends a writer's reply over one ASGI connection."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from starlette.types import Receive, Send
+
+from toolwire.conversation import Json
+from toolwire.gateway.problems import Problem
+from toolwire.gateway.writer import Writer, encode
+
+_PING_SECONDS = 5.0
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
+
+class Delivery:
+    """A stream's status waits for the first output or ping, so that a server's own can pass through."""
+
+    def __init__(self, writer: Writer, receive: Receive, send: Send) -> None:
+        self.writer = writer
+        self._receive = receive
+        self._send = send
+        self._has_started = False
+        self._sent_at = time.monotonic()
+
+    async def run(self, work: Coroutine[Any, Any, Json]) -> Json | None:
+        """The result of `work`, with pings meanwhile. If the client leaves, the work is cancelled: None."""
+        working = asyncio.ensure_future(work)
+        watching = asyncio.ensure_future(self._wait_for_disconnect())
+        is_streamed = self.writer.incoming.request.live
+        try:
+            while True:
+                quiet_for = self._sent_at + _PING_SECONDS - time.monotonic() if is_streamed else None
+                await asyncio.wait(
+                    (working, watching), timeout=quiet_for, return_when=asyncio.FIRST_COMPLETED
+                )
+                if working.done() or watching.done():
+                    return working.result() if working.done() else None
+                if time.monotonic() - self._sent_at >= _PING_SECONDS:
+                    self.writer.ping()
+                    await self.flush()
+        finally:
+            working.cancel()
+            watching.cancel()
+            await asyncio.wait((working, watching))
+
+    async def flush(self, *, is_last: bool = False) -> None:
+        """Waits while the client is slow, and so does the reading of the server's reply."""
+        body, self._sent_at = self.writer.take(), time.monotonic()
+        if not self._has_started:
+            self._has_started = True
+            await _start(self._send, 200, _STREAM_HEADERS)
+        if body or is_last:
+            await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def succeed(self, document: Json) -> None:
+        if self.writer.incoming.request.live:
+            await self.flush(is_last=True)
+        else:
+            await send_json(self._send, 200, document)
+
+    async def fail(self, problem: Problem) -> None:
+        if self._has_started:
+            self.writer.fail(problem)
+            await self.flush(is_last=True)
+        else:
+            await send_json(
+                self._send, problem.status, problem.document(self.writer.incoming.api), problem.headers
+            )
+
+    async def _wait_for_disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+
+async def send_json(send: Send, status: int, document: Json, headers: dict[str, str] | None = None) -> None:
+    body = encode(document)
+    await _start(
+        send,
+        status,
+        {"content-type": "application/json", "content-length": str(len(body)), **(headers or {})},
+    )
+    await send({"type": "http.response.body", "body": body})
+
+
+async def _start(send: Send, status: int, headers: dict[str, str]) -> None:
+    encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": status, "headers": encoded})

@@ -1,0 +1,118 @@
+"""A client's request in the core's words, and what the three protocols' readers share."""
+
+import base64
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from toolwire.client.choice import normalize_choice
+from toolwire.conversation import Api, Json, Message, Request
+from toolwire.errors import UsageError
+from toolwire.history.reading import apply_notes
+from toolwire.protocols import PROTOCOLS
+from toolwire.protocols.events import MISSHAPEN
+from toolwire.reply import Reply, layout_notes
+
+_Shape = TypeVar("_Shape")
+# A server behind the gateway, such as LiteLLM, may take these for an address or a key.
+_NEVER_SENT = frozenset({"api_key", "api_base", "base_url", "extra_headers", "extra_query"})
+# The core reads these as settings of its own. From a client they are ordinary fields of the body.
+_SENT_AS_THEY_ARE = ("timeout", "extra_body")
+_ENVELOPE = "toolwire:"
+
+
+@dataclass
+class Incoming:
+    """One request.
+
+    Attributes:
+        request: Its options are those that every protocol has, and those that toolwire does not know.
+        own_fields: Hints that only its own protocol has, such as `store`. Another protocol does without.
+        translated: What stands for some of `own_fields` in another protocol.
+        needs_own_protocol: The fields that another protocol can neither carry nor do without.
+        tool_origins: For a function that stands for another kind of tool, how its call is written.
+    """
+
+    api: Api
+    request: Request
+    wants_usage: bool = True
+    own_fields: Json = field(default_factory=dict)
+    translated: Json = field(default_factory=dict)
+    needs_own_protocol: list[str] = field(default_factory=list)
+    tool_origins: dict[str, Json] = field(default_factory=dict)
+
+    def request_for(self, upstream: Api | None) -> Request:
+        """The request for a server that speaks `upstream`. None is a model with no server."""
+        options = {**self.request.options, **(self.own_fields if upstream == self.api else self.translated)}
+        if upstream != self.api:
+            uncarried = PROTOCOLS[upstream].uncarried if upstream else ()
+            tools = (f"tools: {tool.get('type')}" for tool in self.request.tools if "function" not in tool)
+            for name in (*self.needs_own_protocol, *tools, *filter(options.get, uncarried)):
+                raise UsageError(
+                    f"`{name}` cannot be carried to the model behind this gateway. Leave it out."
+                )
+            options = {name: value for name, value in options.items() if name not in uncarried}
+        if kept := {name: options.pop(name) for name in _SENT_AS_THEY_ARE if name in options}:
+            options["extra_body"] = kept
+        return replace(self.request, options=options)
+
+
+def checked(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
+    """Raises `UsageError`, naming the field, if `value` is not in that shape."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        problem = str(error)
+        raise UsageError(
+            problem.replace("`$", f"`{at}") if "`$" in problem else f"{problem} - at `{at}`"
+        ) from None
+
+
+def core_request(
+    body: Json, read: Iterable[str], messages: list[Message], tools: list[Json], choice: Any
+) -> Request:
+    """`read` names the fields of `body` that are not passed on as options."""
+    if not any(message.role in ("user", "assistant", "system", "developer") for message in messages):
+        raise UsageError("`messages` or `input` has to hold at least one message that is no tool's result.")
+    left_out = {*read, *_NEVER_SENT, "tools", "tool_choice", "stream", "stream_options"}
+    options = {name: value for name, value in body.items() if name not in left_out and value is not None}
+    for name in ("max_completion_tokens", "max_output_tokens"):
+        if name in options:
+            options["max_tokens"] = options.pop(name)
+    return Request(messages, tools, normalize_choice(choice, tools), options, live=bool(body.get("stream")))
+
+
+def picked(body: Json, names: Iterable[str]) -> Json:
+    return {name: body[name] for name in names if body.get(name) is not None}
+
+
+def envelope_of(reply: Reply) -> str | None:
+    """What the server wants back and the client's protocol has no place for, as one opaque text.
+
+    The client returns it as it would a signature, so the gateway keeps no state.
+    """
+    notes = {
+        **layout_notes(reply),
+        "fields": picked(reply.provider_fields, ["reasoning_details"]),
+        "call_fields": {
+            call.id: dict(call.provider_fields) for call in reply.tool_calls if call.provider_fields
+        },
+    }
+    is_signed = any(entry.get("native") and entry["type"] != "text" for entry in reply.layout)
+    if not (is_signed or notes["fields"] or (notes["call_fields"] and not reply.origin)):
+        return None
+    return _ENVELOPE + base64.urlsafe_b64encode(json.dumps(notes).encode()).decode()
+
+
+def is_envelope(text: Any) -> bool:
+    return isinstance(text, str) and text.startswith(_ENVELOPE)
+
+
+def open_envelope(message: Message, text: str) -> None:
+    try:
+        apply_notes(message, json.loads(base64.urlsafe_b64decode(text.removeprefix(_ENVELOPE))))
+    except (ValueError, *MISSHAPEN):
+        raise UsageError(f"Message {message.position} holds reasoning data that has been changed.") from None

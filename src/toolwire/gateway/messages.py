@@ -1,0 +1,214 @@
+"""Anthropic's Messages, from the server's side."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from toolwire.conversation import Json, Message, Text, Thinking, ToolCall, to_json
+from toolwire.gateway.chat import SettingsShape
+from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
+from toolwire.gateway.problems import Problem
+from toolwire.gateway.writer import Writer, counts, new_id, usage_with
+from toolwire.history.reading import read_history
+from toolwire.providers.tools import function_tools
+from toolwire.reply import Reply
+
+_HINTS = ("metadata", "thinking", "context_management", "service_tier", "cache_control", "top_k", "speed")
+_NEED_MESSAGES = ("container", "mcp_servers")
+_READ = ("messages", "system", "stop_sequences", "output_config", "output_format")
+_STOP_REASONS = {
+    "tool_call": "tool_use",
+    "length": "max_tokens",
+    "refusal": "refusal",
+    "content_filter": "refusal",
+}
+# Claude Code starts its system prompt with this line, which differs each time and so defeats prefix caches.
+_ATTRIBUTION = "x-anthropic-billing-header"
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
+
+
+class _TurnShape(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[dict[str, Any]]
+
+
+class _ToolShape(Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+
+
+class _FormatShape(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class _OutputShape(Struct):
+    format: _FormatShape | None = None
+
+
+class _Shape(SettingsShape):
+    messages: Annotated[list[_TurnShape], Meta(min_length=1)]
+    system: str | list[dict[str, Any]] | None = None
+    tools: list[_ToolShape] | None = None
+    stop_sequences: list[str] | None = None
+    output_config: _OutputShape | None = None
+    output_format: _FormatShape | None = None
+
+
+def read_messages(body: Json) -> Incoming:
+    shape = checked(body, _Shape)
+    messages = read_history(body["messages"])
+    for message in messages:
+        _open_envelopes(message)
+    system = read_history([{"role": "system", "content": shape.system}]) if shape.system else []
+    tools, choice = function_tools(body.get("tools")), shape.tool_choice
+    request = core_request(body, (*_READ, *_HINTS, *_NEED_MESSAGES), [*system, *messages], tools, choice)
+    if shape.stop_sequences:
+        request.options["stop"] = shape.stop_sequences
+    if isinstance(choice, dict) and choice.get("disable_parallel_tool_use"):
+        request.options["parallel_tool_calls"] = False
+    if wanted := shape.output_format or (shape.output_config and shape.output_config.format):
+        described = {"name": "output", "schema": wanted.schema}
+        request.options["response_format"] = {"type": "json_schema", "json_schema": described}
+    # "adaptive" leaves it to the model, which is also what no setting does.
+    switch = {"enabled": True, "disabled": False}.get(str((shape.thinking or {}).get("type")))
+    return Incoming(
+        "messages",
+        request,
+        own_fields=picked(body, (*_HINTS, *_NEED_MESSAGES, "output_config")),
+        translated={} if switch is None else {"thinking": switch},
+        needs_own_protocol=[name for name in _NEED_MESSAGES if body.get(name)],
+    )
+
+
+def drop_own_marks(incoming: Incoming) -> None:
+    """Take out the cache marks and the attribution line, which servers of other protocols may refuse."""
+    for message in incoming.request.messages:
+        message.provider_fields.pop("cache_control", None)
+        for part in message.parts:
+            (getattr(part, "fields", None) or {}).pop("cache_control", None)
+        texts = [part.text for part in message.parts if isinstance(part, Text) and not part.fields]
+        if message.role != "user" and message.as_list and len(texts) == len(message.parts):
+            message.parts, message.as_list = [Text("\n".join(texts))], False
+        if message.role == "system" and not message.as_list and message.text.startswith(_ATTRIBUTION):
+            message.parts = [Text(message.text.partition("\n")[2])]
+    for tool in incoming.request.tools:
+        if "function" in tool:
+            tool["function"] = picked(tool["function"], _FUNCTION_KEYS)
+
+
+def _open_envelopes(message: Message) -> None:
+    for part in list(message.parts):
+        if isinstance(part, Thinking) and part.native and is_envelope(part.native.get("data")):
+            message.parts.remove(part)
+            message.origin = None
+            open_envelope(message, part.native["data"])
+            return
+
+
+class MessagesWriter(Writer):
+    def ping(self) -> None:
+        self._emit({"type": "ping"})
+
+    def fail(self, problem: Problem) -> None:
+        self._emit(problem.document("messages"))
+
+    def _start(self) -> None:
+        self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": self.model}
+        self._blocks: list[Json] = []
+        self._open_kind = ""
+        self._pieces: list[str] = []
+        self._follows_thinking = False
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        usage = {"input_tokens": 0, "output_tokens": 0}
+        self._emit({"type": "message_start", "message": {**self._head, **empty, "usage": usage}})
+
+    def _open(self, block: Json) -> None:
+        self._close()
+        self._emit({"type": "content_block_start", "index": len(self._blocks), "content_block": block})
+        self._blocks.append(block)
+        self._open_kind = block["type"]
+
+    def _delta(self, kind: str, **fields: Any) -> None:
+        delta = {"type": f"{kind}_delta", **fields}
+        self._emit({"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta})
+
+    def _close(self) -> None:
+        if self._pieces:
+            self._blocks[-1][self._open_kind] = "".join(self._pieces)
+        if self._open_kind:
+            self._emit({"type": "content_block_stop", "index": len(self._blocks) - 1})
+        self._open_kind, self._pieces = "", []
+
+    def _text(self, text: str, native: Json | None = None) -> None:
+        if self._open_kind != "text" or native:
+            self._open({"type": "text", "text": ""})
+        self._pieces.append(text)
+        self._delta("text", text=text)
+        if native:
+            for citation in native.get("citations", ()):
+                self._delta("citations", citation=citation)
+            self._blocks[-1].update(native)
+            self._close()
+
+    def _thinking(self, text: str) -> None:
+        if self._open_kind != "thinking":
+            self._open({"type": "thinking", "thinking": "", "signature": ""})
+            # The core puts a blank line between blocks of thinking, and the signature does not cover it.
+            text = text.removeprefix("\n\n") if self._follows_thinking else text
+        self._follows_thinking = True
+        self._pieces.append(text)
+        self._delta("thinking", thinking=text)
+
+    def _native(self, fields: Json, *, is_whole: bool) -> None:
+        if not is_whole:
+            return
+        if fields["type"] == "thinking":
+            if self._open_kind != "thinking":
+                self._open({"type": "thinking", "thinking": "", "signature": ""})
+            self._blocks[-1]["signature"] = fields["signature"]
+            self._delta("signature", signature=fields["signature"])
+            self._close()
+        else:
+            self._whole(fields)
+
+    def _whole(self, block: Json) -> None:
+        self._open({**block, "input": {}} if "input" in block else block)
+        if "input" in block:
+            self._delta("input_json", partial_json=to_json(block["input"]))
+        self._blocks[-1] = block
+        self._close()
+
+    def _call(self, call: ToolCall) -> None:
+        self._whole(
+            {**call.provider_fields, "type": "tool_use", "id": call.id, "name": call.name, "input": call.args}
+        )
+
+    def _envelope(self, text: str) -> None:
+        self._whole({"type": "redacted_thinking", "data": text})
+
+    def _end(self, reply: Reply, meaning: str, is_native: bool) -> Json:
+        if (refusal := reply.provider_fields.get("refusal")) and not is_native:
+            self._text(str(refusal))
+            meaning = "refusal"
+        self._close()
+        own_reason = (
+            reply.finish_reason
+            if is_native and reply.finish_reason in ("stop_sequence", "pause_turn")
+            else None
+        )
+        ending = {"stop_reason": own_reason or _STOP_REASONS.get(meaning, "end_turn"), "stop_sequence": None}
+        ending |= picked(reply.metadata, ("stop_sequence", "stop_details", "container"))
+        read, written, cached, cached_now, _ = counts(reply)
+        counted = {
+            "input_tokens": read - cached - cached_now,
+            "output_tokens": written,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": cached_now,
+        }
+        usage = usage_with(reply, is_native, counted)
+        self._emit({"type": "message_delta", "delta": ending, "usage": usage})
+        self._emit({"type": "message_stop"})
+        return {**self._head, "model": self.model, "content": self._blocks, **ending, "usage": usage}

@@ -1,0 +1,164 @@
+"""Runs the model hooks of `AgentMiddleware` around one request, in an agent that has no tools."""
+
+import warnings
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, cast
+
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    AgentState,
+    ModelRequest,
+    ModelResponse,
+    PIIMiddleware,
+    hook_config,
+)
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from toolwire.client.choice import normalize_choice
+from toolwire.conversation import InvalidToolCall, Request, ToolCall
+from toolwire.errors import UsageError
+from toolwire.finish import finish_reason_in
+from toolwire.history.reading import read_history, read_message
+from toolwire.hooks import create_agent
+from toolwire.hooks.plan import Hook, Middleware, Plan
+from toolwire.langchain.chat import ChatToolwire
+from toolwire.langchain.messages import from_core
+from toolwire.middleware import Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit, WordGuard
+from toolwire.middleware.guard import checks_output
+from toolwire.reply import Reply, layout_of
+
+Ask = Callable[[ChatToolwire, Request], Awaitable[Reply]]
+_Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+_PASS_REPLIES_ON = (Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit)
+
+
+@dataclass
+class _Context:
+    request: Request
+    system: SystemMessage | None
+    ask: Ask
+
+
+class HookedModel:
+    """The gateway's model inside its middleware.
+
+    Attributes:
+        holds_back: Some hook may change or block a reply, so the client must not see it sooner.
+    """
+
+    def __init__(self, model: ChatToolwire, middleware: Sequence[Middleware]) -> None:
+        hooks = Plan(middleware, fuse=True).hooks
+        own = [hook for of_kind in hooks.values() for hook in of_kind if hook.middleware in middleware]
+        for each in middleware:
+            if need := _unmet_need(each, [hook for hook in own if hook.middleware is each]):
+                raise UsageError(f"The gateway cannot run {each.name}, which needs {need}.")
+        self.holds_back = any(map(_may_change_reply, own))
+        self._redactors = [m for m in middleware if isinstance(m, PIIMiddleware) and m.apply_to_tool_results]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "_ToModel")  # It is inside any cache, and changes no request.
+            self._agent = create_agent(model, middleware=[_FromClient(), *middleware, _ToModel(model)])
+
+    async def reply_to(self, request: Request, ask: Ask) -> Reply:
+        messages = [from_core(message) for message in request.messages]
+        for redactor in self._redactors:
+            _redact_results(redactor, messages)
+        system = messages.pop(0) if isinstance(messages[0], SystemMessage) else None
+        context: Any = _Context(request, cast("SystemMessage | None", system), ask)
+        state = await self._agent.ainvoke({"messages": cast("Any", messages)}, context=context)
+        last = state["messages"][-1] if state["messages"] else None
+        is_new = isinstance(last, AIMessage) and all(last is not message for message in messages)
+        return _as_reply(last) if is_new and last else Reply()
+
+
+class _FromClient(AgentMiddleware[Any, Any, Any]):
+    """Outermost: gives the other wrappers the client's tools and settings, and ends the run."""
+
+    @hook_config(can_jump_to=["end"])
+    async def aafter_model(self, state: Any, runtime: Any) -> dict[str, Any]:
+        return {"jump_to": "end"}  # The calls are for the client to run.
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: _Handler) -> ModelResponse[Any]:
+        context: _Context = request.runtime.context
+        given = context.request
+        return await handler(
+            request.override(
+                system_message=context.system,
+                tools=list(given.tools),
+                tool_choice=given.tool_choice,
+                model_settings=dict(given.options),
+            )
+        )
+
+
+class _ToModel(AgentMiddleware[Any, Any, Any]):
+    """Innermost: asks the model as the gateway does without middleware."""
+
+    def __init__(self, model: ChatToolwire) -> None:
+        self._model = model
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: _Handler) -> ModelResponse[Any]:
+        context: _Context = request.runtime.context
+        options = dict(request.model_settings)
+        if request.model is not self._model:  # A fallback has a name of its own.
+            options.pop("model", None)
+        if not isinstance(request.model, ChatToolwire):
+            return await handler(request.override(model_settings=options))
+        tools = [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools]
+        history = read_history([*filter(None, [request.system_message]), *request.messages])
+        choice = normalize_choice(request.tool_choice, tools)
+        changed = replace(context.request, messages=history, tools=tools, tool_choice=choice, options=options)
+        return ModelResponse([(await context.ask(request.model, changed)).to_message()])
+
+
+def _unmet_need(middleware: Middleware, hooks: list[Hook]) -> str:
+    if any(hook.pauses for hook in hooks):
+        return "to pause a run"
+    if getattr(middleware, "tools", None) or (hooks and all(hook.kind == "wrap_tool_call" for hook in hooks)):
+        return "to run tools. The client runs those"
+    added = middleware.state_schema.__annotations__.keys() - AgentState.__annotations__.keys()
+    is_only_a_cache = isinstance(middleware, PIIMiddleware)  # Of the messages that it has checked.
+    return f"stored state ({', '.join(sorted(added))})" if added and not is_only_a_cache else ""
+
+
+def _redact_results(redactor: "PIIMiddleware[Any, Any]", messages: list[BaseMessage]) -> None:
+    """`PIIMiddleware` checks only the newest results, and a client sends the earlier ones again unredacted."""
+    no_runtime: Any = None
+    replies = [at for at, message in enumerate(messages) if isinstance(message, AIMessage)]
+    for start, end in pairwise(replies):
+        results = [at for at in range(start, end) if isinstance(messages[at], ToolMessage)]
+        state: Any = {"messages": [messages[at] for at in (start, *results)]}
+        redacted = (redactor.before_model(state, no_runtime) or state).get("messages", state["messages"])
+        for at, result in zip(results, redacted[1:], strict=True):
+            messages[at] = result
+
+
+def _may_change_reply(hook: Hook) -> bool:
+    middleware = hook.middleware
+    if (
+        hook.kind not in ("wrap_model_call", "after_model", "after_agent")
+        or type(middleware) in _PASS_REPLIES_ON
+    ):
+        return False
+    if type(middleware) is WordGuard:
+        return checks_output(middleware)
+    return middleware.apply_to_output if type(middleware) is PIIMiddleware else True
+
+
+def _as_reply(original: AIMessage) -> Reply:
+    message, metadata = read_message(original), original.response_metadata
+    return Reply(
+        message.text,
+        message.reasoning,
+        [call for call in message.calls if isinstance(call, ToolCall)],
+        [call for call in message.calls if isinstance(call, InvalidToolCall)],
+        finish_reason_in(metadata),
+        dict(original.usage_metadata or {}),
+        metadata.get("model_name", ""),
+        provider_fields=message.provider_fields,
+        metadata=metadata,
+        layout=layout_of(message.parts) if message.origin else [],
+        origin=message.origin,
+    )

@@ -1,0 +1,82 @@
+"""A failure as a client is told of it, in that client's protocol."""
+
+import math
+from dataclasses import dataclass, field
+
+from langchain.agents.middleware import PIIDetectionError
+
+from toolwire.client.faults import Fault
+from toolwire.conversation import Api, Json
+from toolwire.errors import HistoryError, InvalidToolCallsError, LimitError, UsageError
+from toolwire.protocols.base import error_text
+
+_STATUS_OF_KIND = {
+    **dict.fromkeys(("overflow", "invalid_request", "no_tools"), 400),
+    "authentication": 401,
+    "credit": 402,
+    "not_found": 404,
+    "rate_limit": 429,
+    "timeout": 504,
+}
+_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+# Coding agents shorten their history when they see these words.
+_OVERFLOW_CODE, _OVERFLOW_WORDS = "context_length_exceeded", "prompt is too long"
+_LONGEST_MESSAGE = 2000
+NO_RETRY = {"x-should-retry": "false"}
+"""The gateway has asked again itself, and an SDK's own retries would multiply that."""
+
+
+@dataclass
+class Problem(Exception):
+    """`kind` is a word for the log and the counters. It holds no content."""
+
+    status: int
+    message: str
+    kind: str
+    code: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def error(self) -> Json:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        text = self.message[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+        return {"type": kind, "message": text, "code": self.code or self.kind, "param": None}
+
+    def document(self, api: Api) -> Json:
+        return {"type": "error", "error": self.error()} if api == "messages" else {"error": self.error()}
+
+
+def as_problem(error: Exception) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    if isinstance(error, Fault):
+        return _from_fault(error)
+    if isinstance(error, InvalidToolCallsError):
+        return Problem(502, str(error), "invalid_calls", headers=NO_RETRY)
+    if isinstance(error, (UsageError, HistoryError, LimitError, PIIDetectionError)):
+        return Problem(400, str(error), "bad_request")
+    return Problem(500, f"The gateway or its middleware failed with {type(error).__name__}.", "internal")
+
+
+def _from_fault(fault: Fault) -> Problem:
+    status = fault.status_code if (fault.status_code or 0) >= 400 else None
+    message = str(fault) if fault.detail is None else error_text(fault.detail)
+    problem = Problem(status or _STATUS_OF_KIND.get(fault.kind, 502), message, fault.kind, fault.code)
+    if fault.kind == "overflow":
+        problem.status, problem.code = 400, _OVERFLOW_CODE
+        problem.message = message if _OVERFLOW_WORDS in message else f"{_OVERFLOW_WORDS}: {message}"
+    if fault.retry_after is not None:
+        problem.headers["retry-after"] = str(math.ceil(fault.retry_after))
+        problem.headers["retry-after-ms"] = str(round(fault.retry_after * 1000))
+    if fault.request_id and str(fault.request_id).isascii() and str(fault.request_id).isprintable():
+        problem.headers["x-request-id"] = problem.headers["request-id"] = str(fault.request_id)
+    if not fault.is_retryable:
+        problem.headers |= NO_RETRY
+    return problem

@@ -1,0 +1,167 @@
+"""A reply of OpenAI's Responses, from the server's side."""
+
+import time
+from typing import Any
+
+from toolwire.conversation import Json, ToolCall, to_json
+from toolwire.gateway.problems import Problem
+from toolwire.gateway.writer import Writer, counts, new_id, usage_with
+from toolwire.reply import Reply
+
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+class ResponsesWriter(Writer):
+    def ping(self) -> None:
+        """An event, since Codex's idle timer does not count comments."""
+        self._event("in_progress", response=self._response("in_progress"))
+
+    def fail(self, problem: Problem) -> None:
+        # OpenAI's SDK raises for the first, and Codex reads the second.
+        error = problem.error()
+        self._emit({**error, "type": "error", "error": error, "sequence_number": self._sequence})
+        self._sequence += 1
+        self._event("failed", response={**self._response("failed"), "error": error})
+
+    def _start(self) -> None:
+        self._id, self._created_at = new_id("resp"), int(time.time())
+        self._sequence = 0
+        self._items: list[Json] = []
+        self._open_kind = ""
+        self._pieces: list[str] = []
+        self._follows_thinking = False
+        self._event("created", response=self._response("in_progress"))
+
+    def _response(self, status: str) -> Json:
+        return {
+            "id": self._id,
+            "object": "response",
+            "created_at": self._created_at,
+            "model": self.model,
+            "status": status,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "parallel_tool_calls": self.incoming.request.options.get("parallel_tool_calls", True),
+            "tool_choice": "auto",
+            "tools": [],
+            "store": False,
+        }
+
+    def _event(self, kind: str, **fields: Any) -> None:
+        self._emit({"type": f"response.{kind}", "sequence_number": self._sequence, **fields})
+        self._sequence += 1
+
+    def _item_event(self, kind: str, **fields: Any) -> None:
+        self._event(kind, output_index=len(self._items) - 1, item_id=self._items[-1].get("id"), **fields)
+
+    def _open(self, item: Json) -> None:
+        self._close()
+        self._event("output_item.added", output_index=len(self._items), item=item)
+        self._items.append(item)
+        self._open_kind = item["type"]
+
+    def _close(self, whole: Json | None = None) -> None:
+        """`whole` has the fields that the open item ends with."""
+        if not self._open_kind:
+            return
+        item, text = self._items[-1], "".join(self._pieces)
+        if self._open_kind == "message" and self._pieces:
+            part = {"type": "output_text", "text": text, "annotations": item.pop("annotations", [])}
+            self._item_event("output_text.done", content_index=0, text=text, logprobs=[])
+            self._item_event("content_part.done", content_index=0, part=part)
+            item.update(content=[part], status="completed")
+        elif self._pieces:
+            part = {"type": "summary_text", "text": text}
+            self._item_event("reasoning_summary_text.done", summary_index=0, text=text)
+            self._item_event("reasoning_summary_part.done", summary_index=0, part=part)
+            item["summary"] = [part]
+        item.update({**(whole or {}), "id": item.get("id")})
+        self._event("output_item.done", output_index=len(self._items) - 1, item=item)
+        self._open_kind, self._pieces = "", []
+
+    def _text(self, text: str, native: Json | None = None) -> None:
+        if self._open_kind != "message" or native:
+            message = {"type": "message", "id": new_id("msg"), "role": "assistant", "status": "in_progress"}
+            self._open({**message, "content": [], **(native or {})})
+            part = {"type": "output_text", "text": "", "annotations": []}
+            self._item_event("content_part.added", content_index=0, part=part)
+        self._pieces.append(text)
+        self._item_event("output_text.delta", content_index=0, delta=text, logprobs=[])
+
+    def _thinking(self, text: str) -> None:
+        if self._open_kind != "reasoning":
+            self._open({"type": "reasoning", "id": new_id("rs"), "summary": []})
+        if not self._pieces:
+            self._item_event(
+                "reasoning_summary_part.added", summary_index=0, part={"type": "summary_text", "text": ""}
+            )
+            text = text.removeprefix("\n\n") if self._follows_thinking else text
+        self._follows_thinking = True
+        self._pieces.append(text)
+        self._item_event("reasoning_summary_text.delta", summary_index=0, delta=text)
+
+    def _native(self, fields: Json, *, is_whole: bool) -> None:
+        if fields["type"] != "reasoning":
+            self._open(dict(fields))
+        elif not is_whole or self._open_kind != "reasoning":
+            self._open({"type": "reasoning", "id": fields.get("id") or new_id("rs"), "summary": []})
+        if is_whole:
+            self._close(fields)
+
+    def _call(self, call: ToolCall) -> None:
+        origin = self.incoming.tool_origins.get(call.name) or {"type": "function", "name": call.name}
+        if origin["type"] == "custom":
+            kind, key, events = "custom_tool_call", "input", "custom_tool_call_input"
+            text = given if isinstance(given := call.args.get("input", ""), str) else to_json(given)
+            item_id = new_id("ctc")
+        else:
+            kind, key, events, text = (
+                "function_call",
+                "arguments",
+                "function_call_arguments",
+                to_json(call.args),
+            )
+            item_id = call.provider_fields.get("item_id") or new_id("fc")
+        self._open(
+            {**origin, "type": kind, "id": item_id, "call_id": call.id, key: "", "status": "in_progress"}
+        )
+        self._item_event(f"{events}.delta", delta=text)
+        self._item_event(f"{events}.done", name=origin["name"], **{key: text})
+        self._close({key: text, "status": "completed"})
+
+    def _envelope(self, text: str) -> None:
+        self._open({"type": "reasoning", "id": new_id("rs"), "summary": []})
+        self._close({"encrypted_content": text})
+
+    def _end(self, reply: Reply, meaning: str, is_native: bool) -> Json:
+        if refusal := reply.provider_fields.get("refusal"):
+            self._open(
+                {
+                    "type": "message",
+                    "id": new_id("msg"),
+                    "role": "assistant",
+                    "status": "in_progress",
+                    "content": [],
+                }
+            )
+            self._close({"content": [{"type": "refusal", "refusal": refusal}], "status": "completed"})
+        self._close()
+        read, written, cached, _, reasoning = counts(reply)
+        counted = {
+            "input_tokens": read,
+            "output_tokens": written,
+            "total_tokens": read + written,
+            "input_tokens_details": {"cached_tokens": cached},
+            "output_tokens_details": {"reasoning_tokens": reasoning},
+        }
+        status = "incomplete" if meaning in _INCOMPLETE else "completed"
+        response = {
+            **self._response(status),
+            "output": self._items,
+            "usage": usage_with(reply, is_native, counted),
+        }
+        if status == "incomplete":
+            response["incomplete_details"] = {"reason": _INCOMPLETE[meaning]}
+        self._event(status, response=response)
+        return response

@@ -1,0 +1,153 @@
+"""Writes one reply for a client, as events or as one document. No I/O."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from toolwire.conversation import Json, Opaque, Text, Thinking, ToolCall
+from toolwire.deltas import NativePart
+from toolwire.events import ReasoningDelta, TextDelta
+from toolwire.finish import finish_meaning
+from toolwire.gateway.incoming import Incoming, envelope_of
+from toolwire.gateway.problems import Problem
+from toolwire.history.ids import fresh_id
+from toolwire.reply import Reply, as_message
+
+encode = msgspec.json.Encoder().encode
+UNNAMED = "toolwire"
+"""The name of a model that has none, such as the user's own function."""
+OWN_ID_MARK = "_tw"
+"""In each id that the gateway makes up. A server never sees those again."""
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{OWN_ID_MARK}{os.urandom(12).hex()}"
+
+
+class Writer(ABC):
+    """Each protocol's writer says how its parts look.
+
+    Attributes:
+        has_written: Some part of the reply has been written.
+    """
+
+    def __init__(self, incoming: Incoming) -> None:
+        self.incoming = incoming
+        self.model = incoming.request.model or UNNAMED
+        self._is_streamed = incoming.request.live
+        self._pending: list[bytes] = []
+        self.has_written = False
+        self._start()
+
+    def take(self) -> bytes:
+        """The events that have been written since the last time."""
+        taken, self._pending = b"".join(self._pending), []
+        return taken
+
+    def add(self, events: Iterable[Any]) -> None:
+        """Write what arrives live. Pieces that arrived together go out as one."""
+        run: list[str] = []
+        kind: type | None = None
+        event: Any
+        for event in (*events, None):
+            if run and type(event) is not kind:
+                (self._text if kind is TextDelta else self._thinking)("".join(run))
+                run, self.has_written = [], True
+            kind = type(event)
+            if kind is TextDelta or kind is ReasoningDelta:
+                run.append(event.text)
+            elif kind is NativePart:
+                self._native(event.fields, is_whole=event.is_whole)
+                self.has_written = True
+
+    def finish(self, reply: Reply) -> Json:
+        """Write the rest, and return the whole reply as a document. Invalid calls are never written."""
+        is_native = (reply.origin.api if reply.origin else "chat") == self.incoming.api
+        envelope = None if is_native else envelope_of(reply)
+        earlier_ids = {call.id for message in self.incoming.request.messages for call in message.calls}
+        self.model = reply.model or self.model
+        for part in as_message(reply).parts:
+            if isinstance(part, ToolCall):
+                # Some servers number calls from 0 in each reply, and clients take a known id for a repeat.
+                is_repeated = part.id in earlier_ids and not (envelope or reply.provider_fields)
+                own = part.provider_fields if is_native else {}
+                self._call(replace(part, id=fresh_id() if is_repeated else part.id, provider_fields=own))
+            elif not self.has_written:
+                self._part(part, is_native)
+        if envelope:
+            self._envelope(envelope)
+        meaning = (
+            "tool_call"
+            if reply.tool_calls
+            else finish_meaning(reply.finish_reason).replace("tool_call", "stop")
+        )
+        return self._end(reply, meaning, is_native)
+
+    def _part(self, part: Any, is_native: bool) -> None:
+        if isinstance(part, Text):
+            self._text(part.text, part.native if is_native else None)
+        elif isinstance(part, Thinking):
+            if part.native and is_native:
+                self._native(part.native, is_whole=False)
+            if part.text:
+                self._thinking(part.text)
+            if part.native and is_native:
+                self._native(part.native, is_whole=True)
+        elif isinstance(part, Opaque) and is_native:
+            self._native(part.value, is_whole=True)
+
+    def _emit(self, event: Json) -> None:
+        if self._is_streamed:
+            name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
+            self._pending.append(b"%bdata: %b\n\n" % (name, encode(event)))
+
+    @abstractmethod
+    def ping(self) -> None:
+        """Write something that keeps the client waiting."""
+
+    @abstractmethod
+    def fail(self, problem: Problem) -> None:
+        """End a stream that has started with an error."""
+
+    @abstractmethod
+    def _start(self) -> None: ...
+
+    @abstractmethod
+    def _text(self, text: str, native: Json | None = None) -> None: ...
+
+    @abstractmethod
+    def _thinking(self, text: str) -> None: ...
+
+    @abstractmethod
+    def _native(self, fields: Json, *, is_whole: bool) -> None:
+        """A block or item that the server wrote in the client's own protocol."""
+
+    @abstractmethod
+    def _call(self, call: ToolCall) -> None: ...
+
+    @abstractmethod
+    def _envelope(self, text: str) -> None: ...
+
+    @abstractmethod
+    def _end(self, reply: Reply, meaning: str, is_native: bool) -> Json:
+        """`meaning` is that of the finish reason."""
+
+
+def counts(reply: Reply) -> tuple[int, int, int, int, int]:
+    """Tokens: all input, all output, input read from a cache, input written to it, and reasoning."""
+    usage = reply.usage or {}
+    cache, output = usage.get("input_token_details", {}), usage.get("output_token_details", {})
+    totals = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
+    return (*totals, cache.get("cache_read", 0), cache.get("cache_creation", 0), output.get("reasoning", 0))
+
+
+def usage_with(reply: Reply, is_native: bool, counted: Json) -> Json:
+    """`counted`, over whatever else the server reported."""
+    own = reply.metadata.get("token_usage", {}) if is_native else {}
+    merged = {**own, **counted, **({"cost": reply.metadata["cost"]} if "cost" in reply.metadata else {})}
+    nested = (name for name in counted if isinstance(counted[name], dict) and isinstance(own.get(name), dict))
+    return merged | {name: {**own[name], **counted[name]} for name in nested}
