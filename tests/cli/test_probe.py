@@ -104,3 +104,17 @@ def test_a_model_that_never_calls_gives_no_line(toolwire, server):
     server.respond = lambda body: text_reply("No.")
     result = toolwire("probe", server.url, "m", "--json")
     assert (result.code, result.json["line"]) == (1, None)
+
+
+def test_a_self_hosted_models_profile_and_its_small_context_are_reported(toolwire, server, monkeypatch):
+    documents = {
+        "/props": {},
+        "/api/show": {"model_info": {"general.architecture": "a", "a.context_length": 32768}},
+        "/api/ps": {"models": [{"name": "m:latest", "context_length": 4096}]},
+    }
+    monkeypatch.setattr(
+        "toolwire.client.transport.Transport.fetch", lambda _, sent, loop: documents[sent.path]
+    )
+    server.respond = native
+    report = toolwire("probe", server.url, "m", "--json").json
+    assert (report["profile"], "4,096" in report["small_context"]) == ({"max_input_tokens": 4096}, True)

@@ -212,7 +212,8 @@ LEAK = '<tool_call>\n{"name": "book", "arguments": {"room": "a"}}\n</tool_call>'
     [
         ({"model": "qwen3:8b"}, TOOLS, LEAK, 1),
         ({"model": "alias", "leaked_calls": "hermes"}, TOOLS, LEAK, 1),
-        ({"model": "alias"}, TOOLS, LEAK, 0),
+        ({"model": "alias"}, TOOLS, LEAK, 1),
+        ({"model": "alias"}, TOOLS, '{"name": "book", "arguments": {"room": "a"}}', 0),
         ({"model": "qwen3:8b", "leaked_calls": False}, TOOLS, LEAK, 0),
         ({"model": "qwen3:8b"}, [], LEAK, 0),
         ({"model": "qwen3:8b"}, TOOLS, f"Like this:\n```\n{LEAK}\n```", 0),

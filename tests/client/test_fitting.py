@@ -298,6 +298,21 @@ async def test_llama_server_is_asked_whether_its_template_ignores_tools(provider
     assert ("tools" in posted[-1], "book" in str(posted[-1]["messages"])) == (takes_tools, not takes_tools)
 
 
+@pytest.mark.filterwarnings("ignore:The server takes no tools")
+def test_prompted_tools_take_the_format_of_the_template_that_the_server_reports():
+    template = """{% for t in tools or [] %}Tool: {{ t | tojson }}
+{% endfor %}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls or [] %}<act>{"name": "{{
+c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}</act>{% endfor %}<|end|>{% endfor %}{%
+if add_generation_prompt %}<|assistant|>{% endif %}"""
+    act = text_reply('<act>{"name": "book", "arguments": {"room": "a"}}</act>')
+    refusing = refusal("m does not support tools")
+    model, posted = serving(
+        lambda body: refusing if "tools" in body else act, "ollama", {"/api/show": {"template": template}}
+    )
+    assert made(model.bind_tools(TOOLS).invoke("Go")) == [("book", {"room": "a"})]
+    assert "<tool_call>" not in str(posted[-1])
+
+
 def test_a_changed_provider_is_left_as_it_is():
     lenient = replace(PROVIDERS["openai"], strict_names=False)
     assert (

@@ -47,8 +47,8 @@ def misbehaving(api):
 class SdkClient:
     """A conversation through OpenAI's or Anthropic's SDK, which sends each reply back as the SDK gave it."""
 
-    def __init__(self, api, url, is_streamed, tools=("book",)):
-        self.api, self.is_streamed, self.tools = api, is_streamed, tools
+    def __init__(self, api, url, is_streamed, schema=SCHEMA):
+        self.api, self.is_streamed, self.tools, self.schema = api, is_streamed, ["book"], schema
         settings = {"api_key": "callers-key", "max_retries": 0}
         self.sdk = (
             anthropic.Anthropic(base_url=url[:-3], **settings)
@@ -72,7 +72,7 @@ class SdkClient:
 
     def _chat(self):
         tools = [
-            {"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in self.tools
+            {"type": "function", "function": {"name": name, "parameters": self.schema}} for name in self.tools
         ]
         reply = self._get(
             self.sdk.chat.completions,
@@ -91,7 +91,7 @@ class SdkClient:
         ]
 
     def _responses(self):
-        tools = [{"type": "function", "name": name, "parameters": SCHEMA} for name in self.tools]
+        tools = [{"type": "function", "name": name, "parameters": self.schema} for name in self.tools]
         reply = self._get(
             self.sdk.responses, lambda events, _: events[-1].response, input=self.history, tools=tools
         )
@@ -103,7 +103,7 @@ class SdkClient:
         return reply.output_text, [(call.name, json.loads(call.arguments)) for call in calls]
 
     def _messages(self):
-        tools = [{"name": name, "input_schema": SCHEMA} for name in self.tools]
+        tools = [{"name": name, "input_schema": self.schema} for name in self.tools]
         reply = self._get(
             self.sdk.messages,
             lambda _, s: s.get_final_message(),

@@ -79,7 +79,7 @@ def _recorded(exchange: Recorded, format: Format | None, tools: Any, prompt_tail
     body = exchange.body.replace("\r\n", "\n")
     if exchange.status >= 400:
         return {"error": error_text(body), "status": exchange.status}
-    own_format = format_for(str(exchange.request.get("model"))) or resolve_format("think")
+    own_format = format_for(str(exchange.request.get("model"))) or resolve_format("auto")
     try:
         tools = tools or exchange.request.get("tools")
         return _plain(_from_server(body, format or own_format, tools, prompt_tail, leaked=format is None))

@@ -1,6 +1,7 @@
 """What to change when a server refuses a request for a reason that toolwire can work around."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from toolwire.client.attempt import Attempt, Setup
@@ -9,7 +10,8 @@ from toolwire.client.faults import Fault
 from toolwire.client.source import Source, Workaround
 from toolwire.conversation import Media, Request
 from toolwire.deltas import TextFormat
-from toolwire.formats import Format, format_for
+from toolwire.errors import UsageError
+from toolwire.formats import Format, format_for, format_from_template
 from toolwire.formats.registry import resolve_format
 from toolwire.protocols.base import error_text
 from toolwire.providers.tools import legal_name
@@ -63,6 +65,9 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
 
 
 def _format_of(source: Source, model: str) -> Format:
+    if "{%" in (template := source.chat_template(model)):  # Ollama's own templates are in Go's language.
+        with suppress(UsageError):
+            return format_from_template(template)
     named = format_for(model)
     return named if named and named.blocks else resolve_format("hermes")
 

@@ -251,7 +251,7 @@ class Settings(BaseChatModel):
             return TextFormat(resolve_format(self.format), self.prompt_tail)
         if self.leaked_calls is False:
             return TextFormat(None)
-        leaks = format_for(model) or "think" if self.leaked_calls is True else self.leaked_calls
+        leaks = format_for(model) or "auto" if self.leaked_calls is True else self.leaked_calls
         return TextFormat(resolve_format(leaks), self.prompt_tail, leaked=True)
 
     def _source(self) -> Source:

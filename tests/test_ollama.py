@@ -1,0 +1,65 @@
+"""A real model on a real Ollama, which `.ci/ollama` starts.
+
+`granite4:tools` is set up rightly, `granite4:leaky` leaks calls as text, and `granite4:chat` refuses tools.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from langchain.agents import create_agent as stock_agent
+from langchain_openai import ChatOpenAI
+
+from tests.support.gateway import serving
+from tests.support.protocols import APIS
+from toolwire import ChatToolwire, Provider, create_agent
+from toolwire.gateway import create_app
+
+URL = os.environ.get("TOOLWIRE_TEST_OLLAMA_URL")
+GREEDY = {"temperature": 0, "max_tokens": 100}
+
+pytestmark = [
+    pytest.mark.skipif(not URL, reason="needs TOOLWIRE_TEST_OLLAMA_URL"),
+    pytest.mark.filterwarnings("ignore:The server takes no tools"),
+]
+
+
+def finishes_a_loop(model, build=create_agent):
+    asked = []
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        asked.append(city)
+        return "17 degrees and rain"
+
+    state = build(model, [get_weather]).invoke({"messages": ["What is the weather in Oslo?"]})
+    return asked == ["Oslo"] and "17" in state["messages"][-1].text
+
+
+@pytest.mark.parametrize("name", ["tools", "leaky", "chat"])
+@pytest.mark.parametrize("api", APIS)
+def test_a_tool_loop_with_no_settings(api, name):
+    assert finishes_a_loop(ChatToolwire(model=f"granite4:{name}", base_url=URL, api=api, **GREEDY))
+
+
+@pytest.mark.parametrize("name", ["leaky", "chat"])
+def test_langchains_own_model_finishes_it_through_the_gateway(name):
+    with serving(create_app(ChatToolwire(model=f"granite4:{name}", base_url=URL))) as url:
+        assert finishes_a_loop(ChatOpenAI(model="m", base_url=url, api_key="none", **GREEDY), stock_agent)
+
+
+def test_the_probe_prints_a_line_that_works():
+    report = json.loads(
+        subprocess.check_output([sys.executable, "-m", "toolwire", "probe", URL, "granite4:chat", "--json"])
+    )
+    assert (report["native_calls"], report["profile"]["tool_calling"]) == (False, False)
+    model = eval(report["line"], {"ChatToolwire": ChatToolwire, "Provider": Provider})
+    assert finishes_a_loop(model.model_copy(update=GREEDY))
+
+
+def test_whole_tasks_go_about_as_well_without_tool_support_as_with_it():
+    tasks = pytest.importorskip("run", reason="needs the conformance suite's tasks on the path")
+    with_tools = tasks.score("stock", URL, "granite4:tools", tasks.TASKS[:6])
+    assert tasks.score("toolwire", URL, "granite4:chat", tasks.TASKS[:6]) >= with_tools - 1 > 0
