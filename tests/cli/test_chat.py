@@ -11,6 +11,7 @@ from tests.support.server import Answer
 from tests.support.streams import call_reply, delta, events, text_reply
 
 pexpect = pytest.importorskip("pexpect")
+pytestmark = pytest.mark.sweep  # Each starts a process.
 
 SLOW_TOOL = '''
 import time
@@ -88,7 +89,6 @@ def test_calls_are_approved_edited_and_rejected(chat, server, notes):
     assert (leave(terminal), notes.written(), len(server.bodies)) == (0, ["one", "2"], 6)
 
 
-@pytest.mark.sweep
 def test_an_approval_that_was_left_open_is_asked_again(chat, server, notes):
     server.replies = [call_reply("note", {"text": "one"}), text_reply("Done.")]
     options = ("--tools", notes.tools, "--approve", "note", "--thread", "t")
@@ -102,7 +102,6 @@ def test_an_approval_that_was_left_open_is_asked_again(chat, server, notes):
     assert (leave(second), notes.written()) == (0, ["one"])
 
 
-@pytest.mark.sweep
 def test_ctrl_c_stops_a_reply_and_the_thread_goes_on(chat, server):
     released = threading.Event()
 
@@ -123,7 +122,6 @@ def test_ctrl_c_stops_a_reply_and_the_thread_goes_on(chat, server):
     assert [message["content"] for message in server.bodies[1]["messages"]] == ["First", "Second"]
 
 
-@pytest.mark.sweep
 def test_ctrl_c_during_a_tool_leaves_its_call_answered_and_can_leave_it_behind(chat, server, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_TOOL)
     server.replies = [call_reply("wait", {}), text_reply("Here.")]
