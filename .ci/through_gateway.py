@@ -6,6 +6,7 @@ protocol with its text and calls intact.
 
 import json
 import sys
+import warnings
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -68,7 +69,9 @@ def is_intact(case, client):
     try:
         text, calls = client.ask()
     except Exception:
-        return not (expect.get("text", "").strip() or expect.get("calls"))  # An error, or nothing to pass on.
+        return not (
+            recorded.squeezed(expect.get("text", "")) or expect.get("calls")
+        )  # An error, or nothing to pass on.
     has_text = (
         recorded.squeezed(text) == recorded.squeezed(expect.get("text", "")) or "refusal" in case["body"]
     )
@@ -98,4 +101,7 @@ def damaged_replies():
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings(
+        "ignore", "Pydantic serializer"
+    )  # OpenAI's SDK, about items that it does not know.
     sys.exit(bool(wrong_calls() + damaged_replies()))

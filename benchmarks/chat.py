@@ -5,10 +5,13 @@ from operator import add
 
 import openai
 from langchain_core.messages import HumanMessage
+from langchain_openai import ChatOpenAI
 
 from benchmarks import clients, payloads
 from benchmarks.measure import Row, in_turns, show
-from toolwire import to_openai
+from tests.support.server import Server
+from tests.support.streams import text_reply
+from toolwire import ChatToolwire, to_openai
 
 MODELS = {
     "toolwire": clients.chat_toolwire,
@@ -54,6 +57,30 @@ def case(name, read, make_stream, deltas, messages=QUESTION, repeats=11):
     if read is streamed:
         runs["bare stream"] = partial(streamed, clients.BareStream(words=payloads.words(deltas)), messages)
 
+    return timed(name, runs, expected, repeats)
+
+
+def in_protocol(api, peer, make_peer, deltas=5000):
+    pieces = payloads.call_stream_in(api, deltas)
+    models = {"toolwire": clients.chat_toolwire(pieces, api=api), peer: make_peer(pieces)}
+    runs = {
+        name: partial(invoked, model.bind_tools(payloads.TOOLS), QUESTION) for name, model in models.items()
+    }
+    return timed(f"{api}: invoke, a call in {deltas:,} deltas", runs, "".join(payloads.words(deltas)), 11)
+
+
+def new_models():
+    """Each is built with no client of its own, and asks a server on loopback."""
+    with Server(lambda body: text_reply("Hi")) as server:
+
+        def ask(kind):
+            return kind(model="m", base_url=server.url, api_key="k", streaming=True).invoke("Go.").text
+
+        runs = {"toolwire": partial(ask, ChatToolwire), "ChatOpenAI": partial(ask, ChatOpenAI)}
+        return timed("a new model for each request", runs, "Hi", 41)
+
+
+def timed(name, runs, expected, repeats):
     def checked(run):
         assert run() == expected
 
@@ -70,6 +97,9 @@ def run():
         case(
             "a request with 400 messages", invoked, payloads.text_stream, 1, payloads.history(400), repeats=41
         ),
+        new_models(),
+        in_protocol("responses", "ChatOpenAI", partial(clients.chat_openai, use_responses_api=True)),
+        in_protocol("messages", "ChatAnthropic", clients.chat_anthropic),
     ]
 
 

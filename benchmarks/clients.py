@@ -4,8 +4,10 @@ import asyncio
 import json
 import os
 
+import anthropic
 import httpx2
 import openai
+from langchain_anthropic import ChatAnthropic
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
@@ -24,12 +26,21 @@ def http_client(pieces):
     return httpx2.Client(transport=httpx2.MockTransport(answer))
 
 
-def chat_toolwire(pieces):
-    return ChatToolwire(model="m", base_url=URL, http_client=http_client(pieces))
+def chat_toolwire(pieces, **settings):
+    return ChatToolwire(model="m", base_url=URL, http_client=http_client(pieces), **settings)
 
 
-def chat_openai(pieces):
-    return ChatOpenAI(model="m", base_url=URL, api_key="k", streaming=True, http_client=http_client(pieces))
+def chat_openai(pieces, **settings):
+    return ChatOpenAI(
+        model="m", base_url=URL, api_key="k", streaming=True, http_client=http_client(pieces), **settings
+    )
+
+
+def chat_anthropic(pieces):
+    model = ChatAnthropic(model="m", api_key="k", streaming=True, max_tokens=100)
+    # It has no setting for a client of one's own.
+    vars(model)["_client"] = anthropic.Anthropic(base_url=URL, api_key="k", http_client=http_client(pieces))
+    return model
 
 
 def chat_litellm(pieces):

@@ -20,9 +20,11 @@ def write_table(name, rows):
             f"{peer}: {figure(value)} ({figure(value / row.toolwire)}×)" for peer, value in row.peers.items()
         )
         lines.append(f"| {row.case} | {row.unit} | {figure(row.toolwire)} | {'<br>'.join(peers)} |\n")
-    PAGE.write_text(
-        _place(name).sub(lambda _: _HEAD + "".join(lines), PAGE.read_text("utf-8"), count=1), "utf-8"
-    )
+    write_between(name, _HEAD + "".join(lines))
+
+
+def write_between(name, text):
+    PAGE.write_text(_place(name).sub(lambda _: text, PAGE.read_text("utf-8"), count=1), "utf-8")
 
 
 def read_table(name):

@@ -1,9 +1,12 @@
 """The replies, histories and tools that the chat benchmarks send and receive."""
 
 import json
+from functools import partial
+from unittest.mock import patch
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
+from tests.support.protocols import EVENTS, as_sse, pieces
 from tests.support.streams import delta, events, part, schema
 
 TOOLS = [schema("write_file", ["content"], content="string")]
@@ -24,6 +27,13 @@ def call_stream(deltas):
     arguments = ['{"content": "', *words(deltas), '"}']
     opening = part(0, "call_1", "write_file", "", type="function")
     return as_pieces([opening, *(part(0, arguments=piece) for piece in arguments), delta("tool_calls")])
+
+
+def call_stream_in(api, deltas):
+    """The same call in another protocol, also five characters at a time."""
+    arguments = json.dumps({"content": "".join(words(deltas))})
+    with patch("tests.support.protocols.pieces", partial(pieces, size=5)):
+        return [as_sse([event]) for event in EVENTS[api]([("call", "call_1", "write_file", arguments)])]
 
 
 def text_stream(deltas):

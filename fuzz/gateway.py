@@ -2,7 +2,7 @@
 
     FUZZ_API=responses python -m fuzz.gateway -max_total_time=600 -rss_limit_mb=2048 -timeout=10
 
-A valid request is damaged, and posted to a gateway whose server always answers. Only 200 and 4xx may come out.
+A valid request is damaged, and posted to a gateway whose server always answers. Only 200 or 4xx may result.
 """
 
 import asyncio

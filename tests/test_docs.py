@@ -1,6 +1,7 @@
 """Every Python sample runs, a page at a time, and every link leads somewhere."""
 
 import re
+import runpy
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -52,3 +53,8 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_reference_is_current():
+    written = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == written, "Run python docs/reference.py"

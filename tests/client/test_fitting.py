@@ -301,9 +301,9 @@ async def test_llama_server_is_asked_whether_its_template_ignores_tools(provider
 @pytest.mark.filterwarnings("ignore:The server takes no tools")
 def test_prompted_tools_take_the_format_of_the_template_that_the_server_reports():
     template = """{% for t in tools or [] %}Tool: {{ t | tojson }}
-{% endfor %}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls or [] %}<act>{"name": "{{
-c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}</act>{% endfor %}<|end|>{% endfor %}{%
-if add_generation_prompt %}<|assistant|>{% endif %}"""
+{% endfor %}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls or []
+%}<act>{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}</act>{% endfor
+%}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"""
     act = text_reply('<act>{"name": "book", "arguments": {"room": "a"}}</act>')
     refusing = refusal("m does not support tools")
     model, posted = serving(

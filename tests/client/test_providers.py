@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.agents import booking_tool, tool_loop
+from tests.support.mcp_tools import survives_mcp_tools
 from tests.support.strict import RULES, THINKS, StrictServer
 from toolwire import ChatToolwire
 
@@ -56,3 +57,9 @@ def test_forced_choices_and_structured_output_work_everywhere(provider):
             assert model.bind_tools([book], tool_choice=choice).invoke("Go").tool_calls
         model.bind_tools([book], tool_choice="none").invoke("Go")
         assert model.with_structured_output(book.args_schema).invoke("Go").room == f"{provider} 0.0"
+
+
+@pytest.mark.parametrize("provider", RULES)
+async def test_a_loop_with_real_mcp_tools_survives(provider):
+    with StrictServer(provider, rounds=2) as server:
+        assert await survives_mcp_tools(model_on(server))

@@ -253,7 +253,10 @@ class StrictServer(Server):
         found = [c for c in complaints(self.provider, body) if self.refuse_silent or not c.startswith(SILENT)]
         if found:
             return json_answer({"error": {"message": found[0], "type": "invalid_request_error"}}, 400)
-        asked_at = max(at for at, role in enumerate(roles(body)) if role == "user")
+        turns = enumerate(body["messages"])  # A user turn that is a list holds a result's image.
+        asked_at = max(
+            at for at, turn in turns if turn["role"] == "user" and isinstance(turn["content"], str)
+        )
         round = roles(body)[asked_at:].count("assistant")
         if round >= self.rounds or "tools" not in body:
             return [*self._thinking(), delta(content="Finished."), self._last("stop")]

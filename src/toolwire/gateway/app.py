@@ -23,7 +23,7 @@ from toolwire.errors import UsageError
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
 from toolwire.gateway.delivery import Delivery, send_json
-from toolwire.gateway.incoming import Incoming, checked
+from toolwire.gateway.incoming import Incoming, checked, picked
 from toolwire.gateway.messages import MessagesWriter, drop_own_marks, read_messages
 from toolwire.gateway.middleware import HookedModel
 from toolwire.gateway.problems import NO_RETRY, Problem, as_problem
@@ -177,7 +177,7 @@ class _Gateway:
         ask = partial(self._ask, delivery, record)
         request = replace(request, live=is_live)
         reply = await (self._hooked.reply_to(request, ask) if self._hooked else ask(self._model, request))
-        _require_usable(reply)
+        _require_usable(reply, delivery.writer)
         return delivery.writer.finish(reply)
 
     async def _ask(self, delivery: Delivery, record: Record, model: ChatToolwire, request: Request) -> Reply:
@@ -195,7 +195,7 @@ class _Gateway:
         finally:
             record.faults.update({f"asked_again_{cause}": count for cause, count in reasking.causes.items()})
         reply = turn.reply
-        _require_usable(reply)
+        _require_usable(reply, writer)
         record.add_reply(reply)
         return replace(reply, invalid_tool_calls=[])
 
@@ -216,7 +216,9 @@ def _api_of(model: ChatToolwire, name: str) -> Api | None:
     return source.target.rules(name or model.model).api if isinstance(source, Endpoint) else None
 
 
-def _require_usable(reply: Reply) -> None:
+def _require_usable(reply: Reply, writer: Writer) -> None:
+    if not writer.speaks_like(reply):  # A server's own items, or a picture, do not reach this client.
+        reply = replace(reply, layout=[], provider_fields=picked(reply.provider_fields, ["refusal"]))
     verdict = judge(as_message(reply))
     if verdict.problem == "empty":
         message = f"The model's reply has neither text nor a tool call (finish reason {reply.finish_reason})."

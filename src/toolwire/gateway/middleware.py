@@ -124,7 +124,7 @@ def _unmet_need(middleware: Middleware, hooks: list[Hook]) -> str:
 
 
 def _redact_results(redactor: "PIIMiddleware[Any, Any]", messages: list[BaseMessage]) -> None:
-    """`PIIMiddleware` checks only the newest results, and a client sends the earlier ones again unredacted."""
+    """`PIIMiddleware` checks only the newest results, and a client sends earlier ones again unredacted."""
     no_runtime: Any = None
     replies = [at for at, message in enumerate(messages) if isinstance(message, AIMessage)]
     for start, end in pairwise(replies):

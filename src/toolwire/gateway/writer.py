@@ -64,9 +64,13 @@ class Writer(ABC):
                 self._native(event.fields, is_whole=event.is_whole)
                 self.has_written = True
 
+    def speaks_like(self, reply: Reply) -> bool:
+        """Whether the client's protocol is the one that the reply came in."""
+        return (reply.origin.api if reply.origin else "chat") == self.incoming.api
+
     def finish(self, reply: Reply) -> Json:
         """Write the rest, and return the whole reply as a document. Invalid calls are never written."""
-        is_native = (reply.origin.api if reply.origin else "chat") == self.incoming.api
+        is_native = self.speaks_like(reply)
         envelope = None if is_native else envelope_of(reply)
         earlier_ids = {call.id for message in self.incoming.request.messages for call in message.calls}
         self.model = reply.model or self.model

@@ -55,7 +55,7 @@ class Prompter:
             with suppress(UsageError):  # A template may fail on a schema that it did not foresee.
                 return self._write_by_template(messages, request)
         turns = write_prompt(self._guarded, messages, request.tools, request.tool_choice)
-        return self._template.render(turns)
+        return self._template.render(turns, thinking=request.options.get("thinking"))
 
     def _write_by_template(self, messages: list[ChatDict], request: ChatRequest) -> str:
         tools = offered_tools(request.tools, request.tool_choice)
@@ -69,7 +69,7 @@ class Prompter:
         tools = defuse_strings(guarded, tools)
         if tools and is_forced(request.tool_choice):
             _add_to_question(messages, demand_for_a_call(tools))
-        return self._template.render(messages, tools)
+        return self._template.render(messages, tools, request.options.get("thinking"))
 
 
 def _derived_format(tokenizer: Any) -> Format | None:

@@ -58,7 +58,9 @@ class ChatTemplate:
         # The prompt may go on to open thinking, whose tag starts as a call's does.
         return call[len(_STARTED_TAG.sub("", shared)) :]
 
-    def render(self, messages: list[ChatDict], tools: list[ChatDict] | None = None) -> str:
+    def render(
+        self, messages: list[ChatDict], tools: list[ChatDict] | None = None, thinking: Any = None
+    ) -> str:
         """The prompt for the next reply. Raises `UsageError` if the template refuses the history."""
         if not self._takes_system:
             messages = _without_system_turn(messages)
@@ -69,7 +71,12 @@ class ChatTemplate:
             {**tool, "function": {**tool["function"], "description": tool["function"].get("description", "")}}
             for tool in tools or ()
         ]
-        return self._apply(messages, described or None, reply=True)
+        prompt = self._apply(messages, described or None, reply=True, **_switches(thinking))
+        if thinking is not None and prompt == self._apply(
+            messages, described or None, reply=True, **_switches(not thinking)
+        ):
+            raise UsageError("The model's chat template has no switch for thinking. Leave thinking= out.")
+        return prompt
 
     def _try(
         self, messages: list[ChatDict], tools: list[ChatDict] | None = None, *, reply: bool = True
@@ -79,13 +86,23 @@ class ChatTemplate:
         except UsageError:
             return ""
 
-    def _apply(self, messages: list[ChatDict], tools: list[ChatDict] | None, *, reply: bool) -> str:
+    def _apply(
+        self, messages: list[ChatDict], tools: list[ChatDict] | None, *, reply: bool, **switches: Any
+    ) -> str:
         decoded = [_with_decoded_arguments(message) for message in messages]
         apply = self._tokenizer.apply_chat_template
         try:
-            return str(apply(decoded, tools=tools, add_generation_prompt=reply, tokenize=False))
+            return str(apply(decoded, tools=tools, add_generation_prompt=reply, tokenize=False, **switches))
         except (TemplateError, TypeError) as error:
             raise UsageError(f"The model's chat template refuses this history: {error}") from error
+
+
+def _switches(thinking: Any) -> dict[str, Any]:
+    """Templates have different names for the switch."""
+    if thinking is None:
+        return {}
+    effort = {"reasoning_effort": thinking} if isinstance(thinking, str) else {}
+    return {"enable_thinking": bool(thinking), "thinking": bool(thinking), **effort}
 
 
 def _probe_turn(size: int) -> list[ChatDict]:
