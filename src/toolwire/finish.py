@@ -37,6 +37,17 @@ def ended_normally(finish_reason: str | None) -> bool:
     return finish_meaning(finish_reason) in ("stop", "tool_call")
 
 
+def was_truncated(finish_reason: str | None) -> bool:
+    """Whether the reason is known to mean that something stopped the model early."""
+    return finish_meaning(finish_reason) in (
+        "length",
+        "content_filter",
+        "refusal",
+        "context_exceeded",
+        "error",
+    )
+
+
 def finish_reason_in(metadata: Mapping[str, Any]) -> str | None:
     """The finish reason in the `response_metadata` of any LangChain model's message."""
     found = (metadata.get(key) for key in (*_METADATA_KEYS, "normalized_finish_reason"))

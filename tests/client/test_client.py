@@ -11,12 +11,13 @@ import httpx2
 import pytest
 from langchain_core import exceptions as lc
 from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
 
 from tests.support.agents import booking_tool, tool_loop
 from tests.support.protocols import refusal
 from tests.support.server import Answer, json_answer
 from tests.support.streams import TOOLS, call_reply, delta, events, mock_model, part, text_reply
-from toolwire import ChatToolwire, LimitError, Limits, to_langchain
+from toolwire import ChatToolwire, LimitError, Limits, UsageError, to_langchain
 
 
 def test_calls_without_an_id_get_new_ones_each_time():
@@ -233,3 +234,14 @@ MISTRAL = {"detail": [{"loc": ["body", "seed"], "msg": "Extra inputs are not per
 def test_faults_are_sorted_and_advised_by_their_cause(provider, answer, kind, words):
     with pytest.raises(kind, match=words):
         mock_model(answer, provider=provider, api_key="own").invoke("Go")
+
+
+def test_subclasses_of_text_and_numbers_can_be_sent_and_other_objects_are_named():
+    class Warmth(float): ...
+
+    requests = []
+    model = mock_model(text_reply("Hi"), requests=requests)
+    model.invoke("Go", extra_body={"note": AIMessage("Hi").text, "warmth": Warmth(0.5)})
+    assert b'"note":"Hi","warmth":0.5' in requests[0].content
+    with pytest.raises(UsageError, match="type object"):
+        model.invoke("Go", extra_body={"note": object()})

@@ -141,7 +141,12 @@ def test_media_in_a_result_go_where_the_provider_takes_them(settings, roles, has
 
 def test_a_model_that_refuses_an_image_gets_a_note():
     requests, blind = [], refusal("This model does not support image input")
-    assert mock_model(blind, blind, HI, requests=requests).invoke(WITH_PHOTO).text == "Hi"
+    repairs = []
+    assert (
+        mock_model(blind, blind, HI, requests=requests, on_repair=repairs.append).invoke(WITH_PHOTO).text
+        == "Hi"
+    )
+    assert repairs[-1].detail == "image replaced by a note"
     assert [b"cannot read" in request.content for request in requests] == [False, False, True]
     with pytest.raises(ModelInvalidRequestError):
         mock_model(blind, HI).invoke([HumanMessage([IMAGE])])

@@ -20,7 +20,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from tests.support.gateway import PATHS, SdkClient, minimal, misbehaving, serving
-from tests.support.protocols import EVENTS, as_sse
+from tests.support.protocols import EVENTS, as_sse, stream
 from tests.support.server import Answer
 from tests.support.streams import delta, mock_model, text_reply
 from toolwire import ChatToolwire, UsageError
@@ -169,6 +169,14 @@ def test_earlier_results_that_a_client_sends_again_are_redacted_too(gateway, ser
     assert [m["content"] for m in server.bodies[-1]["messages"] if m["role"] == "tool"] == [
         "by [REDACTED_EMAIL]"
     ] * 2
+
+
+@pytest.mark.parametrize(("thought", "is_signed"), [("Fine.", True), ("A secret.", False)])
+def test_masked_reasoning_does_not_come_out_in_its_signed_item(gateway, server, thought, is_signed):
+    server.replies = [Answer([stream("responses", [("thinking", thought, "SIGNED"), ("text", "Hi")])])]
+    url = gateway("responses", middleware=[WordGuard(["secret"], output="mask")])
+    text = httpx2.post(url + PATHS["responses"], json=minimal("responses")).text
+    assert ("secret" in text, "SIGNED" in text, "Hi" in text) == (False, is_signed, True)
 
 
 def test_text_still_streams_live_behind_middleware_that_cannot_change_it(gateway, server):

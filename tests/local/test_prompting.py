@@ -149,3 +149,14 @@ def test_what_cannot_be_written_is_refused_with_the_cause(prompter):
         prompter(template()).write(ChatRequest([{"role": "user", "content": [image]}]))
     with pytest.raises(UsageError, match="leave 'web_search' out"):
         prompter(template()).write(ChatRequest(history(), [{"type": "web_search"}]))
+
+
+def test_thinking_is_switched_in_the_template_or_refused(prompter):
+    def prompt(source, thinking):
+        return prompter(source).write(ChatRequest(history(), TOOLS, options={"thinking": thinking}))
+
+    switched = template() + "{% if enable_thinking is false %}<think></think>{% endif %}"
+    assert [prompt(switched, on).endswith("</think>") for on in (False, True)] == [True, False]
+    assert prompt(template(), False) == prompt(template(), None)
+    with pytest.raises(UsageError, match="no switch"):
+        prompt(template(), True)

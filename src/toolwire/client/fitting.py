@@ -9,7 +9,7 @@ from toolwire.deltas import TextFormat
 from toolwire.errors import UsageError
 from toolwire.formats.prompts import write_prompt
 from toolwire.history.reading import read_history
-from toolwire.history.repair import Repair, Report, repair_history, unreported
+from toolwire.history.repair import Repair, Report, repair_history
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.chat import encode_messages
 from toolwire.protocols.events import MISSHAPEN
@@ -31,8 +31,7 @@ def fit_request(
     """
     prompted = text_format.format if not (text_format.leaked or writes_tools) else None
     tools = fit_tools(request.tools, _AS_WRITTEN if prompted or writes_tools else provider)
-    if report is not unreported:
-        _report_tools(request.tools, tools, report)
+    _report_tools(request.tools, tools, report)
     choice = request.tool_choice
     if isinstance(choice, dict):
         choice = {"type": "function", "function": {"name": tools.names[choice["function"]["name"]]}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import os
 import ssl
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
@@ -29,7 +30,6 @@ _UNSET_TIMEOUT = httpx2.Timeout(5.0).as_dict()
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _CLIENT_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", *_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES))
 _Environment = tuple[str | None, ...]
-_encode = msgspec.json.Encoder().encode
 _by_loop: dict[tuple[asyncio.AbstractEventLoop, _Environment], tuple[httpx2.AsyncClient, object]] = {}
 
 
@@ -142,9 +142,20 @@ def _document(response: httpx2.Response, content: bytes) -> Any:
 
 def _as_json(body: Json) -> bytes:
     try:
-        return _encode(body)
+        return msgspec.json.encode(body, enc_hook=_as_builtin)
     except (TypeError, RecursionError) as error:
         raise UsageError(f"The request cannot be written as JSON ({error}).") from None
+
+
+def _as_builtin(value: Any) -> Any:
+    """msgspec takes no subclasses, such as the `text` of a LangChain message or numpy's floats."""
+    if isinstance(value, (str, int, float)):
+        return json.loads(json.dumps(value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", exclude_unset=True)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
 @contextmanager

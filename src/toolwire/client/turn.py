@@ -11,13 +11,12 @@ from toolwire.assembly.verdict import EMPTY_FEEDBACK, failed_in_a_row
 from toolwire.client.attempt import Attempt, Setup
 from toolwire.client.faults import Fault, as_fault
 from toolwire.client.reasking import Reasking
-from toolwire.client.retry import RetryBudget
+from toolwire.client.retry import RetryBudget, applied, lasting, work_around
 from toolwire.client.source import Source, Workaround, remember
-from toolwire.client.workarounds import applied, lasting, work_around
 from toolwire.conversation import Request, says
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import Event, ReasoningDelta, TextDelta
-from toolwire.history.repair import Report, unreported
+from toolwire.history.repair import Repair, Report, unreported
 from toolwire.reply import Reply
 
 _NONE = Workaround()
@@ -52,6 +51,7 @@ class Turn:
         self._number = len(failed) + 1
         self._has_streamed: set[type] = set()
         self._needs_gap: set[type] = set()
+        self._reported: set[Repair] = set()
         self._reply: Reply | None = None
         self.reasking = reasking
         self.report: Report = unreported
@@ -96,9 +96,14 @@ class Turn:
 
     def _begin(self) -> Attempt:
         setup, number = applied(self._setup, self._workaround), self._number if self.wants_progress else 0
-        attempt = Attempt(self._source, self._request, setup, self.report, number)
+        repairs: list[Repair] = []
+        attempt = Attempt(self._source, self._request, setup, repairs.append, number)
         attempt.assembler.passes_native_parts = self.wants_native_parts
-        self.report = unreported  # Later attempts repeat the same repairs.
+        # Later attempts repeat the repairs of the first, and add some to messages that the caller never saw.
+        for repair in repairs if not self.reasking.causes else ():
+            if repair not in self._reported:
+                self.report(repair)
+        self._reported.update(repairs)
         return attempt
 
     def _recover(self, fault: Fault, attempt: Attempt) -> float:

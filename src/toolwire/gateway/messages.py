@@ -13,7 +13,7 @@ from toolwire.history.reading import read_history
 from toolwire.providers.tools import function_tools
 from toolwire.reply import Reply
 
-_HINTS = ("metadata", "thinking", "context_management", "service_tier", "cache_control", "top_k", "speed")
+_HINTS = ("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed")
 _NEED_MESSAGES = ("container", "mcp_servers")
 _READ = ("messages", "system", "stop_sequences", "output_config", "output_format")
 _STOP_REASONS = {

@@ -18,9 +18,10 @@ from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolM
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from toolwire.client.choice import normalize_choice
-from toolwire.conversation import InvalidToolCall, Request, ToolCall
+from toolwire.conversation import InvalidToolCall, Request, Thinking, ToolCall
 from toolwire.errors import UsageError
 from toolwire.finish import finish_reason_in
+from toolwire.history.content import read_part
 from toolwire.history.reading import read_history, read_message
 from toolwire.hooks import create_agent
 from toolwire.hooks.plan import Hook, Middleware, Plan
@@ -147,8 +148,15 @@ def _may_change_reply(hook: Hook) -> bool:
     return middleware.apply_to_output if type(middleware) is PIIMiddleware else True
 
 
+def _letters(part: Any) -> str:
+    return "".join(part.text.split())
+
+
 def _as_reply(original: AIMessage) -> Reply:
     message, metadata = read_message(original), original.response_metadata
+    for part in message.parts:  # A hook may have masked words that the server's own block still holds.
+        if isinstance(part, Thinking) and part.native and _letters(read_part(part.native)) != _letters(part):
+            part.native = None
     return Reply(
         message.text,
         message.reasoning,

@@ -8,18 +8,13 @@ from typing import Any
 from langchain_core.messages import AIMessage
 
 from toolwire.conversation import InvalidToolCall, to_json
-from toolwire.finish import finish_meaning, finish_reason_in
+from toolwire.finish import finish_reason_in, was_truncated
 from toolwire.history.calls import read_call
 from toolwire.reply import NOTES
 
 CHECKED = "checked"
 """Set in a message's notes if toolwire read its calls itself, and found whole ones in a truncated reply."""
-_TRUNCATING = ("length", "content_filter", "refusal", "context_exceeded", "error")
 _RAW_KEYS = {"tool_use": "partial_json", "function_call": "arguments", "tool_call_chunk": "args"}
-
-
-def was_truncated(finish_reason: str | None) -> bool:
-    return finish_meaning(finish_reason) in _TRUNCATING
 
 
 def refuse_cut_calls(message: AIMessage) -> list[str]:

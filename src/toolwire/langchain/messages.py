@@ -31,10 +31,10 @@ from langchain_core.messages import (
 
 from toolwire.conversation import Call, InvalidToolCall, Json, Message, ToolCall
 from toolwire.errors import HistoryError
-from toolwire.finish import finish_meaning
+from toolwire.finish import finish_meaning, was_truncated
 from toolwire.history.ids import IdRewriter, fresh_id
 from toolwire.history.reading import as_history, message_field, read_message, split_results
-from toolwire.langchain.guard import CHECKED, was_truncated
+from toolwire.langchain.guard import CHECKED
 from toolwire.protocols.chat import encode_content
 from toolwire.reply import NOTES, Reply, layout_notes, layout_of
 

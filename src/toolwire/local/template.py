@@ -72,7 +72,9 @@ class ChatTemplate:
             for tool in tools or ()
         ]
         prompt = self._apply(messages, described or None, reply=True, **_switches(thinking))
-        if thinking is not None and prompt == self._apply(
+        # A template that never speaks of thinking is that of a model that does not think.
+        needs_switch = thinking or (thinking is False and "think" in str(self._tokenizer.chat_template))
+        if needs_switch and prompt == self._apply(
             messages, described or None, reply=True, **_switches(not thinking)
         ):
             raise UsageError("The model's chat template has no switch for thinking. Leave thinking= out.")

@@ -141,6 +141,7 @@ def _replayed(entry: dict[str, Any]) -> ModelResponse[Any] | None:
         message.id = str(uuid4())
         if isinstance(message, AIMessage):
             message.usage_metadata = None
-            message.response_metadata.pop("token_usage", None)
+            for paid_for in ("token_usage", "cost"):
+                message.response_metadata.pop(paid_for, None)
             message.response_metadata["cache_hit"] = True
     return ModelResponse(messages, entry["structured"])

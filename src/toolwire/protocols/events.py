@@ -58,14 +58,14 @@ class AnyDecoder:
             raise misshapen(error) from None
 
     def _recognise(self, event: Json) -> None:
+        if event.get("choices"):
+            self._is_known = True
+            return
         protocol = next((protocol for protocol in PROTOCOLS.values() if protocol.starts(event)), None)
         if protocol is None:
             self._stranger = event
         elif protocol.decoder is not ChatDecoder:
-            self.decoder = protocol.decoder()
-        self._is_known = protocol is not None and (
-            protocol.decoder is not ChatDecoder or bool(event.get("choices"))
-        )
+            self.decoder, self._is_known = protocol.decoder(), True
 
 
 def misshapen(error: Exception) -> ToolwireError:
