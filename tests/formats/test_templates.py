@@ -126,10 +126,20 @@ def test_an_id_in_the_markup_is_the_calls_id(tools, name):
     assert [call.id for call in reply.tool_calls] == ["id0", "id1"]
 
 
+def test_html_that_is_named_like_a_tool_is_no_call(scan):
+    assert scan(format_from_template(UNKNOWN["named tag"]), "See <now></now>.", leaked=True).calls == []
+
+
 def test_a_known_family_keeps_its_repairs_and_takes_the_templates_thinking(scan):
     format = format_from_template(template(HERMES))
     reply = scan(format, '<hm>Look.</hm><tool_call>weather(city="Rome")</tool_call>')
     assert (format.name, reply.reasoning, reply.calls) == ("hermes", "Look.", [("weather", {"city": "Rome"})])
+
+
+def test_a_family_is_known_even_if_its_template_leaves_a_single_call_unclosed():
+    call = f"<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>{JSON}<｜tool▁call▁end｜>"
+    closer = "{% if m.tool_calls[1] %}<｜tool▁calls▁end｜>{% endif %}"
+    assert format_from_template(template(call, "<｜tool▁calls▁begin｜>", closer)).name == "deepseek-v3.1"
 
 
 def test_thinking_that_the_prompt_opens_is_known_without_the_prompt(scan):

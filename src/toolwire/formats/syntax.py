@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 from toolwire.formats.description import Block, CallForm, Format, Thinking
 from toolwire.formats.grammars import JsonCall
-from toolwire.formats.markers import Marker, Markers, has_tag, lead
+from toolwire.formats.markers import FIELD, Marker, Markers, has_tag, lead
 
 
 class FormSyntax:
@@ -17,7 +17,9 @@ class FormSyntax:
         self.around = block.around(form)
         self.has_tail = bool(form.tail.strip())
         # Whether the call alone, without its block, is markup that ordinary text does not hold.
-        self.is_distinct = has_tag(form.head) or has_tag(form.grammar.last_marker())
+        # A head such as "<{name}>" has no word of its own, and could be any HTML.
+        has_word = any(char.isalnum() for char in FIELD.sub("", form.head))
+        self.is_distinct = (has_word and has_tag(form.head)) or has_tag(form.grammar.last_marker())
         self.starts = [start for start in form.grammar.starts(self.around, sure=block.bare) if start] or [""]
         # A head that ends in a field, as "{name}" does, is known only by what follows it.
         is_complete = not form.grammar.holds_name and not form.head.rstrip().endswith("}")

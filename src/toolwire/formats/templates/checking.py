@@ -50,12 +50,16 @@ class Checker:
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
-        self._whole = sampler.reply([TWO_STRINGS])
+        self._whole = [sampler.reply([TWO_STRINGS] * size) for size in (1, 2)]
         self.plain = self._sample([TWO_STRINGS])
 
     def is_read_without_repair(self, format: Format) -> bool:
-        calls = _scan(format, self._whole).calls
-        return [(call.name, call.args, call.repairs) for call in calls] == [(NAME, TWO_STRINGS, ())]
+        """Of a reply with one call or one with two: DeepSeek V3's template closes only the second."""
+        for sample in self._whole:
+            found = [(call.name, call.args, call.repairs) for call in _scan(format, sample).calls]
+            if found == [(NAME, TWO_STRINGS, ())] * len(sample.calls):
+                return True
+        return False
 
     def with_silent_end(self, format: Format) -> Format:
         """The format, taught the markers that end a turn with calls, such as "<|eom_id|>"."""

@@ -107,7 +107,7 @@ def _known_families(checker: Checker) -> list[Format]:
             if checker.is_read_without_repair(format):
                 number = 0 if block.forms[0].numbered_throughout else 1
                 own = write_calls(format, [PastCall(NAME, TWO_STRINGS, "", number)], defused=False)
-                is_alike = "".join(own.split()) in "".join(text.split())
+                is_alike = "".join(own.removesuffix(block.close).split()) in "".join(text.split())
                 scores[format] = (bool(block.open), is_alike, format == family, own in text)
     return sorted(scores, key=scores.__getitem__, reverse=True)
 
