@@ -25,7 +25,11 @@ from toolwire.local import Local
 
 VERSION = "2026.3.23"
 CATEGORIES = ("simple_python", "multiple", "parallel", "parallel_multiple")
-SAMPLES = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": 30, "HuggingFaceTB/SmolLM2-135M-Instruct": 100}
+SAMPLES = {
+    "ibm-granite/granite-4.0-350m": 30,
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": 30,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 100,
+}
 SEED = 0
 MAX_TOKENS = 256
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
@@ -122,7 +126,7 @@ def run():
 
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    cli.add_argument("--model", help="a hub name or a folder; both SmolLM2 models if left out")
+    cli.add_argument("--model", help="a hub name or a folder; Granite and both SmolLM2 models if left out")
     cli.add_argument("--cases", type=int, default=30)
     cli.add_argument("--results", type=Path, help="a file to which each case's outcome is appended")
     cli.add_argument("--forced", action="store_true", help='ask with tool_choice="required"')

@@ -116,6 +116,11 @@ def test_wrong_arguments_cannot_be_written(vocabulary, format, wrong):
     assert valid_calls(text, format, tools)
 
 
+def test_a_unicode_escape_is_left_alone(vocabulary):
+    script = spelt("hermes", ("order", {**GOOD, "item": "m³"})).replace("³", "\\u00b3")
+    assert Wilful(vocabulary, script).write("hermes") == script
+
+
 def without_free_text():
     properties = {key: schema for key, schema in ORDER["properties"].items() if key != "item"}
     return {**ORDER, "properties": properties, "required": ["count"]}

@@ -35,7 +35,7 @@ from toolwire.langchain.sources import StreamFunction, WrappedModel
 from toolwire.langchain.structured import structured_output
 from toolwire.providers.tools import function_tools
 
-DEFAULT_LOCAL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 class ChatToolwire(Settings):

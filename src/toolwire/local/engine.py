@@ -82,7 +82,7 @@ def _load(name: str) -> tuple[Any, Any]:
         cause = str(error).strip().partition("\n")[0][:200]
         raise Fault(
             f"Cannot load the model {name!r}: give a hub name such as "
-            f"HuggingFaceTB/SmolLM2-1.7B-Instruct, or a folder, and check the network. ({cause})",
+            f"ibm-granite/granite-4.0-350m, or a folder, and check the network. ({cause})",
             "not_found",
         ) from error
 

@@ -18,6 +18,8 @@ _JSON_OPTIONS = {
     "key_separator": ": ?",
     "coerce_one_of": True,
     "lenient": True,
+    # Otherwise only control characters may be escaped, and a model that starts "\u00b3" is led to "\u0003".
+    "json_allow_general_unicode_escapes": True,
 }
 ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 PYTHON_WORDS = {"boolean": '"True" | "False"', "null": '"None"'}
