@@ -63,10 +63,15 @@ _MISTAKES = (_FENCED_JSON, _JSON_FUNCTION_BY_MISTAKE, _PYTHON_BY_MISTAKE)
 _TOOL_CALL = _one_each("<tool_call>\n", "\n</tool_call>", _JSON, _QWEN_FUNCTION, *_MISTAKES)
 _LEADING_JSON = Block("", (_JSON,), separator="\n", bare=True, leading=True)
 
-# Granite 4.0 350m copied a made-up call from the prompt again and again, so this example is not a valid one.
+# Granite 4.0 350m copies an example that is a valid call, again and again, so this one is not. Small changes
+# of wording matter to that model: measure them with benchmarks/prompted.py.
 _HERMES_PROMPT = Prompt(
-    calling="Write each call as a JSON object between <tool_call></tool_call> tags:\n"
-    '<tool_call>\n{"name": <function-name>, "arguments": <arguments-object>}\n</tool_call>'
+    tools="You are a helpful assistant with tools. To help with the user's query, you may call one or more "
+    "of them.\n\nTheir function signatures are inside <tools></tools> XML tags:\n<tools>\n{tools}\n</tools>",
+    calling="To make a tool call, return a json object with the function name and arguments inside "
+    "<tool_call></tool_call> XML tags:\n"
+    '<tool_call>\n{"name": <function-name>, "arguments": <arguments-object>}\n</tool_call>.',
+    advice="If none of the tools fits, tell the user so.",
 )
 HERMES = Format("hermes", (_TOOL_CALL,), prompt=_HERMES_PROMPT)
 
