@@ -67,7 +67,11 @@ class Body:
         finally:
             if deltas:
                 yield deltas
-        self._watch(piece, any(type(delta) is not CallPiece or delta.arguments for delta in deltas))
+        for delta in deltas:
+            if type(delta) is not CallPiece or delta.arguments:
+                self._progressed_at, self._idle_bytes = time.monotonic(), 0
+                return
+        self._count_idle(piece)
 
     def end(self) -> list[Delta]:
         deltas = [] if self._events else self._whole()
@@ -86,13 +90,14 @@ class Body:
             self.is_over = is_long or time.monotonic() - self._progressed_at > self._patience
         elif len(self._document) > self._limits.event_bytes:
             raise self._limits.passed("event_bytes")
+        elif piece.isspace():
+            self._count_idle(piece)
         else:
-            self._watch(piece, not piece.isspace())
+            self._progressed_at = time.monotonic()
 
-    def _watch(self, piece: bytes, progressed: bool) -> None:
+    def _count_idle(self, piece: bytes) -> None:
         """Pings and empty deltas defeat the connection's own timeout, so they are timed and counted here."""
-        if progressed or self.is_over:
-            self._progressed_at, self._idle_bytes = time.monotonic(), 0
+        if self.is_over:
             return
         self._idle_bytes += len(piece)
         if self._idle_bytes > self._limits.event_bytes:

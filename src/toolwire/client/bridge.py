@@ -7,11 +7,13 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from queue import SimpleQueue
 from typing import Any
 
 _END = object()
+_MOST_IDLE_THREADS = 4
+_Inbox = SimpleQueue[tuple[Callable[[], object], threading.Event]]
 
 
 async def in_thread(chunks: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:
@@ -74,6 +76,40 @@ def wait_for(result: Awaitable[Any], loop: asyncio.AbstractEventLoop | None = No
         return await result
 
     return asyncio.run_coroutine_threadsafe(awaited(), loop or _shared_loop(os.getpid())).result()
+
+
+def run_briefly(work: Callable[[], object], seconds: float) -> None:
+    """Wait at most `seconds` for `work`, whose result and errors do not matter.
+
+    Starting a thread costs as much as the rest of a short request, so idle ones are kept. They are daemons,
+    unlike an executor's, because the work may never end.
+    """
+    idle, done = _idle_threads(os.getpid()), threading.Event()
+    try:
+        inbox = idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_work, args=(inbox, idle), name="toolwire-drain", daemon=True).start()
+    inbox.put((work, done))
+    done.wait(seconds)
+
+
+def _work(inbox: _Inbox, idle: list[_Inbox]) -> None:
+    while True:
+        work, done = inbox.get()
+        with suppress(Exception):
+            work()
+        del work
+        if is_kept := len(idle) < _MOST_IDLE_THREADS:
+            idle.append(inbox)
+        done.set()
+        if not is_kept:
+            return
+
+
+@functools.cache
+def _idle_threads(process: int) -> list[_Inbox]:
+    return []
 
 
 @functools.cache

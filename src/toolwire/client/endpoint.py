@@ -3,17 +3,16 @@
 import asyncio
 import hashlib
 import json
-import threading
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 
 from toolwire.client.body import Body
-from toolwire.client.bridge import in_loop, in_thread
+from toolwire.client.bridge import in_loop, in_thread, run_briefly
 from toolwire.client.faults import Fault, advised, reported
 from toolwire.client.fitting import request_body
 from toolwire.client.secrets import hide, secrets_among
@@ -239,13 +238,7 @@ def _only_if_whole(response: httpx2.Response) -> suppress:
 def _drain(pieces: Iterator[bytes]) -> None:
     """Only a body that was read to its end leaves a connection to reuse."""
 
-    def read() -> None:
-        with suppress(Exception):
-            next(pieces, None)
-
-    reader = threading.Thread(target=read, daemon=True)
-    reader.start()
-    reader.join(_GRACE_SECONDS)
+    run_briefly(partial(next, pieces, None), _GRACE_SECONDS)
 
 
 async def _adrain(pieces: AsyncIterator[bytes]) -> None:

@@ -48,6 +48,8 @@ _MESSAGE_KEYS = frozenset(
 _CALL_KEYS = frozenset(
     {"id", "type", "index", "function", "name", "args", "arguments", "input", "error", "extras"}
 )
+_PLAIN_ROLES: dict[Any, str] = {"human": "user", "ai": "assistant", "tool": "tool"}
+_NO_FIELDS: Json = {}
 _MISSHAPEN = (AttributeError, TypeError, ValueError, KeyError, RecursionError)
 
 
@@ -99,12 +101,41 @@ def read_history(messages: Any) -> list[Message]:
     """The messages of a history. A user's turn with Anthropic's `tool_result` parts becomes several."""
     history = []
     for position, original in enumerate(as_history(messages)):
-        message = read_message(original, position)
+        message = _plain(original, position) or read_message(original, position)
         if message.as_list:
             history += split_results(message)
         else:
             history.append(message)
     return history
+
+
+def _plain(original: Any, position: int) -> Message | None:
+    """A shortcut for the usual LangChain message: text and whole calls, with no notes. Otherwise None."""
+    fields = getattr(original, "__dict__", _NO_FIELDS)
+    role, content = _PLAIN_ROLES.get(fields.get("type")), fields.get("content")
+    if (
+        not role
+        or type(content) is not str
+        or fields.get("additional_kwargs", True)
+        or fields.get("invalid_tool_calls")
+    ):
+        return None
+    parts: list[Part] = [Text(content)] if content else []
+    if role == "tool":
+        message = Message(role, parts, fields["name"], fields["tool_call_id"], fields["status"] == "error")
+    else:
+        message = Message(role, parts, fields["name"])
+        for call in fields.get("tool_calls", ()):
+            if not (
+                _CALL_KEYS.issuperset(call)
+                and type(call.get("args")) is dict
+                and call.get("id")
+                and call.get("name")
+            ):
+                return None
+            parts.append(checked(ToolCall(call["id"], call["name"], call["args"])))
+    message.position = position
+    return message
 
 
 def split_results(message: Message) -> list[Message]:

@@ -3,7 +3,6 @@
 Nothing here changes the messages that it is given, since a turn may send them several times.
 """
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -33,6 +32,8 @@ HISTORY_REPLACED = (
     "has no reducer. Declare `messages: Annotated[list, toolwire.add_messages]` in the state."
 )
 _REPLAYED_CHARS = 2000
+_NO_CALLS: list[Call] = []
+_NO_RESULTS: list[Message | None] = []
 _SYSTEM_ROLES = ("system", "developer")
 
 RepairKind = Literal[
@@ -165,22 +166,21 @@ def _portable(message: Message, provider: Provider) -> Message:
 def _paired(messages: list[Message], report: Report) -> list[_Exchange]:
     exchanges: list[_Exchange] = []
     # Servers reuse ids from turn to turn, so a result answers the latest turn that waits for its id.
-    waiting: dict[str, list[tuple[_Exchange, deque[int]]]] = {}
+    waiting: dict[str, list[tuple[_Exchange, int]]] = {}
     for message in messages:
         if message.role != "tool":
-            calls = message.calls if message.role == "assistant" else []
+            parts = message.parts
+            is_text = message.role != "assistant" or (len(parts) == 1 and type(parts[0]) is Text)
+            if is_text or not (calls := message.calls):
+                exchanges.append(_Exchange(message, _NO_CALLS, _NO_RESULTS))
+                continue
             exchange = _Exchange(message, calls, [None] * len(calls))
             exchanges.append(exchange)
-            for slot, call in enumerate(calls):
-                turns = waiting.setdefault(call.id, [])
-                if not turns or turns[-1][0] is not exchange:
-                    turns.append((exchange, deque()))
-                turns[-1][1].append(slot)
-        elif turns := waiting.get(message.call_id, []):
-            exchange, slots = turns[-1]
-            exchange.results[slots.popleft()] = message
-            if not slots:
-                turns.pop()
+            for slot in range(len(calls) - 1, -1, -1):  # Backwards, so that the first is taken first.
+                waiting.setdefault(calls[slot].id, []).append((exchange, slot))
+        elif slots := waiting.get(message.call_id):
+            exchange, slot = slots.pop()
+            exchange.results[slot] = message
             if exchange is not exchanges[-1]:
                 report(Repair("late_result", message.position, f"moved up behind call {message.call_id!r}"))
         else:
@@ -204,7 +204,7 @@ def _has_content(exchange: _Exchange, report: Report) -> bool:
 
 
 def _alone(message: Message) -> _Exchange:
-    return _Exchange(message, [], [])
+    return _Exchange(message, _NO_CALLS, _NO_RESULTS)
 
 
 def _system_first(exchanges: list[_Exchange], report: Report) -> list[_Exchange]:

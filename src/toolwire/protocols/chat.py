@@ -90,15 +90,19 @@ def encode(request: Request, provider: Provider) -> Json:
 def encode_messages(messages: list[Message], provider: Provider) -> list[Json]:
     turns = []
     for message in messages:
-        role = "system" if message.role == "developer" and not provider.developer_role else message.role
-        turn: Json = {"role": role, "content": encode_content(message)}
+        role, parts = message.role, message.parts
+        only = parts[0] if len(parts) == 1 and not message.as_list else None
+        text = only.text if type(only) is Text and not only.fields else None
+        turn: Json = {"role": role, "content": encode_content(message) if text is None else text}
+        if role == "developer" and not provider.developer_role:
+            turn["role"] = "system"
         if message.provider_fields:
             turn = {**_accepted(message.provider_fields, provider), **turn}
         if role == "tool":
             turn["tool_call_id"] = message.call_id
         elif message.name and (provider.message_names or role == "function"):
             turn["name"] = message.name
-        if role == "assistant":
+        if role == "assistant" and (text is None or provider.reasoning_filler is not None):
             _add_calls_and_reasoning(turn, message, provider)
         turns.append(turn)
     return turns
@@ -107,10 +111,9 @@ def encode_messages(messages: list[Message], provider: Provider) -> list[Json]:
 def encode_content(message: Message) -> str | list[Json]:
     """All of a message but its calls and its reasoning."""
     parts = message.parts
-    if len(parts) == 1 and type(only := parts[0]) is Text and not (message.as_list or only.fields):
-        return only.text
-    is_reply = message.origin is not None
-    shown = [p for p in parts if isinstance(p, (Text, Media)) or (isinstance(p, Opaque) and not is_reply)]
+    kinds = (Text, Media) if message.origin else (Text, Media, Opaque)
+    if not (shown := [part for part in parts if type(part) in kinds]):
+        return [] if message.as_list else ""
     texts = [part.text for part in shown if isinstance(part, Text) and not part.fields]
     return "".join(texts) if len(texts) == len(shown) and not message.as_list else list(map(_part, shown))
 
