@@ -35,6 +35,10 @@ def test_the_demos_agent_works():
     assert answers_rightly(ChatToolwire(model=MODEL, base_url=URL, format="smollm2", temperature=0))
 
 
+def test_it_works_with_no_settings():
+    assert answers_rightly(ChatToolwire(model=MODEL, base_url=URL, temperature=0))
+
+
 def test_the_probe_finds_no_native_calls_and_a_line_that_works():
     report = json.loads(
         subprocess.check_output([sys.executable, "-m", "toolwire", "probe", URL, MODEL, "--json"])
