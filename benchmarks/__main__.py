@@ -8,7 +8,18 @@ from benchmarks.chart import draw
 from benchmarks.measure import run_named, show
 from benchmarks.page import write_table
 
-NAMES = ["chat", "formats", "templates", "hooks", "scale", "concurrency", "workers", "startup", "providers"]
+NAMES = [
+    "chat",
+    "formats",
+    "templates",
+    "hooks",
+    "scale",
+    "concurrency",
+    "workers",
+    "startup",
+    "providers",
+    "gateway",
+]
 
 
 def main(names):
