@@ -14,7 +14,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
 
 from tests.support.agents import booking_tool, graph_around, tool_loop
-from tests.support.protocols import APIS, bodies, model_speaking, refusal, stream
+from tests.support.protocols import APIS, as_sse, bodies, chat_events, model_speaking, refusal, stream
 from tests.support.server import Answer
 from tests.support.streams import TOOLS, call_reply, delta, made, mock_client, mock_model, text_reply
 from toolwire import InvalidToolCallsError, create_agent
@@ -173,6 +173,13 @@ def test_another_models_cut_call_is_refused_and_answered(server, api, build):
     state = build(other_model(api, server), [booking_tool(ran)]).invoke(GO)
     assert (ran, state["messages"][-1].text) == ([("/data/a", 1)], "Done.")
     assert "This call was not run" in str(server.bodies[1])
+
+
+def test_another_models_call_in_a_stream_that_broke_off_is_refused(server):
+    ran, broken = [], as_sse(chat_events(CUT)[:-1])
+    server.replies = [Answer([body]) for body in (broken, stream("chat", WHOLE), stream("chat", DONE))]
+    create_agent(other_model("chat", server), [booking_tool(ran)]).invoke(GO)
+    assert ran == [("/data/a", 1)]
 
 
 def test_another_models_cut_structured_output_is_refused():

@@ -157,7 +157,7 @@ class Assembler:
     def _add_text(self, text: str) -> list[Event]:
         self._size += len(text)
         if self._text_half.held or (not text.isascii() and has_surrogate(text)):
-            text = self._text_half.mend(text)
+            text = self._text_half.join_next(text)
         if not text:
             return []
         return self._keep(self._scanner.feed(text) if self._scanner else [TextDelta(text)])
@@ -167,7 +167,7 @@ class Assembler:
             self._scanner.reasoning_came_separately()
         self._size += len(text)
         if self._reasoning_half.held or (not text.isascii() and has_surrogate(text)):
-            text = self._reasoning_half.mend(text)
+            text = self._reasoning_half.join_next(text)
         return self._keep([ReasoningDelta(text)]) if text else []
 
     def _keep(self, events: list[Event]) -> list[Event]:

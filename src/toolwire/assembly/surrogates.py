@@ -28,7 +28,7 @@ class HalfHolder:
     def __init__(self) -> None:
         self.held = ""
 
-    def mend(self, piece: str) -> str:
+    def join_next(self, piece: str) -> str:
         text, self.held = self.held + piece, ""
         if "\ud800" <= text[-1:] <= "\udbff":
             text, self.held = text[:-1], text[-1]

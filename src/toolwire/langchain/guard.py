@@ -14,6 +14,8 @@ from toolwire.reply import NOTES
 
 CHECKED = "checked"
 """Set in a message's notes if toolwire read its calls itself, and found whole ones in a truncated reply."""
+# Their protocols end each reply with a finish reason, so a message without one is from a broken stream.
+_GIVE_REASONS = ("openai", "deepseek", "anthropic")
 _RAW_KEYS = {"tool_use": "partial_json", "function_call": "arguments", "tool_call_chunk": "args"}
 
 
@@ -22,14 +24,15 @@ def refuse_cut_calls(message: AIMessage) -> list[str]:
     if not message.tool_calls or CHECKED in message.additional_kwargs.get(NOTES, ()):
         return []
     finish_reason, raw_texts = finish_reason_in(message.response_metadata), _raw_texts(message)
-    is_truncated, whole, refused = was_truncated(finish_reason), [], []
+    has_broken_off = not finish_reason and message.response_metadata.get("model_provider") in _GIVE_REASONS
+    is_truncated, whole, refused = has_broken_off or was_truncated(finish_reason), [], []
     for call in message.tool_calls:
         reason = ""
         if (raw := raw_texts.get(call["id"], "")).strip():
             read = read_call("", call["name"] or "_", raw)
             reason = read.reason if isinstance(read, InvalidToolCall) else ""
         elif is_truncated and call is message.tool_calls[-1]:
-            reason = f"the call may be cut off (the reply was stopped early: {finish_reason})"
+            reason = f"the call may be cut off (the reply was stopped early: {finish_reason or 'no finish reason'})"
         if not reason:
             whole.append(call)
             continue
