@@ -303,16 +303,28 @@ async def test_llama_server_is_asked_whether_its_template_ignores_tools(provider
     assert ("tools" in posted[-1], "book" in str(posted[-1]["messages"])) == (takes_tools, not takes_tools)
 
 
-@pytest.mark.filterwarnings("ignore:The server takes no tools")
-def test_prompted_tools_take_the_format_of_the_template_that_the_server_reports():
-    template = """{% for t in tools or [] %}Tool: {{ t | tojson }}
+TEMPLATE = """{% for t in tools or [] %}Tool: {{ t | tojson }}
 {% endfor %}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls or []
 %}<act>{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}</act>{% endfor
 %}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"""
+
+
+def test_a_templates_file_is_read_once_and_its_wording_tells_models_apart(tmp_path):
+    models = []
+    for word in ("Tool", "Function"):
+        (file := tmp_path / "chat.jinja").write_text(TEMPLATE.replace("Tool", word))
+        models.append(mock_model(HI, format=file))
+    file.unlink()
+    assert repr(models[0]) != repr(models[1])
+    assert models[0].bind_tools(TOOLS).invoke("Go").text == "Hi"
+
+
+@pytest.mark.filterwarnings("ignore:The server takes no tools")
+def test_prompted_tools_take_the_format_of_the_template_that_the_server_reports():
     act = text_reply('<act>{"name": "book", "arguments": {"room": "a"}}</act>')
     refusing = refusal("m does not support tools")
     model, posted = serving(
-        lambda body: refusing if "tools" in body else act, "ollama", {"/api/show": {"template": template}}
+        lambda body: refusing if "tools" in body else act, "ollama", {"/api/show": {"template": TEMPLATE}}
     )
     assert made(model.bind_tools(TOOLS).invoke("Go")) == [("book", {"room": "a"})]
     assert "<tool_call>" not in str(posted[-1])

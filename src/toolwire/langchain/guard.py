@@ -32,7 +32,8 @@ def refuse_cut_calls(message: AIMessage) -> list[str]:
             read = read_call("", call["name"] or "_", raw)
             reason = read.reason if isinstance(read, InvalidToolCall) else ""
         elif is_truncated and call is message.tool_calls[-1]:
-            reason = f"the call may be cut off (the reply was stopped early: {finish_reason or 'no finish reason'})"
+            cause = finish_reason or "no finish reason"
+            reason = f"the call may be cut off (the reply was stopped early: {cause})"
         if not reason:
             whole.append(call)
             continue

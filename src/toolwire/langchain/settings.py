@@ -135,6 +135,7 @@ class Settings(BaseChatModel):
     """Set by `from_stream`, `from_model` and `local`."""
 
     _ambient_address: str | None = PrivateAttr(default_factory=ambient_address)
+    _templates: dict[str | Path, Format] = PrivateAttr(default_factory=dict)
     _endpoint: tuple[tuple[Any, ...], Endpoint] | None = PrivateAttr(default=None)
 
     def __init__(self, **settings: Any) -> None:
@@ -173,12 +174,15 @@ class Settings(BaseChatModel):
     @property
     def _identifying_params(self) -> dict[str, Any]:
         text_format = self._text_format(self.model)
-        format_name = text_format.format.name if text_format.format else None
-        # Cache entries are stored under these, so a setting that is left out adds nothing.
+        format = text_format.format
+        # Cache entries are stored under these, so a setting that is left out adds nothing,
+        # and "auto" keeps the name of the format that it took over from.
+        name = format and ("think" if format.name == "auto" else format.name)
         optional = {
-            "leaked_calls" if text_format.leaked else "format": "think"
-            if format_name == "auto"
-            else format_name,
+            "leaked_calls" if text_format.leaked else "format": name,
+            "template": format
+            and format.prompt.template
+            and sha256(format.prompt.template.encode()).hexdigest()[:16],
             "prompt_tail": self.prompt_tail,
             "api": self.api != "chat" and self.api,
         }
@@ -248,11 +252,20 @@ class Settings(BaseChatModel):
 
     def _text_format(self, model: str) -> TextFormat:
         if self.format:
-            return TextFormat(resolve_format(self.format), self.prompt_tail)
+            return TextFormat(self._resolved(self.format), self.prompt_tail)
         if self.leaked_calls is False:
             return TextFormat(None)
         leaks = format_for(model) or "auto" if self.leaked_calls is True else self.leaked_calls
-        return TextFormat(resolve_format(leaks), self.prompt_tail, leaked=True)
+        return TextFormat(self._resolved(leaks), self.prompt_tail, leaked=True)
+
+    def _resolved(self, given: str | Path | Format) -> Format:
+        """A template's file is read once."""
+        if isinstance(given, Format):
+            return given
+        format = self._templates.get(given) or resolve_format(given)
+        if format.name != given:
+            self._templates[given] = format
+        return format
 
     def _source(self) -> Source:
         if self.source:
