@@ -245,3 +245,14 @@ def test_subclasses_of_text_and_numbers_can_be_sent_and_other_objects_are_named(
     assert b'"note":"Hi","warmth":0.5' in requests[0].content
     with pytest.raises(UsageError, match="type object"):
         model.invoke("Go", extra_body={"note": object()})
+
+
+async def test_a_burst_is_all_open_at_once_and_its_connections_are_reused(server):
+    everyone = threading.Barrier(40, timeout=30)
+    server.socket.listen(128)
+    server.respond = lambda body: text_reply(str(everyone.wait()))
+    model = ChatToolwire(model="m", base_url=server.url, max_retries=0)
+    for _ in range(2):
+        replies = await asyncio.gather(*(model.ainvoke("Go") for _ in range(40)))
+        assert len({reply.text for reply in replies}) == 40
+    assert len(server.client_ports) < 80

@@ -4,12 +4,10 @@ import asyncio
 import inspect
 import json
 import os
-import ssl
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
-from http.cookiejar import CookieJar, DefaultCookiePolicy
+from functools import partial
 from typing import Any
 
 import httpx
@@ -17,6 +15,7 @@ import httpx2
 import msgspec
 
 from toolwire.client.bridge import wait_for
+from toolwire.client.connections import current_environment, send_in_loop, shared_client
 from toolwire.conversation import Json
 from toolwire.errors import UsageError
 
@@ -24,13 +23,14 @@ from toolwire.errors import UsageError
 TIMEOUTS = (TimeoutError, httpx2.TimeoutException, httpx.TimeoutException)
 BREAKS = (httpx2.RequestError, httpx.RequestError, OSError)
 _REFUSED = (httpx2.ConnectError, httpx.ConnectError)
-_DEFAULT_TIMEOUT = (5.0, 600.0, 600.0, 600.0)  # Connect, read, write and pool, as in OpenAI's SDK.
+_DEFAULT_TIMEOUT = (
+    20.0,
+    600.0,
+    600.0,
+    600.0,
+)  # Connect, read, write and pool. A busy loop is slow to connect.
 _LONGEST_DOCUMENT_BYTES = 8_000_000
 _UNSET_TIMEOUT = httpx2.Timeout(5.0).as_dict()
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
-_CLIENT_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", *_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES))
-_Environment = tuple[str | None, ...]
-_by_loop: dict[tuple[asyncio.AbstractEventLoop, _Environment], tuple[httpx2.AsyncClient, object]] = {}
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,12 +56,12 @@ class Transport:
         self._origins = origins
         self._sync = next((client for client in own if not _is_async(client)), None)
         self._async = next(filter(_is_async, own), None)
-        self._environment = tuple(map(os.environ.get, _CLIENT_VARIABLES))
+        self._environment = current_environment()
         self.has_sync = bool(self._sync or not own)
         self.has_async = bool(self._async or not own)
 
     def send(self, request: HttpRequest) -> httpx2.Response:
-        client = self._sync or _shared_client(os.getpid(), self._environment)
+        client = self._sync or shared_client(os.getpid(), self._environment)
         for origin in self._origins:
             with self._unless_last(origin), _unwrapped() as refused:
                 response: httpx2.Response = _send(client, origin, request)
@@ -71,10 +71,12 @@ class Transport:
         return refused[0]
 
     async def asend(self, request: HttpRequest) -> httpx2.Response:
-        client = self._async or await _client_of_loop(self._environment)
         for origin in self._origins:
             with self._unless_last(origin), _unwrapped() as refused:
-                response: httpx2.Response = await _send(client, origin, request)
+                send = partial(_send, origin=origin, request=request)
+                response: httpx2.Response = await (
+                    send(self._async) if self._async else send_in_loop(self._environment, send)
+                )
                 return response
             if refused:
                 break
@@ -171,45 +173,3 @@ def _unwrapped() -> Iterator[list[httpx2.Response]]:
             raise error.__cause__ from None
         else:
             raise
-
-
-def _client_settings(environment: _Environment) -> Json:
-    return {
-        "verify": _ssl_context(environment),
-        "limits": httpx2.Limits(max_connections=None, max_keepalive_connections=100),
-        "cookies": CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # Models with other keys share it.
-        "headers": {"user-agent": "toolwire"},
-    }
-
-
-@cache
-def _ssl_context(environment: _Environment) -> ssl.SSLContext:
-    """Loading the certificates is most of what a new client costs."""
-    return httpx2.create_ssl_context()
-
-
-@cache
-def _shared_client(process: int, environment: _Environment) -> httpx2.Client:
-    """One for each process: after a fork, a shared socket would give a child another's reply."""
-    return httpx2.Client(**_client_settings(environment))
-
-
-async def _client_of_loop(environment: _Environment) -> httpx2.AsyncClient:
-    """One for each event loop, since connections belong to their loop."""
-    key = (asyncio.get_running_loop(), environment)
-    if key not in _by_loop:
-        for ended in [other for other in list(_by_loop) if other[0].is_closed()]:
-            _by_loop.pop(ended, None)
-        client = httpx2.AsyncClient(**_client_settings(environment))
-        closer = _close_with_loop(client)
-        _by_loop[key] = client, closer
-        await anext(closer)
-    return _by_loop[key][0]
-
-
-async def _close_with_loop(client: httpx2.AsyncClient) -> AsyncGenerator[None, None]:
-    """`asyncio.run` closes the generators that are still open before it closes its loop."""
-    try:
-        yield
-    finally:
-        await client.aclose()
