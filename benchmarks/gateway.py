@@ -16,7 +16,7 @@ from benchmarks.measure import Row, show
 
 TURNS, REQUESTS, SHORT = 5, 40, 10
 DELTAS, FIRST_TOKENS = 2000, 100
-STREAMS, OPENING, RUNS = 500, 50, 5
+STREAMS, RUNS = 500, 5
 _TLS = httpx2.create_ssl_context()  # Or each of 500 clients would make its own.
 
 
@@ -110,13 +110,11 @@ async def first_token_row(upstream, proxies, client):
 async def open_streams(upstream, url):
     """The server goes on only once all are open, so a proxy that queues them never finishes."""
     all_open = asyncio.Barrier(STREAMS)
-    opening = asyncio.Semaphore(OPENING)  # On a busy machine, a larger burst outlasts the time to connect.
     upstream.reply = replies.paced_text(SHORT, lambda number: asyncio.sleep(0) if number else all_open.wait())
 
     async def read():
-        await opening.acquire()
         async with new_client() as client:
-            await read_text(client, url, SHORT, opening.release, tools=payloads.TOOLS)
+            await read_text(client, url, SHORT, tools=payloads.TOOLS)
 
     await asyncio.gather(*(read() for _ in range(STREAMS)))
 

@@ -122,7 +122,10 @@ class Assembler:
         return events
 
     def reject(self, raw: str, reason: str) -> list[Event]:
-        """End a reply whose call the server itself could not read. Any call that came may be that one."""
+        """End a reply whose call the server could not parse.
+
+        The server does not say which call it means, so every call of the reply becomes invalid.
+        """
         events = self._end(Ending("stop"))
         reply = self.reply
         calls: list[Call] = [*reply.tool_calls, *reply.invalid_tool_calls]
@@ -181,7 +184,7 @@ class Assembler:
             elif type(event) is CallProgress:
                 self.has_calls = True
                 if self._attempt:
-                    # Negative places keep these apart from structured calls.
+                    # Calls in the text get negative places, so that no structured call shares one.
                     pieces, call_id = self._written[event.index], self._ids.of(-1 - event.index, event.id)
                     pieces.append(event.text)
                     events[at] = self._progress(event.index, event.name, event.text, call_id, pieces)
@@ -238,7 +241,11 @@ class Assembler:
         return checked(ToolCall(call.id, call.name, call.args, (*leak, *call.repairs)))
 
     def _reconcile(self, calls: dict[int, Call]) -> list[Event]:
-        """Beside structured calls, a written one is their echo, their lost arguments, or only text."""
+        """Decide what a call in the text means when the reply also has structured calls.
+
+        If it equals a structured call, it is dropped. If a structured call of the same tool came with `{}`,
+        the text holds that call's real arguments. Otherwise it stays text.
+        """
         empty: defaultdict[str, list[int]] = defaultdict(list)
         for place, call in reversed(calls.items()):
             if not (call.args if isinstance(call, ToolCall) else call.raw.strip()):
@@ -248,7 +255,7 @@ class Assembler:
         for written in self._scanner.calls if self._scanner else ():
             if (written.name, written.args) in made:
                 continue
-            # A call whose name was lost with its markup may hold the arguments of any of them.
+            # A call whose name was lost with its markup may hold the arguments of any empty call.
             places = (
                 empty[bound_name(written.name, self._schemas)]
                 if written.name
@@ -266,7 +273,10 @@ class Assembler:
         return self._keep(texts)
 
     def _lost(self) -> list[Call]:
-        """The call that a reply without any shows signs of. A run must not end silently on those."""
+        """An invalid call for a reply that has no call but shows that one was meant.
+
+        For example, its finish reason is "tool_calls", or it has only reasoning with a call written in it.
+        """
         reply, meaning = self.reply, finish_meaning(self.reply.finish_reason)
         if meaning == "dropped_call":
             return [

@@ -113,12 +113,16 @@ class CallSorter:
         return unfinished if unfinished and not unfinished.arguments.is_closed() else None
 
     def _starts_anew(self, call: PendingCall, call_id: str, piece: str) -> bool:
-        """Whether a piece without a name opens a call, whose name is yet to come."""
+        """Whether a piece without a name starts a call: a new id and `{"b"`, after a whole `{"a": 1}`."""
         is_new_id = bool(call_id and call.id) and call_id != call.id
         return is_new_id and call.arguments.is_closed() and piece.lstrip().startswith("{")
 
     def _after_name(self, call: PendingCall, call_id: str, name: str, piece: str) -> PendingCall:
-        """A second name is a repeat, the rest of the first, or the start of another call."""
+        """The call for a piece that has a name, when `call` has a name already.
+
+        After "get_", the name "weather" completes it. After "get_weather", the same name is a repeat, or
+        starts a second call if the first one's arguments are whole. Any other name starts another call.
+        """
         is_new_id = bool(call_id and call.id) and call_id != call.id
         if name != call.name:
             longer = None if is_new_id else self._longer_name(call, name)
@@ -152,5 +156,5 @@ class CallSorter:
 
 
 def _can_only_go_on(piece: str) -> bool:
-    """Whether a piece such as `, "nights": 2}` continues arguments, since none can start that way."""
+    """Whether a piece can only continue earlier arguments, as `, "nights": 2}` does."""
     return piece.lstrip().startswith((",", ":", "}", "]"))

@@ -69,7 +69,10 @@ class PendingCall:
         return call
 
     def may_complete(self, earlier: "PendingCall") -> bool:
-        """Whether `earlier` may be this same call, sent before its end with the brackets closed for it."""
+        """Whether `earlier` may be an unfinished copy of this call that the server closed.
+
+        For example, `{"path": "/da"}` and then `{"path": "/data"}` under one id.
+        """
         stem = earlier.arguments.text().rstrip('"]} \n')
         return bool(self.id) and self.id == earlier.id and self.arguments.text().startswith(stem)
 
@@ -79,7 +82,7 @@ class PendingCall:
     def _with_arguments(self, text: str, parameters: Mapping[str, Any] | None, finish: str | None) -> Call:
         call, resent = self._read(text), self.arguments.resent
         snapshot = self.arguments.snapshot()
-        # Not where objects can nest: `{"filter": ` and `{"filter": {}}` may be one truncated call.
+        # Only for flat arguments. With nesting, `{"filter": ` and `{"filter": {}}` may be one truncated call.
         if isinstance(call, InvalidToolCall) and snapshot and ended_normally(finish) and _is_flat(parameters):
             call, resent = self._read(join_halves(snapshot, "surrogatepass")), True
         if resent and isinstance(call, ToolCall):
@@ -89,10 +92,13 @@ class PendingCall:
     def _without_arguments(
         self, text: str, parameters: Mapping[str, Any] | None, finish: str | None, *, last: bool
     ) -> Call:
-        """Empty arguments are right for a tool without parameters, and are also a truncated call's start."""
+        """A call with empty arguments. They are right for a tool without parameters.
+
+        But a call that was truncated right after its name looks the same, so the finish reason decides.
+        """
         name, written = join_halves(self.name), text.strip()
         takes_none = parameters is not None and not any(map(parameters.get, _WAYS_TO_TAKE_SOME))
-        if written:  # Whole, unless it was only a placeholder for what the cut kept back.
+        if written:  # Some servers send `{}` as a placeholder ahead of the real arguments.
             may_be_cut = bool(parameters) and not takes_none and not ended_normally(finish)
         else:
             may_be_cut = not ended_normally(finish) and not (takes_none and (not last or finish is None))
@@ -144,7 +150,7 @@ class Fragments:
         return "".join(self.pieces)
 
     def snapshot(self) -> str | None:
-        """The second reading, if there still is one."""
+        """The text if the latest restart was a snapshot, or None if that cannot be so."""
         return "".join(self.pieces[self._snapshot_at :]) if self._snapshot_at else None
 
     def is_placeholder(self) -> bool:

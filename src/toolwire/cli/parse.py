@@ -75,7 +75,7 @@ def _from_server(
 
 
 def _recorded(exchange: Recorded, format: Format | None, tools: Any, prompt_tail: str) -> dict[str, Any]:
-    """A recording is often of a fault, so a fault is one of its results."""
+    """People record failures, so an error is printed as a result and not raised."""
     body = exchange.body.replace("\r\n", "\n")
     if exchange.status >= 400:
         return {"error": error_text(body), "status": exchange.status}

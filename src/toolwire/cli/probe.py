@@ -1,4 +1,4 @@
-"""The endpoint doctor: a handful of small requests, and what their replies say about a server."""
+"""A handful of small requests, and what their replies say about a server."""
 
 import re
 import warnings
@@ -108,7 +108,7 @@ class Probe:
         return self._with_call(self._ask([_ONE_CALL]))
 
     def _leave_out(self, refusal: str) -> bool:
-        """Stop sending what a refusal names; False if that is nothing new."""
+        """Stop sending the field that a refusal names. False if there is no such field left to drop."""
         if "stream_options" in refusal and "ask_for_usage" not in self.overrides:
             self.overrides["ask_for_usage"] = False
         elif _ABOUT_TOKENS.search(refusal) and self._max_tokens:

@@ -23,7 +23,7 @@ _ROWS = {
     "reasoning accepted back": "reasoning_accepted_back",
     "forced choice": "forced_choice",
     "usage": "usage",
-    "quirks mended": "quirks_mended",
+    "quirks repaired": "quirks_mended",
 }
 _MAY_BE_UNTRIED = ("parallel_calls", "prompted_format", "reasoning_accepted_back", "forced_choice")
 

@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(
     r"|(?<![a-z])sig|signature",
     re.IGNORECASE,
 )
-# Stand-ins are no secrets, and hiding them would garble ordinary words. Most are short, like "EMPTY".
+# Dummy keys are no secrets, and hiding them would garble ordinary words. Most are short, like "EMPTY".
 _SHORTEST_SECRET = 8
 _STAND_INS = frozenset({"lm-studio", "not-needed", "placeholder", "sk-no-key-required"})
 # The conversation and its schemas, where a field called "key" is data.

@@ -48,6 +48,9 @@ def refused(call: Call, reason: str) -> InvalidToolCall:
 
 
 def still_invalid(raw: str) -> str:
-    """An invalid call's text, marked if a second reading would repair it or fill it in, and so run it."""
+    """An invalid call's text, in a form that stays invalid when it is read again.
+
+    `{"a": 1}` may be invalid only because its reply was truncated, so it is wrapped under `REPLAY_KEY`.
+    """
     is_broken = raw.strip() not in ("", "null") and isinstance(read_call("", "_", raw), InvalidToolCall)
     return raw if is_broken else to_json({REPLAY_KEY: raw})

@@ -122,9 +122,11 @@ def _plain(original: Any, position: int) -> Message | None:
         return None
     parts: list[Part] = [Text(content)] if content else []
     if role == "tool":
-        message = Message(role, parts, fields["name"], fields["tool_call_id"], fields["status"] == "error")
+        message = Message(
+            role, parts, fields.get("name"), _id(fields.get("tool_call_id")), fields.get("status") == "error"
+        )
     else:
-        message = Message(role, parts, fields["name"])
+        message = Message(role, parts, fields.get("name"))
         for call in fields.get("tool_calls", ()):
             if not (
                 _CALL_KEYS.issuperset(call)
@@ -139,7 +141,7 @@ def _plain(original: Any, position: int) -> Message | None:
 
 
 def split_results(message: Message) -> list[Message]:
-    """The message, behind the results that stood in it as Anthropic's `tool_result` parts."""
+    """A user's turn with Anthropic's `tool_result` parts, as tool messages and then the rest of it."""
     results = [read_message(_as_result(part), message.position) for part in message.parts if _is_result(part)]
     if not results:
         return [message]
@@ -148,7 +150,7 @@ def split_results(message: Message) -> list[Message]:
 
 
 def read_message(original: Any, position: int = 0) -> Message:
-    """Raises `HistoryError`, naming `position`, for what is no message."""
+    """Raises `HistoryError`, which names `position`, if `original` is not a message."""
     try:
         message = _read(_fields(original))
     except HistoryError as error:
@@ -315,7 +317,11 @@ def _read_notes(message: Message, kwargs: Mapping[str, Any], notes: Json, calls:
 
 
 def _read_blocks(message: Message, blocks: list[Any], calls: list[Call], *, has_call_list: bool) -> None:
-    """A block that is a call only says where the call stands, unless the message has no `tool_calls`."""
+    """Read an assistant's content blocks.
+
+    The calls come from `tool_calls`, and a `tool_use` block only marks a call's position. In a message
+    with no `tool_calls` key, such as one in Anthropic's own shape, the block is the call.
+    """
     unplaced = {call.id: call for call in reversed(calls)}
     for block in blocks:
         kind = block["type"] if isinstance(block, Mapping) else "text"

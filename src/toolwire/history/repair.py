@@ -176,7 +176,7 @@ def _paired(messages: list[Message], report: Report) -> list[_Exchange]:
                 continue
             exchange = _Exchange(message, calls, [None] * len(calls))
             exchanges.append(exchange)
-            for slot in range(len(calls) - 1, -1, -1):  # Backwards, so that the first is taken first.
+            for slot in range(len(calls) - 1, -1, -1):  # Backwards, since `pop` takes from the end.
                 waiting.setdefault(calls[slot].id, []).append((exchange, slot))
         elif slots := waiting.get(message.call_id):
             exchange, slot = slots.pop()

@@ -168,7 +168,10 @@ def _add_calls_and_reasoning(turn: Json, message: Message, provider: Provider) -
 
 
 def _add_signed_parts(turn: Json, message: Message) -> bool:
-    """For the user's function, which answered in another protocol. True if the content now holds them."""
+    """Give signed reasoning back to a user's function that answered in another protocol.
+
+    Returns True if the reasoning went into the turn's content.
+    """
     assert message.origin
     natives = [part.native if isinstance(part, Thinking) else None for part in message.parts]
     if message.reasoning_field == IN_CONTENT:
@@ -229,7 +232,7 @@ class ChatDecoder(Decoder):
         """A chunk of metadata, an error in another shape, or a choice or a delta on its own."""
         if _is_bare_error(chunk):
             raise ReportedError(chunk)
-        if "additional_kwargs" in chunk:  # Its tool_calls are completed guesses.
+        if "additional_kwargs" in chunk:  # LangChain has completed its truncated calls.
             raise UsageError("This is a LangChain message. ChatToolwire.from_stream reads streams of those.")
         if (chunk.get("base_resp") or {}).get("status_code"):  # MiniMax
             raise ReportedError(chunk["base_resp"])
@@ -245,7 +248,7 @@ class ChatDecoder(Decoder):
         if delta := choice.get("delta"):
             self._saw_deltas = self._saw_deltas or any(delta[key] for key in delta.keys() - {"role"})
             deltas = self._delta(delta, whole=False)
-        elif choice.get("message") and not self._saw_deltas:  # After deltas it only repeats them.
+        elif choice.get("message") and not self._saw_deltas:  # After deltas, it is only a repeat.
             deltas = self._delta(choice["message"], whole=True)
         else:
             deltas = self._delta({"content": choice.get("text")}, whole=False)
@@ -265,7 +268,7 @@ class ChatDecoder(Decoder):
             )
             if finish_meaning(reason) == "error":
                 raise ReportedError(f"the server stopped with finish_reason {reason!r}")
-            if ended_normally(ending.finish_reason or "stop"):  # A later "stop" undoes no truncation.
+            if ended_normally(ending.finish_reason or "stop"):  # "length" stands after a later "stop".
                 ending.finish_reason = reason
         return deltas
 
@@ -285,7 +288,7 @@ class ChatDecoder(Decoder):
             deltas += _unusual_content(content)
         if entries:
             if self.ending.finish_reason and ended_normally(self.ending.finish_reason):
-                self.ending.finish_reason = None  # It said nothing about calls that come after it.
+                self.ending.finish_reason = None  # An early "stop" does not vouch for later calls.
             for entry in [entries] if isinstance(entries, dict) else entries:
                 deltas.append(_call_piece(entry, whole))
         return deltas
