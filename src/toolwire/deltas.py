@@ -68,7 +68,7 @@ class Held:
 
 @dataclass(slots=True)
 class NativePart:
-    """A server's own block or item of reasoning or of its own tools, for a listener that passes it on live.
+    """A block or item as the server wrote it, for a listener that passes it on live.
 
     Attributes:
         is_whole: False as it starts, when only its id is known.

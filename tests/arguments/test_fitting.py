@@ -106,7 +106,7 @@ def test_keys_are_found_behind_references_and_inside_objects():
         ),
         ({"folders": "thumbs"}, "no argument called folders"),
         ({"arguments": {"directory": "thumbs"}}, "no argument called arguments"),
-        ({"arguments": '{"folder": "thu'}, "no argument called arguments"),
+        ({"arguments": '{"folder": "thu'}, "cannot be read"),
         ({"arguments": [MEANT]}, "no argument called arguments"),
         ({"filter": {}}, "no argument called filter"),
         ({"first": MEANT, "second": {"folder": "logs"}}, "no argument called first, second"),

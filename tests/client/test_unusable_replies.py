@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from tests.support.agents import booking_tool, graph_around, tool_loop
 from tests.support.protocols import APIS, as_sse, bodies, chat_events, model_speaking, refusal, stream
 from tests.support.server import Answer
-from tests.support.streams import TOOLS, call_reply, delta, made, mock_client, mock_model, text_reply
+from tests.support.streams import TOOLS, call_reply, delta, made, mock_client, mock_model, part, text_reply
 from toolwire import InvalidToolCallsError, create_agent
 from toolwire.testing import ScriptedModel
 
@@ -205,3 +205,38 @@ def test_a_whole_call_in_a_truncated_reply_of_toolwires_model_runs(agent_on):
         model_speaking("chat", stream("chat", [*WHOLE, *CUT], cut=True), DONE), [booking_tool(ran)]
     ).invoke(GO)
     assert ran == [("/data/a", 1)]
+
+
+SEARCH = ("own", {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {}})
+
+
+@pytest.mark.parametrize("reask", [0, 1])
+def test_a_paused_server_gets_its_reply_back_and_goes_on(reask):
+    requests, paused = (
+        [],
+        stream("messages", [("text", "Searching."), SEARCH]).replace(b"end_turn", b"pause_turn"),
+    )
+    model = model_speaking("messages", paused, DONE, requests=requests, reask=reask)
+    messages = create_agent(model).invoke(GO)["messages"]
+    assert "".join(message.text for message in messages) == "GoSearching.Done."
+    model.invoke([*messages, "More"])
+    assert [body["messages"][1]["content"][1] for body in bodies(requests)[1:]] == [SEARCH[1]] * 2
+
+
+def test_a_servers_own_search_is_no_answer():
+    assert create_agent(model_speaking("messages", [SEARCH], DONE)).invoke(GO)["messages"][-1].text == "Done."
+
+
+def test_another_models_earlier_call_is_refused_if_it_may_be_the_cut_one(server):
+    ran, opened = [], [part(0, "1", "book", ""), part(1, "2", "book", "")]
+    server.replies = [
+        [delta(role="assistant"), *opened, part(0, arguments='{"room": "/da'), delta("length")],
+        text_reply("No."),
+    ]
+    create_agent(other_model("chat", server), [booking_tool(ran)]).invoke(GO)
+    assert ran == []
+
+
+def test_cut_arguments_inside_a_wrapper_do_not_run():
+    wrapped = {"arguments": '{"nights": 1', "room": "a"}
+    assert mock_model(call_reply("book", wrapped)).bind_tools(TOOLS).invoke("Go").tool_calls == []

@@ -224,3 +224,42 @@ def test_what_is_wrong_or_cannot_be_carried_is_a_400_that_names_it(
         True,
         [],
     )
+
+
+def test_a_streamed_message_keeps_its_phase(gateway, server):
+    body = stream("responses", DONE).replace(
+        b'"role": "assistant"', b'"role": "assistant", "phase": "commentary"'
+    )
+    server.replies = [Answer([body])]
+    client = SdkClient("responses", gateway("responses"), True)
+    client.ask()
+    assert (client.history[1]["phase"], client.history[1]["id"]) == ("commentary", "msg_0")
+
+
+def test_a_servers_own_choice_and_result_blocks_pass_between_equal_protocols(gateway, server):
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "c1",
+        "content": [{"type": "tool_reference", "tool_name": "a"}],
+    }
+    turns = [
+        {"role": "assistant", "content": document("messages", [BOOK])["content"]},
+        {"role": "user", "content": [found]},
+    ]
+    choice = {"type": "tool", "name": "web_search"}
+    server.replies = [Answer([stream("messages", DONE)])]
+    post(
+        gateway("messages"),
+        "messages",
+        messages=turns,
+        tools=[{**choice, "type": "web_search_1"}],
+        tool_choice=choice,
+    )
+    assert (server.bodies[0]["messages"][-1]["content"], server.bodies[0]["tool_choice"]) == ([found], choice)
+
+
+@pytest.mark.parametrize(("provider", "sent"), [("ollama", "low"), ("lmstudio", None)])
+def test_a_clients_thinking_is_translated_or_dropped(gateway, server, provider, sent):
+    server.replies = [EVENTS["chat"](DONE)]
+    assert post(gateway(settings={"provider": provider}), "responses", reasoning={"effort": "low"}).is_success
+    assert server.bodies[0].get("reasoning_effort") == sent

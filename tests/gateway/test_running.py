@@ -13,6 +13,7 @@ import threading
 import time
 
 import httpx2
+import openai
 import pytest
 from langchain.agents import middleware as stock
 from langgraph.cache.memory import InMemoryCache
@@ -25,7 +26,7 @@ from tests.support.server import Answer
 from tests.support.streams import delta, mock_model, text_reply
 from toolwire import ChatToolwire, UsageError
 from toolwire.gateway import create_app
-from toolwire.middleware import Audit, ResponseCache, WordGuard
+from toolwire.middleware import Audit, LoopGuard, ResponseCache, WordGuard
 from toolwire.testing import ScriptedModel
 
 GO = minimal("chat")
@@ -177,6 +178,14 @@ def test_masked_reasoning_does_not_come_out_in_its_signed_item(gateway, server, 
     url = gateway("responses", middleware=[WordGuard(["secret"], output="mask")])
     text = httpx2.post(url + PATHS["responses"], json=minimal("responses")).text
     assert ("secret" in text, "SIGNED" in text, "Hi" in text) == (False, is_signed, True)
+
+
+def test_middleware_that_stops_the_run_gives_a_400_with_its_reason(gateway, server):
+    server.respond = lambda body: EVENTS["chat"]([("call", "", "book", '{"room": "a"}')])
+    client = SdkClient("chat", gateway(middleware=[LoopGuard()]), False)
+    with pytest.raises(openai.BadRequestError, match="book"):
+        for _ in range(9):
+            client.ask()
 
 
 def test_text_still_streams_live_behind_middleware_that_cannot_change_it(gateway, server):

@@ -206,3 +206,9 @@ def test_repairs_are_recorded_on_the_call_and_the_message():
     assert reply.to_message().response_metadata["repairs"] == {
         "1": ["removed a trailing comma", "read nights as integer, as its schema says"]
     }
+
+
+def test_half_a_surrogate_pair_in_a_call_that_came_twice_can_be_stored():
+    twice = [part(0, "1", "book", '{"room": "a"}'), part(0, "1", "book", '{"room": "a\udede')]
+    [call] = parse_stream(twice).invalid_tool_calls
+    assert call.raw.encode() == '{"room": "a\ufffd'.encode()

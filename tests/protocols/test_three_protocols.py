@@ -287,3 +287,43 @@ def test_a_call_with_nothing_in_it_is_invalid_and_one_with_no_usable_index_is_an
     assert len(parse_stream(EVENTS["responses"]([("call", "", "", "")])).invalid_tool_calls) == 1
     with pytest.raises(StreamError):
         mock_model([part({}, "c1", "rooms", "{}")]).invoke("Go")
+
+
+def test_a_call_that_was_only_opened_or_parsed_from_a_truncation_does_not_run():
+    opened, *_, completed = EVENTS["responses"]([("call", "c1", "search", "{}")])[1:]
+    assert parse_stream([opened, {**completed, "response": {"status": "completed"}}], TOOLS).tool_calls == []
+    for index in (0, None):
+        parsed = part(index, "c1", "book", {"room": "/data"})
+        assert [len(parse_stream([parsed, delta(end)]).tool_calls) for end in ("length", "stop")] == [0, 1]
+
+
+def test_what_messages_would_refuse_is_rewritten():
+    requests, notes = [], {"type": "file", "base64": "SGk=", "mime_type": "text/plain"}
+    settings = {"provider": "anthropic", "api_key": "k", "model": "claude-sonnet-4-5", "temperature": 0}
+    model = model_speaking("messages", DONE, requests=requests, thinking=True, max_tokens=4000, **settings)
+    bounded = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}}
+    wanted = {"type": "json_schema", "json_schema": {"schema": bounded}}
+    model.invoke(
+        [HumanMessage([notes])],
+        response_format=wanted,
+        reasoning_effort="minimal",
+        top_p=openai.NOT_GIVEN,
+        extra_headers={"a": openai.omit},
+    )
+    [body] = bodies(requests)
+    assert (body["thinking"]["budget_tokens"], body.keys() & {"temperature", "top_p"}) == (2000, set())
+    assert (body["messages"][0]["content"][0]["source"]["data"], body["output_config"]["effort"]) == (
+        "Hi",
+        "low",
+    )
+    assert body["output_config"]["format"]["schema"]["properties"]["n"]["description"] == "(minimum: 1)"
+
+
+def test_a_proxy_without_responses_gets_chat_completions_unless_the_protocol_was_named():
+    requests, gone = [], httpx2.Response(404, json={"detail": "Not Found"})
+    settings = {"model": "gpt-5.6", "provider": "openai", "base_url": "http://mock.test/v1"}
+    model = mock_model(gone, text_reply("Hi"), requests=requests, **settings)
+    assert model.invoke("Go").text == model.invoke("Go").text == "Hi"
+    assert [request.url.path for request in requests] == ["/v1/responses", *["/v1/chat/completions"] * 2]
+    with pytest.raises(ModelError):
+        mock_model(gone, text_reply("Hi"), api="responses", **settings).invoke("Go")

@@ -73,7 +73,9 @@ def _nested_arguments(key: str, value: Any, declared: DeclaredKeys) -> dict[str,
         if isinstance(value, str) and value.lstrip().startswith("{"):
             try:
                 value, _ = read_arguments(value)
-            except (Unreadable, LimitError):
+            except (Unreadable, LimitError) as reason:
+                if key in _WRAPPERS:  # Such as {"arguments": '{"folder": "thu', "dry_run": false}.
+                    raise Unreadable(f"the arguments under {key!r} cannot be read: {reason}") from None
                 return None
         if not isinstance(value, dict):
             return None

@@ -5,6 +5,7 @@ from typing import Any
 
 from toolwire.arguments import bound_name
 from toolwire.assembly.pending import PendingCall
+from toolwire.assembly.surrogates import join_halves
 from toolwire.conversation import Call, InvalidToolCall, ToolCall
 from toolwire.deltas import CallEnd, CallPiece
 from toolwire.errors import StreamError
@@ -50,7 +51,8 @@ class CallSorter:
 
     def close(self, end: CallEnd) -> None:
         # A call may have come with no id, name or arguments at all.
-        call = self._by_index[end.index] = self._by_index.get(end.index) or self._open(end.index)
+        known = self._latest if end.index is None else self._by_index.get(end.index)
+        call = self._by_index[end.index] = known or self._open(end.index)
         call.problem = end.problem or call.problem
         if end.arguments is not None:
             self.size += len(end.arguments) - call.arguments.size
@@ -68,8 +70,8 @@ class CallSorter:
                 first.repairs += ("dropped a repeat of the call",)
                 first.provider_fields = {**call.provider_fields, **first.provider_fields}
             elif pending.echoes and pending.may_complete(pending.echoes):
-                raw = pending.arguments.text()
-                calls[pending.echoes] = InvalidToolCall(pending.id, pending.name, raw, _TWO_WAYS)
+                raw = join_halves(pending.arguments.text())
+                calls[pending.echoes] = InvalidToolCall(pending.id, call.name, raw, _TWO_WAYS)
             else:
                 calls[pending] = call
         return calls

@@ -4,13 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from toolwire.conversation import InvalidToolCall, Media, Message, Opaque, ToolCall
+from toolwire.conversation import InvalidToolCall, Media, Message, Opaque, Part, ToolCall
 from toolwire.errors import InvalidToolCallsError
 
 EMPTY_FEEDBACK = "Your last reply was empty. Give your answer, or call a tool."
 EMPTY_MARK = "empty_reply"
 """The key of `response_metadata` on a reply that was empty again when the model was asked again."""
 EMPTY_WARNING = "The model's reply has neither text nor a tool call, also after it was asked again."
+PAUSED = "pause_turn"
+"""The finish reason of a server that is still running its own tools. It needs its reply back to go on."""
+MOST_PAUSES = 8
 _SHOWN_CALLS = 3
 
 
@@ -36,8 +39,13 @@ def judge(reply: Message) -> Verdict:
         )
     # A generated image or sound is an answer too, and a legacy `function_call` is a call.
     has_output = any(map(reply.provider_fields.get, ("refusal", "audio", "images", "function_call")))
-    has_output = has_output or any(isinstance(part, (Media, Opaque)) for part in reply.parts)
+    has_output = has_output or any(map(_is_picture, reply.parts))
     return Verdict(None if has_output or reply.text.strip() else "empty")
+
+
+def _is_picture(part: Part) -> bool:
+    """The other items of a server's own tools, such as a web search, are work and no answer."""
+    return isinstance(part, Media) or (isinstance(part, Opaque) and "image" in str(part.value.get("type")))
 
 
 def failed_in_a_row(newest_first: Iterable[Message]) -> list[Verdict]:

@@ -14,7 +14,7 @@ import httpx2
 from toolwire.client.body import Body
 from toolwire.client.bridge import in_loop, in_thread, run_briefly
 from toolwire.client.faults import Fault, advised, reported
-from toolwire.client.fitting import request_body
+from toolwire.client.fitting import is_omitted, request_body
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.server_facts import ServerFacts, read_facts
 from toolwire.client.source import AsyncDeltas, Deltas, Source, remember
@@ -24,7 +24,7 @@ from toolwire.conversation import Api, Json, Request
 from toolwire.errors import StreamError
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import ReportedError
-from toolwire.providers import Provider
+from toolwire.providers import Provider, is_home
 
 # How long the end of a body may take after its last event, before its connection is given up.
 _GRACE_SECONDS = 0.1
@@ -49,6 +49,7 @@ class Endpoint(Source):
     ) -> None:
         super().__init__()
         self.target, self.provider = target, target.provider
+        self.guesses_api = target.api is None and not is_home(target.provider, target.address)
         self._given_key = key
         self._headers = {name.lower(): value for name, value in headers.items()}
         self._own = own
@@ -171,7 +172,11 @@ class Endpoint(Source):
         return HttpRequest(
             self.target.path(provider.api),
             request_body(request, provider),
-            self._all_headers(provider.api) | added,
+            {
+                name: value
+                for name, value in (self._all_headers(provider.api) | added).items()
+                if not is_omitted(value)
+            },
             self._query | dict(options.get("extra_query", {})),
             options.get("timeout", self._timeout),
         )

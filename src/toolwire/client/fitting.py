@@ -11,10 +11,11 @@ from toolwire.formats.prompts import write_prompt
 from toolwire.history.reading import read_history
 from toolwire.history.repair import Repair, Report, repair_history
 from toolwire.protocols import PROTOCOLS
+from toolwire.protocols.base import token_cap
 from toolwire.protocols.chat import encode_messages
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.providers import Provider
-from toolwire.providers.thinking import thinking_fields
+from toolwire.providers.thinking import LEAST_BUDGET, thinking_fields
 from toolwire.providers.tools import FittedTools, fit_tools
 
 _NOT_IN_BODY = ("extra_headers", "extra_query", "timeout", "extra_body")
@@ -54,7 +55,11 @@ def fit_request(
 def request_body(request: Request, provider: Provider) -> Json:
     """The JSON that a server gets for a fitted request."""
     protocol = PROTOCOLS[provider.api]
-    options = {name: value for name, value in request.options.items() if name not in _NOT_IN_BODY}
+    options = {
+        name: value
+        for name, value in request.options.items()
+        if name not in _NOT_IN_BODY and not is_omitted(value)
+    }
     if isinstance(options.get("response_format"), type):
         raise UsageError("response_format takes a dict here. For a class, use with_structured_output.")
     for name in options.keys() & protocol.uncarried:
@@ -69,6 +74,9 @@ def request_body(request: Request, provider: Provider) -> Json:
         del options["thinking"]
         for name, value in thinking_fields(provider, request.model, thinking).items():
             defaults[name] = {**defaults[name], **value} if thinking and name in defaults else value
+        budget, cap = defaults.get("thinking", {}).get("budget_tokens", 0), token_cap(dict(options))
+        if isinstance(cap, int) and budget >= cap:  # The budget counts towards the cap, and has a minimum.
+            defaults["thinking"]["budget_tokens"] = max(LEAST_BUDGET, cap // 2)
     try:
         body = protocol.encode(replace(request, options=defaults | options), provider)
     except MISSHAPEN as error:
@@ -76,6 +84,11 @@ def request_body(request: Request, provider: Provider) -> Json:
             f"A setting or a message has the wrong shape for this protocol ({error!r})."
         ) from error
     return body | request.options.get("extra_body", {})  # type: ignore[no-any-return]
+
+
+def is_omitted(value: object) -> bool:
+    """Whether this is `NOT_GIVEN` or `omit` of OpenAI's or Anthropic's SDK."""
+    return type(value).__name__ in ("NotGiven", "Omit")
 
 
 def _report_tools(given: list[Json], tools: FittedTools, report: Report) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolwire.assembly.verdict import EMPTY_FEEDBACK, EMPTY_MARK, gave_up, judge
+from toolwire.assembly.verdict import EMPTY_FEEDBACK, EMPTY_MARK, MOST_PAUSES, PAUSED, gave_up, judge
 from toolwire.client.attempt import Attempt
 from toolwire.client.choice import must_call, narrowed
 from toolwire.client.faults import Fault
@@ -25,7 +25,7 @@ class Reasking:
         empty_reasks: How many of those times may be for an empty reply.
         after_breaks: A stream that breaks off counts as an unusable reply too.
         raise_if_no_call: A forced choice that is ignored every time raises. Otherwise the last reply stands.
-        causes: How often the model was asked again, for "invalid_calls", "empty", "broken" and "no_call".
+        causes: How often it was asked again, for "invalid_calls", "empty", "broken", "no_call" and "paused".
     """
 
     reasks: int = 0
@@ -34,6 +34,7 @@ class Reasking:
     raise_if_no_call: bool = True
     causes: Counter[str] = field(default_factory=Counter)
     _discarded: list[Reply] = field(default_factory=list)
+    _paused: list[Reply] = field(default_factory=list)
 
     def after_break(self, fault: Fault, attempt: Attempt) -> bool:
         """Whether to ask again. Not in the middle of a streamed answer, which would then start twice."""
@@ -54,6 +55,9 @@ class Reasking:
             InvalidToolCallsError: The last allowed reply has only invalid calls too.
             Fault: The model never made the call that is forced.
         """
+        if self.reasks and reply.finish_reason == PAUSED and len(self._paused) < MOST_PAUSES:
+            self._paused.append(reply)
+            return self._again("paused", reply)
         if must_call(attempt.request) and not (reply.tool_calls or reply.invalid_tool_calls):
             return self._demand_call(reply, attempt, is_scripted)
         if not self.reasks:
@@ -69,15 +73,18 @@ class Reasking:
             reply.metadata[EMPTY_MARK] = True
         return []
 
-    def add_costs(self, reply: Reply) -> None:
-        """The discarded replies were paid for too."""
+    def complete(self, reply: Reply) -> None:
+        """Put the paused parts of the reply in front of it, and add the cost of every earlier reply."""
+        for start in reversed(self._paused):
+            reply.content, reply.reasoning = start.content + reply.content, start.reasoning + reply.reasoning
+            reply.layout = start.layout + reply.layout
         for earlier in self._discarded:
             reply.usage = _summed(reply.usage, earlier.usage)
             if "cost" in earlier.metadata:
                 reply.metadata["cost"] = reply.metadata.get("cost", 0) + earlier.metadata["cost"]
 
     def _may_reask(self) -> bool:
-        return self.causes.total() - self.causes["no_call"] < self.reasks
+        return self.causes.total() - self.causes["no_call"] - self.causes["paused"] < self.reasks
 
     def _demand_call(self, reply: Reply, attempt: Attempt, is_scripted: bool) -> list[Message]:
         # A server's own tool, such as a web search, satisfies "required" too.

@@ -65,6 +65,8 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
         return (
             replace(so_far, format=_format_of(source, sent.model)) if can_be_prompted or has_calls else None
         )
+    if fault.status_code in (404, 405) and provider.api == "responses" and source.guesses_api:
+        return replace(so_far, rules=so_far.rules | {"api": "chat", "media_in_results": False})
     # OpenRouter refuses with a 404 what none of its routes takes, and llama-server an image with a 500.
     if fault.kind not in ("invalid_request", "not_found", "server") or fault.detail is None:
         return None

@@ -38,6 +38,7 @@ class Source(ABC):
     Attributes:
         provider: The rules that its requests follow.
         writes_tools: It puts tools into the prompt itself, and so yields a `TextFormat` first.
+        guesses_api: Its protocol was chosen by the model's name, for a server that may lack it.
         takes_thinking: It can act on `thinking=`.
         workarounds: For each model, what its server was found to need.
         is_scripted: It is a test double, whose reply stands even if it ignores a forced choice.
@@ -45,6 +46,7 @@ class Source(ABC):
 
     provider: Provider = UNKNOWN
     writes_tools = False
+    guesses_api = False
     takes_thinking = True
     is_scripted = False
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
 from dataclasses import replace
 
-from toolwire.assembly.verdict import EMPTY_FEEDBACK, failed_in_a_row
+from toolwire.assembly.verdict import EMPTY_FEEDBACK, PAUSED, failed_in_a_row
 from toolwire.client.attempt import Attempt, Setup
 from toolwire.client.faults import Fault, as_fault
 from toolwire.client.reasking import Reasking
@@ -125,9 +125,10 @@ class Turn:
         yield attempt.assembler.rejections()
         if added := self.reasking.follow_up(reply, attempt, is_scripted=self._source.is_scripted):
             self._request = replace(self._request, messages=[*self._request.messages, *added])
-            self._number, self._needs_gap = self._number + 1, set(self._has_streamed)
+            self._number += 1
+            self._needs_gap = set() if reply.finish_reason == PAUSED else set(self._has_streamed)
             return
-        self.reasking.add_costs(reply)
+        self.reasking.complete(reply)
         yield self._spaced(attempt.withheld())
         self._reply = reply
 

@@ -37,6 +37,7 @@ from toolwire.langchain.faults import model_errors
 from toolwire.langchain.settings import source_of, turn_of
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
+from toolwire.providers.thinking import EFFORTS, thinking_fields
 from toolwire.reply import Reply, as_message
 
 DEFAULT_REASKS = 2
@@ -167,6 +168,8 @@ class _Gateway:
         upstream = _api_of(self._model, incoming.request.model)
         if api == "messages" != upstream:
             drop_own_marks(incoming)
+        if not _can_think_so(self._model, incoming.request.model, incoming.translated.get("thinking")):
+            incoming.translated.pop("thinking", None)
         request = incoming.request_for(upstream)
         if api == upstream == "messages" and (betas := http.headers.get("anthropic-beta")):
             request.options["extra_headers"] = {"anthropic-beta": betas}
@@ -214,6 +217,18 @@ class _Route:
 def _api_of(model: ChatToolwire, name: str) -> Api | None:
     source = source_of(model)
     return source.target.rules(name or model.model).api if isinstance(source, Endpoint) else None
+
+
+def _can_think_so(model: ChatToolwire, name: str, thinking: Any) -> bool:
+    """Clients send a setting for thinking whatever the model, so one that cannot be followed is dropped."""
+    source = source_of(model)
+    if not (isinstance(source, Endpoint) and thinking in (True, False, *EFFORTS)):
+        return False
+    try:
+        thinking_fields(source.target.rules(name), name, thinking)
+    except UsageError:
+        return False
+    return True
 
 
 def _require_usable(reply: Reply, writer: Writer) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from toolwire.conversation import Json, Message, ToolCall, to_json
+from toolwire.errors import UsageError
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
@@ -14,7 +15,7 @@ from toolwire.providers.tools import function_tools
 from toolwire.reply import Reply
 
 _HINTS = ("store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier", "n")
-_NEED_CHAT = ("audio", "modalities", "web_search_options", "functions", "function_call")
+_NEED_CHAT = ("audio", "modalities", "web_search_options")
 _FINISH_REASONS = {"tool_call": "tool_calls", "length": "length", "content_filter": "content_filter"}
 TokenCap = Annotated[int, Meta(ge=1)] | None
 
@@ -45,7 +46,7 @@ class _TurnShape(Struct):
 class SettingsShape(Struct, kw_only=True):
     """The fields that the three protocols share."""
 
-    model: str = ""
+    model: Annotated[str, Meta(max_length=512)] = ""
     stream: bool | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -67,6 +68,10 @@ class _Shape(SettingsShape):
 
 def read_chat(body: Json) -> Incoming:
     shape = checked(body, _Shape)
+    if body.get("functions") or any(tool.type == "custom" for tool in shape.tools or ()):
+        raise UsageError(
+            "`functions` and custom tools cannot be carried. Offer them in `tools`, as functions."
+        )
     messages = read_history(body["messages"])
     for message in messages:
         _open_envelopes(message)

@@ -20,7 +20,7 @@ _Shape = TypeVar("_Shape")
 # A server behind the gateway, such as LiteLLM, may take these for an address or a key.
 _NEVER_SENT = frozenset({"api_key", "api_base", "base_url", "extra_headers", "extra_query"})
 # The core reads these as settings of its own. From a client they are ordinary fields of the body.
-_SENT_AS_THEY_ARE = ("timeout", "extra_body")
+_SENT_AS_THEY_ARE = ("timeout", "extra_body", "tool_choice")
 _ENVELOPE = "toolwire:"
 
 
@@ -82,7 +82,13 @@ def core_request(
     for name in ("max_completion_tokens", "max_output_tokens"):
         if name in options:
             options["max_tokens"] = options.pop(name)
-    return Request(messages, tools, normalize_choice(choice, tools), options, live=bool(body.get("stream")))
+    try:
+        chosen = normalize_choice(choice, tools)
+    except UsageError:
+        if all("function" in tool for tool in tools):
+            raise
+        chosen, options["tool_choice"] = None, choice  # It may force one of the server's own tools.
+    return Request(messages, tools, chosen, options, live=bool(body.get("stream")))
 
 
 def picked(body: Json, names: Iterable[str]) -> Json:

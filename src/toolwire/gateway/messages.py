@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from toolwire.conversation import Json, Message, Text, Thinking, ToolCall, to_json
+from toolwire.conversation import Json, Message, Opaque, Text, Thinking, ToolCall, to_json
 from toolwire.gateway.chat import SettingsShape
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
@@ -84,9 +84,11 @@ def read_messages(body: Json) -> Incoming:
 
 
 def drop_own_marks(incoming: Incoming) -> None:
-    """Take out the cache marks and the attribution line, which servers of other protocols may refuse."""
+    """Take out what servers of other protocols refuse: cache marks, own blocks, the attribution line."""
     for message in incoming.request.messages:
         message.provider_fields.pop("cache_control", None)
+        if message.role == "tool":
+            message.parts = [Text(to_json(p.value)) if isinstance(p, Opaque) else p for p in message.parts]
         for part in message.parts:
             (getattr(part, "fields", None) or {}).pop("cache_control", None)
         texts = [part.text for part in message.parts if isinstance(part, Text) and not part.fields]

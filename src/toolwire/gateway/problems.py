@@ -7,7 +7,7 @@ from langchain.agents.middleware import PIIDetectionError
 
 from toolwire.client.faults import Fault
 from toolwire.conversation import Api, Json
-from toolwire.errors import HistoryError, InvalidToolCallsError, LimitError, UsageError
+from toolwire.errors import HistoryError, InvalidToolCallsError, LimitError, ToolwireError, UsageError
 from toolwire.protocols.base import error_text
 
 _STATUS_OF_KIND = {
@@ -62,6 +62,8 @@ def as_problem(error: Exception) -> Problem:
         return Problem(502, str(error), "invalid_calls", headers=NO_RETRY)
     if isinstance(error, (UsageError, HistoryError, LimitError, PIIDetectionError)):
         return Problem(400, str(error), "bad_request")
+    if isinstance(error, ToolwireError):  # Middleware has stopped the run, as `LoopGuard` does.
+        return Problem(400, str(error), "stopped")
     return Problem(500, f"The gateway or its middleware failed with {type(error).__name__}.", "internal")
 
 

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from toolwire.conversation import Json, ToolCall, to_json
+from toolwire.gateway.incoming import picked
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
 from toolwire.reply import Reply
@@ -30,6 +31,7 @@ class ResponsesWriter(Writer):
         self._open_kind = ""
         self._pieces: list[str] = []
         self._follows_thinking = False
+        self._next_message: Json = {}
         self._event("created", response=self._response("in_progress"))
 
     def _response(self, status: str) -> Json:
@@ -83,7 +85,8 @@ class ResponsesWriter(Writer):
     def _text(self, text: str, native: Json | None = None) -> None:
         if self._open_kind != "message" or native:
             message = {"type": "message", "id": new_id("msg"), "role": "assistant", "status": "in_progress"}
-            self._open({**message, "content": [], **(native or {})})
+            self._open({**message, "content": [], **(native or self._next_message)})
+            self._next_message = {}
             part = {"type": "output_text", "text": "", "annotations": []}
             self._item_event("content_part.added", content_index=0, part=part)
         self._pieces.append(text)
@@ -102,7 +105,10 @@ class ResponsesWriter(Writer):
         self._item_event("reasoning_summary_text.delta", summary_index=0, delta=text)
 
     def _native(self, fields: Json, *, is_whole: bool) -> None:
-        if fields["type"] != "reasoning":
+        if fields["type"] == "message":
+            self._close()
+            self._next_message = picked(fields, ("id", "phase"))
+        elif fields["type"] != "reasoning":
             self._open(dict(fields))
         elif not is_whole or self._open_kind != "reasoning":
             self._open({"type": "reasoning", "id": fields.get("id") or new_id("rs"), "summary": []})

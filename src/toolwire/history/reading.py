@@ -49,6 +49,7 @@ _CALL_KEYS = frozenset(
     {"id", "type", "index", "function", "name", "args", "arguments", "input", "error", "extras"}
 )
 _PLAIN_ROLES: dict[Any, str] = {"human": "user", "ai": "assistant", "tool": "tool"}
+_RESULT_BLOCKS = ("tool_reference", "search_result")  # Only Messages has them.
 _NO_FIELDS: Json = {}
 _MISSHAPEN = (AttributeError, TypeError, ValueError, KeyError, RecursionError)
 
@@ -142,7 +143,7 @@ def _plain(original: Any, position: int) -> Message | None:
 
 def split_results(message: Message) -> list[Message]:
     """A user's turn with Anthropic's `tool_result` parts, as tool messages and then the rest of it."""
-    results = [read_message(_as_result(part), message.position) for part in message.parts if _is_result(part)]
+    results = [_read_result(part, message.position) for part in message.parts if _is_result(part)]
     if not results:
         return [message]
     message.parts = [part for part in message.parts if not _is_result(part)]
@@ -196,6 +197,15 @@ def read_entry(entry: Mapping[str, Any]) -> Call:
 
 def _is_result(part: Part) -> bool:
     return isinstance(part, Opaque) and part.value.get("type") == "tool_result"
+
+
+def _read_result(part: Part, position: int) -> Message:
+    fields = _as_result(part)
+    result, content = read_message(fields, position), fields["content"]
+    blocks = content if isinstance(content, list) else ()
+    if not result.as_list and any(isinstance(b, Mapping) and b.get("type") in _RESULT_BLOCKS for b in blocks):
+        result.parts, result.as_list = read_message(("user", content), position).parts, True
+    return result
 
 
 def _as_result(part: Any) -> Json:

@@ -247,7 +247,10 @@ def _without_media(
             kept[at] = Text(f"[The {part.kind} of this result is in the next user message.]")
             moved += [Text(f"The {part.kind} that the tool {tool} returned:"), part]
             report(Repair("media", result.position, f"{part.kind} moved to a user turn behind the results"))
-    texts = [part.text for part in kept if isinstance(part, Text) and not part.fields]
+    # Many of these providers take only a string, so the list stays only for a cache mark.
+    texts = [
+        part.text for part in kept if isinstance(part, Text) and "cache_control" not in (part.fields or ())
+    ]
     if len(texts) == len(kept):
         return replace(result, parts=[Text("\n".join(texts))], as_list=False)
     return replace(result, parts=kept)

@@ -26,12 +26,14 @@ def refuse_cut_calls(message: AIMessage) -> list[str]:
     finish_reason, raw_texts = finish_reason_in(message.response_metadata), _raw_texts(message)
     has_broken_off = not finish_reason and message.response_metadata.get("model_provider") in _GIVE_REASONS
     is_truncated, whole, refused = has_broken_off or was_truncated(finish_reason), [], []
+    last = message.tool_calls[-1]
     for call in message.tool_calls:
         reason = ""
         if (raw := raw_texts.get(call["id"], "")).strip():
             read = read_call("", call["name"] or "_", raw)
             reason = read.reason if isinstance(read, InvalidToolCall) else ""
-        elif is_truncated and call is message.tool_calls[-1]:
+        # If the last call has no arguments yet, the server may have been writing an earlier one.
+        elif is_truncated and (call is last or not last["args"]):
             cause = finish_reason or "no finish reason"
             reason = f"the call may be cut off (the reply was stopped early: {cause})"
         if not reason:

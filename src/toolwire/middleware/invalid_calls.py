@@ -12,7 +12,15 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.messages.ai import add_usage
 from langgraph.graph.message import push_message
 
-from toolwire.assembly.verdict import EMPTY_FEEDBACK, EMPTY_MARK, EMPTY_WARNING, gave_up, judge
+from toolwire.assembly.verdict import (
+    EMPTY_FEEDBACK,
+    EMPTY_MARK,
+    EMPTY_WARNING,
+    MOST_PAUSES,
+    PAUSED,
+    gave_up,
+    judge,
+)
 from toolwire.errors import UsageError
 from toolwire.finish import finish_meaning, finish_reason_in
 from toolwire.history.ids import fresh_id
@@ -54,6 +62,9 @@ class AnswerInvalidCalls(ModelWrapper):
             reply, answered = last_reply(response.result)
             if reply is None:
                 break
+            if _is_paused(reply) and sum(map(_is_paused, earlier)) < MOST_PAUSES:
+                earlier += response.result
+                continue
             if not reply.invalid_tool_calls:
                 if response.structured_response is not None or not _is_empty(reply):
                     break
@@ -90,6 +101,10 @@ def _guarded(response: ModelResponse[Any]) -> ModelResponse[Any]:
     if (refused := set(refuse_cut_calls(reply))).isdisjoint(answered_ids(answered)):
         return response
     return ModelResponse([m for m in response.result if getattr(m, "tool_call_id", None) not in refused])
+
+
+def _is_paused(message: Any) -> bool:
+    return finish_reason_in(message.response_metadata) == PAUSED and not message.tool_calls
 
 
 def _is_empty(reply: AIMessage) -> bool:

@@ -15,9 +15,9 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.deltas import CallPiece, Delta, FieldPiece, Held, TextPiece, ThinkingPiece
+from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, Held, TextPiece, ThinkingPiece
 from toolwire.errors import UsageError
-from toolwire.finish import ended_normally, finish_meaning
+from toolwire.finish import ended_normally, finish_meaning, was_truncated
 from toolwire.history.content import CALL_TYPES, detail_text, read_part, text_of
 from toolwire.history.reading import read_history
 from toolwire.history.repair import Report, repair_history, unreported
@@ -196,6 +196,7 @@ class ChatDecoder(Decoder):
         super().__init__()
         self._usage: Mapping[str, Any] = {}
         self._saw_deltas = False
+        self._parsed_last: CallPiece | None = None
 
     def decode(self, event: Json) -> list[Delta]:
         if not (self.ending.model and self.ending.id and _PLAIN_CHUNK_KEYS.issuperset(event)):
@@ -212,6 +213,9 @@ class ChatDecoder(Decoder):
     def end(self, saw_done: bool) -> list[Delta]:
         self.ending.finish_reason = self.ending.finish_reason or ("stop" if saw_done else None)
         read_usage(self.ending, self._usage)
+        # Arguments that come as an object were parsed by the server, which also parses a truncated call.
+        if self._parsed_last and was_truncated(self.ending.finish_reason):
+            return [CallEnd(self._parsed_last.index, problem="the call may be cut off"), self.ending]
         return [self.ending]
 
     def _note(self, chunk: Json) -> None:
@@ -290,7 +294,9 @@ class ChatDecoder(Decoder):
             if self.ending.finish_reason and ended_normally(self.ending.finish_reason):
                 self.ending.finish_reason = None  # An early "stop" does not vouch for later calls.
             for entry in [entries] if isinstance(entries, dict) else entries:
-                deltas.append(_call_piece(entry, whole))
+                deltas.append(piece := _call_piece(entry, whole))
+                is_parsed = type((entry.get("function") or entry).get("arguments")) is dict
+                self._parsed_last = piece if is_parsed else None
         return deltas
 
     def _reasoning_and_fields(self, delta: Json) -> list[Delta]:

@@ -1,5 +1,6 @@
 """Anthropic's Messages."""
 
+from base64 import b64decode
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,7 @@ from toolwire.errors import UsageError
 from toolwire.finish import ended_normally, finish_meaning
 from toolwire.protocols.base import Decoder, Protocol, ReportedError, as_text, call_id, read_usage, token_cap
 from toolwire.providers import Provider
+from toolwire.providers.schemas import closed_schema
 
 VERSION = "2023-06-01"
 # The protocol needs a cap. A budget for thinking comes on top of it.
@@ -44,12 +46,14 @@ def encode(request: Request, provider: Provider) -> Json:
     if user := body.pop("user", None):
         body["metadata"] = {"user_id": user, **body.get("metadata", {})}
     output, wanted = {}, body.pop("response_format", None) or {}
-    if effort := body.pop("reasoning_effort", None):
-        output["effort"] = effort
+    if (effort := body.pop("reasoning_effort", None)) == "none":
+        body.setdefault("thinking", {"type": "disabled"})
+    elif effort:
+        output["effort"] = "low" if effort == "minimal" else effort
     if wanted.get("type") == "json_schema":
         output["format"] = {
             "type": "json_schema",
-            "schema": _closed(wanted["json_schema"].get("schema") or {}),
+            "schema": closed_schema(wanted["json_schema"].get("schema") or {}),
         }
     if output:
         body["output_config"] = output | body.get("output_config", {})
@@ -139,7 +143,9 @@ def _media(media: Media) -> Json:
         return media.written[1]
     if media.kind not in ("image", "file"):
         raise UsageError(f"The Messages protocol has no part for {media.kind}.")
-    if inline := media.inline():
+    if (inline := media.inline()) and inline[0].startswith("text/"):  # As base64, only a PDF is taken.
+        source = {"type": "text", "media_type": "text/plain", "data": _decoded_text(inline[1])}
+    elif inline:
         source = {"type": "base64", "media_type": inline[0], "data": inline[1]}
     else:
         source = (
@@ -176,14 +182,11 @@ def _tool(tool: Json) -> Json:
     return {**declared, "input_schema": flat.get("parameters") or {"type": "object", "properties": {}}}
 
 
-def _closed(schema: Any) -> Any:
-    """Structured output needs `additionalProperties: false` on each object."""
-    if isinstance(schema, list):
-        return [_closed(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    closed = {key: _closed(value) for key, value in schema.items()}
-    return {"additionalProperties": False, **closed} if schema.get("type") == "object" else closed
+def _decoded_text(data: str) -> str:
+    try:
+        return b64decode(data).decode("utf-8-sig")
+    except ValueError:
+        raise UsageError("A text file in a message is not base64 of UTF-8.") from None
 
 
 @dataclass(slots=True)

@@ -260,6 +260,8 @@ class ResponsesDecoder(Decoder):
             return f"it is a {item.fields['type']}, and only function calls can run"
         if item.fields.get("status") == "incomplete":
             return "the server marked the call as incomplete"
+        if not (item.is_done or item.length):
+            return "the call is cut off before its arguments"
         # Some servers close the brackets of a truncated call in its last event.
         is_last = item is self._items[-1] and not ended_normally(self.ending.finish_reason)
         return "the call is cut off" if is_last and item.was_rewritten else ""
@@ -322,7 +324,7 @@ class ResponsesDecoder(Decoder):
         self._items.append(item)
         self._known[kind, index] = self._known[kind, fields.get("id") or index] = item
         deltas: list[Delta] = [Held(len(kind))]
-        if kind == "reasoning":
+        if kind in ("reasoning", "message"):
             deltas.append(NativePart(fields, is_whole=False))
         if kind == "function_call" or kind in _UNRUNNABLE:
             arguments = as_text(fields.get("arguments")) if kind == "function_call" else "{}"

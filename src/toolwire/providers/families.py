@@ -91,6 +91,7 @@ _FAMILIES = (
     # Closed models, which have no text format.
     Family(r"gpt-6.*astra|gpt-6\.1-sol", None, ("gpt-5.4", "always-thinks")),
     Family(r"gpt-(5\.([4-9]|\d\d)|[6-9]\b)|gpt-5.*-(pro|codex)|^o\d-pro|^codex", None, ("gpt-5.4",)),
+    Family(r"^o[134](-|$)|^gpt-5(-mini|-nano|-\d|$)", None, ("always-thinks",)),
     Family(r"gpt-(3\.?5|4)", None, ("gpt-4",)),
     Family(r"claude-(3|(haiku|sonnet|opus)-4(-[015]\b|-\d{8}|$))", None, ("claude", "claude-4.5")),
     Family(r"claude", None, ("claude",)),

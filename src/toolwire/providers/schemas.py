@@ -20,6 +20,16 @@ _ANY_TYPE = ("string", "number", "boolean", "object", "array", "null")
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _META = ("$schema", "$id", "$comment", "discriminator")
 _OLLAMA_KEEPS = frozenset({"type", "description", "enum", "items", "anyOf", "properties", "required"})
+_BOUNDS = (
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minLength",
+    "maxLength",
+    "maxItems",
+)
 _UNSAID = frozenset({"title", *_META})
 # Each reference may be used twice by the one before, so inlining all of them can be exponential.
 _MOST_INLINED = 2000
@@ -256,6 +266,12 @@ def _gemini_keywords(node: Json) -> Json:
 def _ollama_keywords(root: Json) -> Json:
     described = _everywhere(lambda node: _described(node, [key for key in node if key not in _OLLAMA_KEEPS]))
     return _map_children(root, described)
+
+
+def closed_schema(node: Json) -> Json:
+    """For structured output in Messages, which needs closed objects and takes no bounds."""
+    closed = {"additionalProperties": False, **node} if node.get("type") == "object" else node
+    return _map_children(_described(closed, _BOUNDS), closed_schema)
 
 
 SCHEMA_RULES: dict[str, Callable[[Json], Json]] = {

@@ -9,6 +9,7 @@ from toolwire.providers.families import family_of
 
 # For servers that take a number of tokens and no effort. Anthropic's least is 1,024.
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 30720}
+LEAST_BUDGET = _BUDGETS["minimal"]
 EFFORTS = tuple(_BUDGETS)
 
 
@@ -17,7 +18,13 @@ def with_thinking(provider: Provider, thinking: bool | str | None) -> Provider:
     if thinking is False and provider.choices_unthinking:
         return replace(provider, tool_choices=provider.choices_unthinking)
     if thinking and provider.api == "messages" and not provider.self_hosted:
-        return replace(provider, tool_choices=tuple({"none"} & set(provider.tool_choices)))
+        refused = (
+            {"temperature": None} if provider.name in ("anthropic", "azure") else {}
+        )  # Claude takes only 1.
+        choices = tuple({"none"} & set(provider.tool_choices))
+        return replace(
+            provider, tool_choices=choices, renamed_options={**provider.renamed_options, **refused}
+        )
     return provider
 
 
