@@ -75,6 +75,7 @@ WRITERS = [
 ]
 
 
+@pytest.mark.sweep
 @given(OBJECTS, st.sampled_from(WRITERS))
 def test_every_spelling_reads_back_and_no_prefix_does(args, write):
     text = write(args)

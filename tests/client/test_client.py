@@ -29,6 +29,7 @@ def test_calls_without_an_id_get_new_ones_each_time():
     assert len(set(ids)) == 4
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_after_a_fork_no_connection_is_shared_and_no_loop_complains(server):
     server.respond = lambda body: text_reply("Hi")

@@ -213,6 +213,7 @@ def test_text_that_cannot_be_encoded_is_named():
         mock_model(text_reply("Hi")).invoke("bad \udc80")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("broken", [True, False])
 def test_a_connection_cut_at_any_byte_runs_each_call_as_meant_and_once(server, broken):
     pieces = [(0, "1", "book", ""), (0, None, None, '{"room": "ab", "nights": 1'), (0, None, None, "2}")]

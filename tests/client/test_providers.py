@@ -39,6 +39,7 @@ def loops():
         yield {server.provider: tool_loop(model_on(server), [booking_tool([])]) for server in servers}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("first", RULES)
 def test_a_thread_goes_on_with_any_other_provider(loops, first):
     started = loops[first].invoke({"messages": ["Go"]})["messages"]

@@ -4,7 +4,6 @@ import operator
 from functools import reduce
 
 import pytest
-from deepagents import create_deep_agent
 from langchain.agents.structured_output import ToolStrategy
 from langchain_anthropic import ChatAnthropic
 from langchain_core.exceptions import ContextOverflowError
@@ -57,7 +56,10 @@ def test_a_mixed_reply_is_usable():
     assert (len(message.tool_calls), len(message.invalid_tool_calls)) == (1, 1)
 
 
+@pytest.mark.sweep
 def test_a_deep_agent_and_its_sub_agent_get_past_a_cut_call():
+    from deepagents import create_deep_agent  # It takes seconds to load.
+
     ran, task = [], '{"description": "Book a room.", "subagent_type": "general-purpose"}'
     replies = [
         [("call", "t1", "task", task[:20])],

@@ -15,7 +15,9 @@ BOOK = ("call", "c1", "book", '{"room": "/data/a"}')
 BOOKED = [("book", {"room": "/data/a"})]
 DONE = [("text", "Done.")]
 THINKING = [("thinking", "Let me see.", "SIGNED-1"), ("thinking", "More.", "SIGNED-2")]
-pairs = pytest.mark.parametrize("upstream", APIS)
+pairs = pytest.mark.parametrize(
+    "upstream", ["chat", *(pytest.param(api, marks=pytest.mark.sweep) for api in APIS[1:])]
+)
 both_ways = pytest.mark.parametrize("is_streamed", [True, False])
 
 
