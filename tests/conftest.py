@@ -12,6 +12,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """A run of the whole suite uses two processes, unless `-n` says otherwise."""
+    is_whole = config.args_source is config.ArgsSource.TESTPATHS and not hasattr(config, "workerinput")
+    if is_whole and getattr(config.option, "numprocesses", 0) is None and not config.option.usepdb:
+        config.option.numprocesses, config.option.dist = 2, "loadfile"
+    return (yield)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection walks all the imported modules, for about a second.
 
