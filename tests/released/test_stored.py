@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from langgraph.cache.sqlite import SqliteCache
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
 from tests.durability.worker import config, open_saver
@@ -106,3 +107,13 @@ def test_the_recording_replays_and_parses(program, toolwire):
     assert state["messages"][1].additional_kwargs["reasoning_content"] == "Pay it."
     parsed = toolwire("parse", recording)
     assert (parsed.code, '"order": "A7"' in parsed.out, "Done." in parsed.out) == (0, True, True)
+
+
+def test_a_reply_that_a_state_held_is_still_a_reply():
+    [reply] = JsonPlusSerializer().loads_typed(("msgpack", (RELEASE / "reply.msgpack").read_bytes()))
+    message = reply.to_message()
+    assert (message.text, message.tool_calls[0]["id"], message.invalid_tool_calls[0]["args"]) == (
+        "Hi",
+        "a",
+        "{",
+    )

@@ -35,12 +35,7 @@ class Turn:
         self, source: Source, request: Request, setup: Setup, retries: int, reasking: Reasking
     ) -> None:
         failed = failed_in_a_row(reversed(request.messages))
-        if (
-            failed
-            and failed[0].problem == "empty"
-            and request.messages[-1].role == "assistant"
-            and len(request.messages) > 1
-        ):
+        if failed and failed[0].problem == "empty" and request.messages[-1].role == "assistant":
             # `route_tools` has sent an empty reply back.
             request = replace(request, messages=[*request.messages, says("user", EMPTY_FEEDBACK)])
         self._source = source

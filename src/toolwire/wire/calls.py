@@ -1,0 +1,3 @@
+from toolwire.conversation import InvalidToolCall, ToolCall
+
+__all__ = ["InvalidToolCall", "ToolCall"]

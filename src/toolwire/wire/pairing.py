@@ -1,0 +1,3 @@
+from toolwire.history.repair import Repair
+
+__all__ = ["Repair"]

@@ -1,0 +1,3 @@
+from toolwire.providers import Provider
+
+__all__ = ["Provider"]

@@ -1,0 +1,3 @@
+from toolwire.reply import Reply
+
+__all__ = ["Reply"]
