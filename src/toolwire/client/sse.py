@@ -5,10 +5,12 @@ builds an object for each event. Here the bytes go to the JSON decoder as they c
 """
 
 import codecs
+import re
 
 from toolwire.limits import Limits
 
 _CR, _LF = b"\r\n"
+_ONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch
 
 Event = tuple[bytes, bytes]
 """Its type, empty for the usual one, and its data."""
@@ -27,6 +29,15 @@ class EventReader:
         self._size = 0
 
     def feed(self, piece: bytes) -> list[Event]:
+        # The usual piece is one whole event of one line, with nothing left over from the piece before.
+        is_clear = not (self._unfinished or self._data or self._kind or self._at_start or self._after_cr)
+        if (
+            is_clear
+            and (one := _ONE_EVENT(piece))
+            and _CR not in piece
+            and len(piece) <= self._limits.event_bytes
+        ):
+            return [(b"", one[1])]
         events = []
         for line in self._lines(piece):
             if not line:
