@@ -32,7 +32,7 @@ class _Joined:
         vars(event)["arguments"] = value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class CallProgress:
     """More of a call's raw text, for display only: the call may yet turn out truncated or invalid.
 
@@ -53,6 +53,21 @@ class CallProgress:
     attempt: int = field(default=1, compare=False)
     arguments: str = field(default="", compare=False)
     error: str = field(default="", compare=False)
+
+    def __init__(
+        self,
+        index: int,
+        name: str,
+        text: str,
+        id: str = "",
+        attempt: int = 1,
+        arguments: str = "",
+        error: str = "",
+    ) -> None:
+        # One is made for each delta, and a frozen dataclass's own `__init__` is three times as slow.
+        fields = self.__dict__
+        fields["index"], fields["name"], fields["text"], fields["id"] = index, name, text, id
+        fields["attempt"], fields["arguments"], fields["error"] = attempt, arguments, error
 
 
 CallProgress.arguments = _Joined()  # type: ignore[assignment]

@@ -71,3 +71,25 @@ def test_in_a_graph_a_calls_name_comes_ahead_of_its_arguments_and_no_part_can_ru
         (None, ARGUMENTS),
     ]
     assert [made(so_far) for so_far in accumulate(chunks)] == [[], [("book", json.loads(ARGUMENTS))]]
+
+
+@pytest.mark.parametrize(
+    ("model", "text"),
+    [
+        ("qwen3", '<tool_call>{"name": "book", "arguments": {"room": "a"}}</tool_call>'),
+        (
+            "kimi-k2",
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.book:0<|tool_call_argument_begin|>"
+            '{"room": "a"}<|tool_call_end|><|tool_calls_section_end|>',
+        ),
+    ],
+)
+def test_the_progress_of_a_call_in_the_text_has_its_final_id(model, text):
+    events = []
+    reply = (
+        model_speaking("chat", [("text", text)], model=model, on_progress=events.append)
+        .bind_tools(TOOLS)
+        .invoke("Go")
+    )
+    assert {event.id for event in events} == {reply.tool_calls[0]["id"]}
+    assert events[-1].arguments == "".join(event.text for event in events)

@@ -74,7 +74,7 @@ class Assembler:
         self._reasoning: list[str] = []
         self._text_half, self._reasoning_half = HalfHolder(), HalfHolder()
         self._ids = _CallIds()
-        self._written: defaultdict[int, list[str]] = defaultdict(list)
+        self._written: dict[int, tuple[str, list[str]]] = {}
         self._shown: dict[str, CallProgress] = {}
         self._size = 0
         self._read_text_as(text_format)
@@ -175,7 +175,8 @@ class Assembler:
 
     def _keep(self, events: list[Event]) -> list[Event]:
         """Store text and reasoning, and complete the scanner's events of progress."""
-        for at, event in enumerate(events):
+        kept: list[Event] = []
+        for event in events:
             self.has_output = True
             if type(event) is TextDelta:
                 self._text.append(event.text)
@@ -183,12 +184,24 @@ class Assembler:
                 self._reasoning.append(event.text)
             elif type(event) is CallProgress:
                 self.has_calls = True
-                if self._attempt:
-                    # Calls in the text get negative places, so that no structured call shares one.
-                    pieces, call_id = self._written[event.index], self._ids.of(-1 - event.index, event.id)
-                    pieces.append(event.text)
-                    events[at] = self._progress(event.index, event.name, event.text, call_id, pieces)
-        return events if self._attempt else [event for event in events if type(event) is not CallProgress]
+                if not self._attempt:
+                    continue
+                self._complete(event)
+            kept.append(event)
+        return kept
+
+    def _complete(self, event: CallProgress) -> None:
+        """Fill in the scanner's event. That is quicker than making another, and nobody has seen it yet."""
+        if event.index not in self._written:
+            # Calls in the text get negative places, so that no structured call shares one.
+            self._written[event.index] = self._ids.of(-1 - event.index, event.id), []
+        call_id, pieces = self._written[event.index]
+        pieces.append(event.text)
+        fields = event.__dict__
+        fields["id"], fields["attempt"], fields["arguments"] = call_id, self._attempt, (pieces, len(pieces))
+        if self._real_names:
+            fields["name"] = self._real_names.get(event.name, event.name)
+        self._shown[call_id] = event
 
     def _progress(self, index: int, name: str, text: str, call_id: str, pieces: list[str]) -> CallProgress:
         so_far: Any = (pieces, len(pieces))

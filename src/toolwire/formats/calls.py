@@ -93,12 +93,13 @@ class CallReader:
         name = (yield from form.grammar.peek_name(tape.cursor)) or fields.get("name", "")
         tool = bound_name(name, self.schemas)
         announced = tool in self.schemas if self.announces is None else self.announces
+        call_id = fill(form.id, **{"id": "", **fields})
         if announced:
-            tape.announce(self.index, name, self.start)
+            tape.announce(self.index, name, self.start, call_id)
         parse = yield from form.grammar.read(tape, self.syntax.around, self.schemas.get(tool, {}))
         tape.fall_silent()
         self.closed = parse is not None
-        call = ScannedCall(name, None, tape.text(self.start), fill(form.id, **{"id": "", **fields}))
+        call = ScannedCall(name, None, tape.text(self.start), call_id)
         try:
             if parse is None:
                 raise Unreadable(self._why_unclosed(call.raw))

@@ -199,9 +199,9 @@ class Tape:
         self.cursor.unread(self.text(mark))
         self._size = self._buffer.seek(self._buffer.truncate(mark))
 
-    def announce(self, index: int, name: str, start: int) -> None:
+    def announce(self, index: int, name: str, start: int, call_id: str) -> None:
         """Report the text from `start` on as the progress of a call, whose arguments start here."""
-        self.cursor.events.append(CallProgress(index, name, self.text(start)))
+        self.cursor.events.append(CallProgress(index, name, self.text(start), call_id))
         self._index, self._name = index, name
         self._ceiling = self._size + self.limits.argument_chars
         self.announced = self.holds_call = True

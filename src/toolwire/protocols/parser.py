@@ -29,6 +29,8 @@ class StreamParser:
         limits: Bounds on the reply.
     """
 
+    _attempt = 1
+
     def __init__(
         self,
         tools: Iterable[Mapping[str, Any]] | None = None,
@@ -39,7 +41,7 @@ class StreamParser:
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         text_format = TextFormat(resolve_format(format) if format else None, prompt_tail, leaked)
-        self._assembler = Assembler(function_tools(tools), text_format, limits)
+        self._assembler = Assembler(function_tools(tools), text_format, limits, attempt=self._attempt)
         self._decoder = AnyDecoder()
         self._ended = False
         self._failure: ToolwireError | None = None
@@ -79,6 +81,12 @@ class StreamParser:
             raise self._failure from None
 
 
+class _QuietParser(StreamParser):
+    """For a caller that reads no events, so that none of progress has to be made."""
+
+    _attempt = 0
+
+
 def parse_stream(
     chunks: Iterable[Any],
     tools: Iterable[Mapping[str, Any]] | None = None,
@@ -94,7 +102,7 @@ def parse_stream(
     `finish_reason` is for plain strings, which carry none; left out, it means "stop".
     The other arguments are `StreamParser`'s.
     """
-    parser = StreamParser(tools, format, prompt_tail, leaked=leaked, limits=limits)
+    parser = _QuietParser(tools, format, prompt_tail, leaked=leaked, limits=limits)
     for chunk in as_chunks(chunks):
         parser.feed(chunk)
     parser.end(finish_reason)
@@ -112,7 +120,7 @@ async def aparse_stream(
     limits: Limits = DEFAULT_LIMITS,
 ) -> Reply:
     """`parse_stream` for an async stream."""
-    parser = StreamParser(tools, format, prompt_tail, leaked=leaked, limits=limits)
+    parser = _QuietParser(tools, format, prompt_tail, leaked=leaked, limits=limits)
     async for chunk in chunks:
         parser.feed(chunk)
     parser.end(finish_reason)
