@@ -23,12 +23,8 @@ from toolwire.errors import UsageError
 TIMEOUTS = (TimeoutError, httpx2.TimeoutException, httpx.TimeoutException)
 BREAKS = (httpx2.RequestError, httpx.RequestError, OSError)
 _REFUSED = (httpx2.ConnectError, httpx.ConnectError)
-_DEFAULT_TIMEOUT = (
-    20.0,
-    600.0,
-    600.0,
-    600.0,
-)  # Connect, read, write and pool. A busy loop is slow to connect.
+# Connect, read, write and pool. A busy loop is slow to connect.
+_DEFAULT_TIMEOUT = (20.0, 600.0, 600.0, 600.0)
 _LONGEST_DOCUMENT_BYTES = 8_000_000
 _UNSET_TIMEOUT = httpx2.Timeout(5.0).as_dict()
 

@@ -179,8 +179,10 @@ class _Gateway:
         is_live = request.live and not (self._hooked and self._hooked.holds_back)
         ask = partial(self._ask, delivery, record)
         request = replace(request, live=is_live)
-        reply = await (self._hooked.reply_to(request, ask) if self._hooked else ask(self._model, request))
-        _require_usable(reply, delivery.writer)
+        if not self._hooked:
+            return delivery.writer.finish(await ask(self._model, request))
+        reply = await self._hooked.reply_to(request, ask)
+        _require_usable(reply, delivery.writer)  # A hook may have changed or replaced the model's reply.
         return delivery.writer.finish(reply)
 
     async def _ask(self, delivery: Delivery, record: Record, model: ChatToolwire, request: Request) -> Reply:

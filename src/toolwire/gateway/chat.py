@@ -9,7 +9,7 @@ from toolwire.conversation import Json, Message, ToolCall, to_json
 from toolwire.errors import UsageError
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import Writer, counts, new_id, usage_with
+from toolwire.gateway.writer import Writer, new_id, openai_usage
 from toolwire.history.reading import read_history
 from toolwire.providers.tools import function_tools
 from toolwire.reply import Reply
@@ -150,15 +150,8 @@ class ChatWriter(Writer):
             "finish_reason": _FINISH_REASONS.get(meaning, "stop"),
             **picked(reply.metadata, ["logprobs"]),
         }
-        read, written, cached, _, reasoning = counts(reply)
-        counted = {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }
-        totals = {**self._head, "model": self.model, "usage": usage_with(reply, is_native, counted)}
+        usage = openai_usage(reply, is_native, "prompt_tokens", "completion_tokens")
+        totals = {**self._head, "model": self.model, "usage": usage}
         if fields:
             self._delta(fields)
         self._delta({}, **choice)

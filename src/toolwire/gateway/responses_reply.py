@@ -6,7 +6,7 @@ from typing import Any
 from toolwire.conversation import Json, ToolCall, to_json
 from toolwire.gateway.incoming import picked
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import Writer, counts, new_id, usage_with
+from toolwire.gateway.writer import Writer, new_id, openai_usage
 from toolwire.reply import Reply
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -153,19 +153,12 @@ class ResponsesWriter(Writer):
             )
             self._close({"content": [{"type": "refusal", "refusal": refusal}], "status": "completed"})
         self._close()
-        read, written, cached, _, reasoning = counts(reply)
-        counted = {
-            "input_tokens": read,
-            "output_tokens": written,
-            "total_tokens": read + written,
-            "input_tokens_details": {"cached_tokens": cached},
-            "output_tokens_details": {"reasoning_tokens": reasoning},
-        }
+        usage = openai_usage(reply, is_native, "input_tokens", "output_tokens")
         status = "incomplete" if meaning in _INCOMPLETE else "completed"
         response = {
             **self._response(status),
             "output": self._items,
-            "usage": usage_with(reply, is_native, counted),
+            "usage": usage,
         }
         if status == "incomplete":
             response["incomplete_details"] = {"reason": _INCOMPLETE[meaning]}

@@ -149,6 +149,19 @@ def counts(reply: Reply) -> tuple[int, int, int, int, int]:
     return (*totals, cache.get("cache_read", 0), cache.get("cache_creation", 0), output.get("reasoning", 0))
 
 
+def openai_usage(reply: Reply, is_native: bool, read_as: str, written_as: str) -> Json:
+    """OpenAI's two protocols differ only in their names for input and output, such as "prompt_tokens"."""
+    read, written, cached, _, reasoning = counts(reply)
+    counted = {
+        read_as: read,
+        written_as: written,
+        "total_tokens": read + written,
+        f"{read_as}_details": {"cached_tokens": cached},
+        f"{written_as}_details": {"reasoning_tokens": reasoning},
+    }
+    return usage_with(reply, is_native, counted)
+
+
 def usage_with(reply: Reply, is_native: bool, counted: Json) -> Json:
     """`counted`, over whatever else the server reported."""
     own = reply.metadata.get("token_usage", {}) if is_native else {}
