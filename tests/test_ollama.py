@@ -54,7 +54,8 @@ def test_the_probe_prints_a_line_that_works():
     report = json.loads(
         subprocess.check_output([sys.executable, "-m", "toolwire", "probe", URL, "granite4:chat", "--json"])
     )
-    assert (report["native_calls"], report["profile"]["tool_calling"]) == (False, False)
+    assert report["native_calls"] is False
+    assert report["profile"]["tool_calling"] is False
     model = eval(report["line"], {"ChatToolwire": ChatToolwire, "Provider": Provider})
     assert finishes_a_loop(model.model_copy(update=GREEDY))
 

@@ -44,8 +44,10 @@ def own(name):
 def test_options_that_change_which_calls_need_approval_are_refused(command, notes, options, decision):
     assert command("run", "Go", "--approve", "note").code == 3
     refused = command("run", "--decide", decision, *options)
-    assert (refused.code, "that it paused with" in refused.err) == (2, True)
-    assert (command("run", "--decide", "reject").out, notes.written()) == ("Done.\n", [])
+    assert refused.code == 2
+    assert ("that it paused with" in refused.err) is True
+    assert command("run", "--decide", "reject").out == "Done.\n"
+    assert notes.written() == []
 
 
 @pytest.mark.parametrize(("decision", "written"), [("approve", ["milk"]), ("reject", [])])
@@ -56,19 +58,22 @@ def test_a_pause_of_the_users_middleware_is_decided(
 ):
     assert command("run", "Go", *own(approver)).code == 3
     decided = command("run", "--decide", decision, *(own(approver) if loaded_again else ()))
-    assert (decided.out, notes.written()) == ("Done.\n", written)
+    assert decided.out == "Done.\n"
+    assert notes.written() == written
 
 
 def test_only_the_allowed_decisions_are_offered(command, notes):
     result = command("chat", *own("no_edits"), stdin=b"Go\ne\na\n")
-    assert (result.err.count("[a]pprove or [r]eject: "), notes.written()) == (2, ["milk"])
+    assert result.err.count("[a]pprove or [r]eject: ") == 2
+    assert notes.written() == ["milk"]
 
 
 def test_a_person_can_answer_for_a_tool_that_may_not_run(command, server, notes):
     command("run", "Go", *own("only_respond"))
     assert command("run", "--decide", "approve", *own("only_respond")).code == 2
     command("chat", *own("only_respond"), stdin=b"a\nw\nby hand\n")
-    assert (server.bodies[-1]["messages"][-2]["content"], notes.written()) == ("by hand", [])
+    assert server.bodies[-1]["messages"][-2]["content"] == "by hand"
+    assert notes.written() == []
 
 
 def test_an_approval_is_not_followed_again_after_its_tool_failed(command, server, notes):
@@ -76,4 +81,5 @@ def test_an_approval_is_not_followed_again_after_its_tool_failed(command, server
     command("run", "Go", *own("per_call"))
     assert command("run", "--decide", "approve", *own("per_call")).code == 1
     assert command("run", "--decide", "reject", *own("per_call")).code == 2
-    assert (command("run", "Go on", *own("per_call")).out, notes.written()) == ("Done.\n", ["tried"])
+    assert command("run", "Go on", *own("per_call")).out == "Done.\n"
+    assert notes.written() == ["tried"]

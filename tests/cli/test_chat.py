@@ -86,7 +86,9 @@ def test_calls_are_approved_edited_and_rejected(chat, server, notes):
     terminal.sendline('{"text": "2"}')
     say(terminal, "Third")
     decide(terminal, "r")
-    assert (leave(terminal), notes.written(), len(server.bodies)) == (0, ["one", "2"], 6)
+    assert leave(terminal) == 0
+    assert notes.written() == ["one", "2"]
+    assert len(server.bodies) == 6
 
 
 def test_an_approval_that_was_left_open_is_asked_again(chat, server, notes):
@@ -99,7 +101,8 @@ def test_an_approval_that_was_left_open_is_asked_again(chat, server, notes):
     first.expect(pexpect.EOF)
     second = chat(*options)
     decide(second, "a")
-    assert (leave(second), notes.written()) == (0, ["one"])
+    assert leave(second) == 0
+    assert notes.written() == ["one"]
 
 
 def test_ctrl_c_stops_a_reply_and_the_thread_goes_on(chat, server):

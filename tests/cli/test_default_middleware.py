@@ -6,7 +6,8 @@ from tests.support.streams import call_reply, text_reply
 def test_a_loop_is_stopped(toolwire, server, at, notes):
     server.respond = lambda body: call_reply("note", {"text": "milk"})
     result = toolwire("run", "Go", "--tools", notes.tools, *at)
-    assert (result.code, len(notes.written())) == (1, 5)
+    assert result.code == 1
+    assert len(notes.written()) == 5
     assert "stuck in a loop" in result.err
 
 

@@ -21,7 +21,9 @@ def test_it_shows_reasoning_call_result_and_answer_in_order(toolwire, server, at
     result = toolwire("demo", "Where does 1044 go?", *at)
     labels, texts = zip(*(line.split(maxsplit=1) for line in result.out.splitlines() if line), strict=True)
     assert labels == ("model", "question", "thinking", "call", "result", "answer")
-    assert (result.code, texts[3], texts[5]) == (0, 'get_order {"number": 1044}', "To Nairobi.")
+    assert result.code == 0
+    assert texts[3] == 'get_order {"number": 1044}'
+    assert texts[5] == "To Nairobi."
 
 
 def test_the_connection_is_hidden_from_the_model(toolwire, server, at):
@@ -43,7 +45,8 @@ def test_trace_shows_the_guard_and_the_retry(toolwire, server, at):
 def test_a_model_that_repeats_a_call_is_stopped(toolwire, server, at, options):
     server.respond = lambda body: call_reply("get_order", {"number": 1})
     result = toolwire("demo", *at, *options)
-    assert (result.code, len(server.bodies)) == (1, 3)
+    assert result.code == 1
+    assert len(server.bodies) == 3
     assert 'called get_order {"number": 1} 3 times' in result.err
 
 

@@ -46,10 +46,13 @@ def test_one_server_takes_every_call_and_its_faults_are_results(toolwire, server
     result = toolwire("run", "Go", "--json", *config(notes=NOTES | {"env": {"OWNER": "${WHO}"}}), *at)
 
     first, second, failed, media, crashed, after = (call["result"] for call in result.json["tool_calls"])
-    assert (first, second, "out of ink" in failed) == ("note 1 for Ann", "note 2 for Ann", True)
+    assert first == "note 1 for Ann"
+    assert second == "note 2 for Ann"
+    assert ("out of ink" in failed) is True
     assert media == "[image/png] [audio/wav left out]"
     assert all(own.startswith("The MCP server 'notes' failed") for own in (crashed, after))
-    assert ("result   [image/png]" in result.err, "\x1b" in result.err) == (True, False)
+    assert ("result   [image/png]" in result.err) is True
+    assert ("\x1b" in result.err) is False
 
 
 @pytest.mark.sweep
@@ -57,15 +60,18 @@ def test_approval_works_and_the_server_ends_with_the_command(toolwire, server, a
     server.replies = [call_reply("jot", {"text": "a"}), text_reply("No."), call_reply("jot", {"text": "b"})]
     server.replies.append(text_reply("Yes."))
     toolwire("chat", "--approve", "jot", *config(notes=NOTES), *at, stdin=b"One\nr\nTwo\na\n")
-    assert (notes.written(), are_running()) == (["b"], [False])
+    assert notes.written() == ["b"]
+    assert are_running() == [False]
 
 
 @pytest.mark.sweep
 def test_a_paused_call_is_decided_by_a_later_command(toolwire, server, at, notes):
     server.replies = [call_reply("home_jot", {"text": "a"}), text_reply("Done.")]
     options = ["--thread", "t", *config(home=NOTES, work=NOTES), *at]
-    assert (toolwire("run", "Go", "--approve", "home_jot", *options).code, notes.written()) == (3, [])
-    assert (toolwire("run", "--decide", "approve", *options).out, notes.written()) == ("Done.\n", ["a"])
+    assert toolwire("run", "Go", "--approve", "home_jot", *options).code == 3
+    assert notes.written() == []
+    assert toolwire("run", "--decide", "approve", *options).out == "Done.\n"
+    assert notes.written() == ["a"]
     assert {"home_jot", "work_jot"} < {tool["function"]["name"] for tool in server.bodies[0]["tools"]}
     assert are_running() == [False] * 4
 
@@ -83,7 +89,9 @@ def test_a_server_that_fails_to_start_is_named(toolwire, server, at, entry, caus
     entry = {"url": f"{server.url}?key=hunter2"} if "url" in entry else entry
     silent = {"command": sys.executable, "args": ["-c", "import sys; sys.stdin.read()"]}
     result = toolwire("run", "Go", *config(silent=silent, broken=entry), *at)
-    assert (result.code, len(result.err.splitlines()), "hunter2" in result.err) == (1, 1, False)
+    assert result.code == 1
+    assert len(result.err.splitlines()) == 1
+    assert ("hunter2" in result.err) is False
     assert "'broken' did not start" in result.err and cause in result.err
 
 
@@ -107,7 +115,8 @@ def test_a_server_at_a_url(toolwire, server, at, transport, path):
         finally:
             remote.kill()
     noted, crashed = (call["result"] for call in result.json["tool_calls"])
-    assert (noted, crashed.startswith("The MCP server 'far' failed")) == ("note 1 for None", True)
+    assert noted == "note 1 for None"
+    assert crashed.startswith("The MCP server 'far' failed") is True
 
 
 @pytest.mark.sweep
@@ -142,12 +151,12 @@ def test_a_file_as_editors_save_it(monkeypatch):
     }"""
     Path("mcp.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     local, far = read_servers([Path("mcp.json")]).values()
-    assert (local.command, local.args, local.env) == ("run", ["80", "7"], {"ON": "true"})
-    assert (far.transport, far.url, far.headers) == (
-        "http",
-        "http://127.0.0.1//mcp",
-        {"Authorization": "Bearer abc"},
-    )
+    assert local.command == "run"
+    assert local.args == ["80", "7"]
+    assert local.env == {"ON": "true"}
+    assert far.transport == "http"
+    assert far.url == "http://127.0.0.1//mcp"
+    assert far.headers == {"Authorization": "Bearer abc"}
 
 
 @pytest.mark.parametrize(
@@ -166,4 +175,5 @@ def test_a_file_as_editors_save_it(monkeypatch):
 def test_a_mistake_in_the_file_is_named(toolwire, at, text, cause):
     Path("mcp.json").write_text(text)
     result = toolwire("run", "Go", "--mcp", "mcp.json", *at)
-    assert (result.code, cause in result.err) == (2, True), result.err
+    assert result.code == 2, result.err
+    assert (cause in result.err) is True, result.err

@@ -51,7 +51,8 @@ def calls(reply):
 def test_a_file_gives_the_same_reply_however_it_was_saved(toolwire, shape, way):
     Path("saved").write_bytes(WAYS_TO_SAVE[way](SHAPES[shape]))
     reply = toolwire("parse", "saved").json
-    assert (reply["content"].strip(), calls(reply)) == ("好的", [("book", {"room": "海景"})])
+    assert reply["content"].strip() == "好的"
+    assert calls(reply) == [("book", {"room": "海景"})]
 
 
 def test_standard_input_is_the_default_and_non_ascii_stays_readable(toolwire):
@@ -103,7 +104,8 @@ def test_a_recording_is_read(toolwire, server):
 )
 def test_a_file_that_cannot_be_read_names_the_cause(toolwire, data, cause):
     result = toolwire("parse", stdin=data)
-    assert (result.code != 0, result.out) == (True, "")
+    assert (result.code != 0) is True
+    assert result.out == ""
     assert cause in result.err
 
 

@@ -88,7 +88,8 @@ def test_the_findings_are_right_and_the_line_works(toolwire, server, respond, fo
     model = eval(report["line"], {"ChatToolwire": ChatToolwire, "Provider": Provider, "os": os})
     ran = []
     state = tool_loop(model, [booking_tool(ran)]).invoke({"messages": ["Book A."]})
-    assert (ran, state["messages"][-1].text) == ([("A", 1)], "Done.")
+    assert ran == [("A", 1)]
+    assert state["messages"][-1].text == "Done."
 
 
 def test_the_table_ends_in_the_line_and_never_shows_the_key(toolwire, server, monkeypatch):
@@ -103,7 +104,8 @@ def test_the_table_ends_in_the_line_and_never_shows_the_key(toolwire, server, mo
 def test_a_model_that_never_calls_gives_no_line(toolwire, server):
     server.respond = lambda body: text_reply("No.")
     result = toolwire("probe", server.url, "m", "--json")
-    assert (result.code, result.json["line"]) == (1, None)
+    assert result.code == 1
+    assert result.json["line"] is None
 
 
 def test_a_self_hosted_models_profile_and_its_small_context_are_reported(toolwire, server, monkeypatch):
@@ -117,4 +119,5 @@ def test_a_self_hosted_models_profile_and_its_small_context_are_reported(toolwir
     )
     server.respond = native
     report = toolwire("probe", server.url, "m", "--json").json
-    assert (report["profile"], "4,096" in report["small_context"]) == ({"max_input_tokens": 4096}, True)
+    assert report["profile"] == {"max_input_tokens": 4096}
+    assert ("4,096" in report["small_context"]) is True

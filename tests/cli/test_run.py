@@ -25,7 +25,9 @@ def stored(request):
 def test_standard_output_holds_only_the_answer(toolwire, server, at, notes):
     server.replies = [call_reply("note", {"text": "milk"}), text_reply("Done.")]
     result = toolwire("run", "--tools", notes.tools, *at, stdin=b"Note milk.\n")
-    assert (result.code, result.out, notes.written()) == (0, "Done.\n", ["milk"])
+    assert result.code == 0
+    assert result.out == "Done.\n"
+    assert notes.written() == ["milk"]
     assert "noted milk" in result.err
 
 
@@ -35,7 +37,8 @@ def test_json_reports_calls_answer_and_trace(toolwire, server, at, notes):
     report = toolwire(
         "run", "Go", "--tools", notes.tools, "--middleware", "guards.py", "--json", "--trace", *at
     ).json
-    assert (report["status"], report["answer"]) == ("answered", "Done.")
+    assert report["status"] == "answered"
+    assert report["answer"] == "Done."
     assert report["tool_calls"] == [{"name": "note", "args": {"text": "milk"}, "result": "noted milk"}]
     assert "WordGuard" in {run["middleware"] for run in report["trace"]}
 
@@ -43,7 +46,8 @@ def test_json_reports_calls_answer_and_trace(toolwire, server, at, notes):
 def test_middleware_loads_from_a_module(toolwire, server, at):
     Path("own_guards.py").write_text(GUARD)
     result = toolwire("run", "A secret?", "--middleware", "own_guards:guard", *at)
-    assert (result.out, server.bodies) == ("Not that.\n", [])
+    assert result.out == "Not that.\n"
+    assert server.bodies == []
 
 
 def test_a_thread_goes_on_and_is_listed_and_shown(toolwire, server, at, stored):
@@ -56,7 +60,8 @@ def test_a_thread_goes_on_and_is_listed_and_shown(toolwire, server, at, stored):
         "Who am I?",
     ]
     listed = {thread["thread"]: thread for thread in toolwire("threads", "--json", *stored[:2]).json}
-    assert (listed[stored[3]]["messages"], listed[stored[3]]["first"]) == (4, "I am Ann.")
+    assert listed[stored[3]]["messages"] == 4
+    assert listed[stored[3]]["first"] == "I am Ann."
     assert "I am Ann." in toolwire("threads", *stored[:2]).out
     assert "answer   Hello [b]Ann." in toolwire("threads", stored[3], *stored[:2]).out
 
@@ -68,25 +73,32 @@ def test_a_paused_run_exits_with_3_and_is_decided_later(
     server.replies = [call_reply("note", {"text": "milk"}), text_reply("Done.")]
     options = ["--tools", notes.tools, "--json", *at, *stored]
     paused = toolwire("run", "Go", "--approve", "note", *options)
-    assert (paused.code, paused.json["waiting"]) == (3, [{"name": "note", "args": {"text": "milk"}}])
+    assert paused.code == 3
+    assert paused.json["waiting"] == [{"name": "note", "args": {"text": "milk"}}]
     assert toolwire("threads", stored[3], "--json", *stored[:2]).json["paused"]
-    assert (toolwire("run", "Never mind", *options).code, notes.written()) == (2, [])
+    assert toolwire("run", "Never mind", *options).code == 2
+    assert notes.written() == []
     decided = toolwire("run", "--decide", decision, *options)
-    assert (decided.code, decided.json["answer"], notes.written()) == (0, "Done.", written)
-    assert (toolwire("run", "--decide", decision, *options).code, notes.written()) == (2, written)
+    assert decided.code == 0
+    assert decided.json["answer"] == "Done."
+    assert notes.written() == written
+    assert toolwire("run", "--decide", decision, *options).code == 2
+    assert notes.written() == written
 
 
 def test_a_failure_exits_with_1_and_leaves_the_thread_usable(toolwire, server, at):
     server.replies = [json_answer({"error": {"message": "No."}}, 400), text_reply("Yes.")]
     failed = toolwire("run", "One", "--json", "--thread", "t", *at)
-    assert (failed.code, failed.json["status"]) == (1, "failed")
+    assert failed.code == 1
+    assert failed.json["status"] == "failed"
     assert toolwire("run", "Two", "--thread", "t", *at).out == "Yes.\n"
 
 
 def test_an_answer_that_was_cut_short_is_a_failure(toolwire, server, at):
     server.replies = [[delta(content="The answer is"), delta("length")]]
     result = toolwire("run", "Go", *at)
-    assert (result.code, result.out) == (1, "")
+    assert result.code == 1
+    assert result.out == ""
     assert "cut short (length)" in result.err
 
 
@@ -111,7 +123,9 @@ def test_a_mistake_is_one_line_and_asks_no_model(toolwire, server, at, options, 
     Path("broken.py").write_text("1 / 0\n" * 100)
     Path("empty.py").write_text("")
     result = toolwire("run", "Go", *options, *at)
-    assert (result.code != 0, server.bodies, len(result.err.splitlines())) == (True, [], 1)
+    assert (result.code != 0) is True
+    assert server.bodies == []
+    assert len(result.err.splitlines()) == 1
     assert cause in result.err
 
 
@@ -119,7 +133,8 @@ def test_a_mistake_is_one_line_and_asks_no_model(toolwire, server, at, options, 
 def test_model_options_reach_the_request(toolwire, server, at, command):
     server.replies = [text_reply("Hi.")]
     toolwire(command, "--max-tokens", 50, "--extra-body", '{"top_k": 20}', *at, stdin=b"Go\n")
-    assert (server.bodies[0]["max_tokens"], server.bodies[0]["top_k"]) == (50, 20)
+    assert server.bodies[0]["max_tokens"] == 50
+    assert server.bodies[0]["top_k"] == 20
 
 
 @pytest.mark.parametrize("command", ["run", "chat"])
@@ -138,11 +153,13 @@ def test_thinking_is_sent_as_the_library_sends_it(toolwire, server, at, command,
 def test_a_refusal_is_a_failure(toolwire, server, at):
     server.replies = [[delta(refusal="Not that."), delta("stop")]]
     result = toolwire("run", "Go", *at)
-    assert (result.code, "refused: Not that." in result.err) == (1, True)
+    assert result.code == 1
+    assert ("refused: Not that." in result.err) is True
 
 
 def test_listing_makes_no_database_out_of_a_typo(toolwire):
-    assert (toolwire("threads", "--db", "typo/none.db").code, Path("typo").exists()) == (2, False)
+    assert toolwire("threads", "--db", "typo/none.db").code == 2
+    assert Path("typo").exists() is False
 
 
 REWRITERS = """
@@ -166,7 +183,8 @@ def test_the_report_covers_a_turn_that_middleware_rewrote(toolwire, server, at, 
         "run", "Go", "--json", "--tools", notes.tools, "--middleware", f"rewriters.py:{middleware}", *at
     )
     assert [call["result"] for call in result.json["tool_calls"]] == ["noted a", "noted b", "noted c"]
-    assert (result.json["answer"], result.json["usage"]["input_tokens"]) == ("4", 10 * len(server.bodies))
+    assert result.json["answer"] == "4"
+    assert result.json["usage"]["input_tokens"] == 10 * len(server.bodies)
     assert result.err.endswith("".join(f"answer   {answer}\n" for answer in answers))
 
 
@@ -178,7 +196,8 @@ def test_what_a_tool_prints_stays_out_of_standard_output(server, at):
     server.replies = [call_reply("shout", {}), text_reply("Done.")]
     command = [sys.executable, "-m", "toolwire", "run", "Go", "--tools", "loud.py", *at]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert (result.stdout, "one\ntwo\n" in result.stderr) == ("Done.\n", True)
+    assert result.stdout == "Done.\n"
+    assert ("one\ntwo\n" in result.stderr) is True
 
 
 def test_piped_chat_input_loses_its_byte_order_mark(toolwire, server, at):
@@ -189,11 +208,16 @@ def test_piped_chat_input_loses_its_byte_order_mark(toolwire, server, at):
 
 def test_chat_names_piped_input_that_is_not_utf8(toolwire, at, server):
     result = toolwire("chat", *at, stdin="你好\n".encode("gbk"))
-    assert (result.code, "not UTF-8" in result.err, server.bodies) == (2, True, [])
+    assert result.code == 2
+    assert ("not UTF-8" in result.err) is True
+    assert server.bodies == []
 
 
 @pytest.mark.filterwarnings("ignore:The model's reply has neither")
 def test_a_reply_that_is_empty_twice_fails_the_run(toolwire, server, at):
     server.respond = lambda body: text_reply("")
     result = toolwire("run", *at, "Hi")
-    assert (result.code, result.out, "neither text" in result.err, len(server.bodies)) == (1, "", True, 2)
+    assert result.code == 1
+    assert result.out == ""
+    assert ("neither text" in result.err) is True
+    assert len(server.bodies) == 2

@@ -64,7 +64,8 @@ def test_another_programs_thread_goes_on_and_keeps_its_checkpoints(toolwire, ser
     sent = [message["content"] for message in server.bodies[-1]["messages"]]
     assert sent == ["hello", "One.", "again", "Two.", "more", "Three.", "last"]
     [listed] = toolwire("threads", "--json").json
-    assert (listed["messages"], listed["first"]) == (8, "hello")
+    assert listed["messages"] == 8
+    assert listed["first"] == "hello"
     with open_saver(database) as saver:
         earlier = list(saver.list(config("t")))[::-1]
     assert [own.metadata["step"] for own in earlier[:count]] == list(range(-1, count - 1))
@@ -95,11 +96,13 @@ def test_a_damaged_thread_is_named_and_can_be_deleted(toolwire, database):
     ]
     assert "damaged" in toolwire("threads").out
     shown = toolwire("threads", "bad")
-    assert (shown.code, "'bad' is damaged" in shown.err) == (1, True)
+    assert shown.code == 1
+    assert ("'bad' is damaged" in shown.err) is True
 
     assert toolwire("threads", "bad", "--delete").code == 0
     assert [own["thread"] for own in toolwire("threads", "--json").json] == ["good"]
-    assert (toolwire("threads", "bad", "--delete").code, toolwire("threads", "--delete").code) == (2, 2)
+    assert toolwire("threads", "bad", "--delete").code == 2
+    assert toolwire("threads", "--delete").code == 2
 
 
 def test_deleting_gives_the_room_back(toolwire, server, at, database):
@@ -115,13 +118,16 @@ def test_an_unrelated_sqlite_file_is_left_as_it_was(toolwire, table, words, code
     execute("shop.db", f"CREATE TABLE {table} (id)")
     before = Path("shop.db").read_bytes()
     assert toolwire("threads", *words, "--db", "shop.db").code == code
-    assert (Path("shop.db").read_bytes(), list(Path().iterdir())) == (before, [Path("shop.db")])
+    assert Path("shop.db").read_bytes() == before
+    assert list(Path().iterdir()) == [Path("shop.db")]
 
 
 @pytest.mark.parametrize("name", ["", " "])
 def test_an_empty_thread_name_is_refused(toolwire, server, at, name):
     result = toolwire("run", "Go", "--thread", name, *at)
-    assert (result.code, "--thread is empty" in result.err, server.bodies) == (2, True, [])
+    assert result.code == 2
+    assert ("--thread is empty" in result.err) is True
+    assert server.bodies == []
 
 
 def test_a_thread_that_is_in_use_is_refused_but_can_be_read(toolwire, server, at, notes, database):
@@ -135,9 +141,12 @@ def test_a_thread_that_is_in_use_is_refused_but_can_be_read(toolwire, server, at
             ["threads", "t", "--delete"],
         ):
             result = toolwire(*words)
-            assert (result.code, "'t' is in use" in result.err, notes.written()) == (1, True, [])
+            assert result.code == 1
+            assert ("'t' is in use" in result.err) is True
+            assert notes.written() == []
         assert toolwire("threads", "t").code == 0
-    assert (toolwire("run", "--decide", "approve", *options).out, notes.written()) == ("Done.\n", ["milk"])
+    assert toolwire("run", "--decide", "approve", *options).out == "Done.\n"
+    assert notes.written() == ["milk"]
 
 
 def test_first_starts_do_not_race_in_the_set_up(database):
@@ -158,7 +167,8 @@ def test_two_approvals_at_once_run_the_call_once(toolwire, server, at, notes, da
     options = ["--thread", "t", "--tools", str(notes.tools), "--approve", "note", *at]
     toolwire("run", "Go", *options)
     both = [subprocess.Popen([*TOOLWIRE, "run", "--decide", "approve", *options]) for _ in range(2)]
-    assert (sorted(process.wait() == 0 for process in both), notes.written()) == ([False, True], ["refund"])
+    assert sorted(process.wait() == 0 for process in both) == [False, True]
+    assert notes.written() == ["refund"]
 
 
 @pytest.mark.sweep
@@ -168,4 +178,6 @@ def test_a_closed_stream_is_the_null_device(server, at, redirection, words):
     server.replies = [text_reply("Hi.")]
     command = ["sh", "-c", f'exec "$@" {redirection}', "sh", *TOOLWIRE, *words, *at]
     done = subprocess.run(command, input="", capture_output=True, text=True, check=False)
-    assert (done.returncode, "error" in done.stderr, len(server.bodies)) == (0, False, words[0] == "run")
+    assert done.returncode == 0
+    assert ("error" in done.stderr) is False
+    assert len(server.bodies) == (words[0] == "run")

@@ -34,7 +34,8 @@ def test_a_choice_goes_out_as_the_provider_takes_it(provider, choice, sent_choic
     requests = []
     mock_model(CALL, requests=requests, provider=provider).bind_tools(TOOLS, tool_choice=choice).invoke("Go")
     [body] = sent(requests)
-    assert (body.get("tool_choice"), len(body.get("tools", ()))) == (sent_choice, tools)
+    assert body.get("tool_choice") == sent_choice
+    assert len(body.get("tools", ())) == tools
 
 
 def test_a_choice_of_no_bound_tool_is_refused():
@@ -46,7 +47,8 @@ def test_an_emulated_choice_is_insisted_on_and_the_ignored_text_is_not_streamed(
     requests = []
     model = mock_model(text_reply("No."), CALL, requests=requests, provider="ollama")
     chunks = list(model.bind_tools(TOOLS, tool_choice="book").stream("Go"))
-    assert ("".join(chunk.text for chunk in chunks), made(chunks[0])) == ("", [("book", {"room": "a"})])
+    assert "".join(chunk.text for chunk in chunks) == ""
+    assert made(chunks[0]) == [("book", {"room": "a"})]
     assert [message["role"] for message in sent(requests)[1]["messages"]] == [
         "system",
         "user",
@@ -91,7 +93,8 @@ def test_structured_output_is_whole_or_an_error(provider, method, reply, reason)
     with pytest.raises(OutputParserException, match=reason):
         model.with_structured_output(Booking, method=method).invoke("Go")
     result = model.with_structured_output(Booking, method=method, include_raw=True).invoke("Go")
-    assert (result["parsed"], reason in str(result["parsing_error"])) == (None, True)
+    assert result["parsed"] is None
+    assert (reason in str(result["parsing_error"])) is True
 
 
 @pytest.mark.parametrize("choice", ["none", "cancel"])

@@ -49,14 +49,16 @@ gc.collect()
     done = subprocess.run(
         [sys.executable, "-W", "error::ResourceWarning", "-c", script], capture_output=True, check=True
     )
-    assert (len(server.client_ports), b"Event loop is closed" in done.stderr) == (5, False)
+    assert len(server.client_ports) == 5
+    assert (b"Event loop is closed" in done.stderr) is False
 
 
 def test_new_models_share_a_connection_and_no_cookie(server):
     server.respond = lambda body: Answer([events(text_reply("Hi"))], headers={"set-cookie": "who=a"})
     for _ in range(3):
         ChatToolwire(model="m", base_url=server.url).invoke("Go")
-    assert (len(server.client_ports) < 3, server.headers[-1]["cookie"]) == (True, None)
+    assert (len(server.client_ports) < 3) is True
+    assert server.headers[-1]["cookie"] is None
 
 
 def test_a_built_model_keeps_its_address(server, monkeypatch):
@@ -184,7 +186,9 @@ def test_a_fault_carries_the_servers_details():
     with pytest.raises(lc.ModelRateLimitError, match="the real cause") as raised:
         mock_model(answer).invoke("Go")
     fault = raised.value
-    assert (fault.code, fault.request_id, fault.retry_after) == ("busy", "req_1", 7)
+    assert fault.code == "busy"
+    assert fault.request_id == "req_1"
+    assert fault.retry_after == 7
     assert fault.detail["error"]["metadata"] == metadata
 
 

@@ -48,7 +48,8 @@ def test_a_status_and_the_same_error_in_a_stream_map_alike(server, status, error
         with pytest.raises(kind) as raised:
             model_on(server).invoke("Go")
         assert isinstance(raised.value, ToolwireError)
-        assert (raised.value.status_code, "\n" in str(raised.value)) == (status, False)
+        assert raised.value.status_code == status
+        assert ("\n" in str(raised.value)) is False
 
 
 def test_langchains_retry_middleware_decides_by_the_error(server):
@@ -111,7 +112,8 @@ BODY = events(
 def test_any_spelling_of_a_whole_stream_reads_alike(server, ask, answer):
     server.replies = [answer]
     message = ask(model_on(server))
-    assert (message.text, made(message)) == ("é\u2028", [("book", {"room": "😀"})])
+    assert message.text == "é\u2028"
+    assert made(message) == [("book", {"room": "😀"})]
 
 
 def trickle(piece, first=b""):
@@ -231,7 +233,8 @@ def test_a_connection_cut_at_any_byte_runs_each_call_as_meant_and_once(server, b
         try:
             graph.invoke({"messages": ["Go"]})
         except lc.ModelError as error:
-            assert (error.is_retryable, ran) == (True, [])
+            assert error.is_retryable is True
+            assert ran == []
         outcomes.add(tuple(sorted(ran)))
     assert outcomes == {(), (("ab", 12), ("cd", 1))}
 

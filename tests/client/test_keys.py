@@ -127,7 +127,8 @@ def test_a_key_in_one_calls_headers_is_in_no_error(server):
 
 def test_a_query_tells_endpoints_apart_but_for_its_secrets(server):
     shown = repr(ChatToolwire(model="m", base_url=f"{server.url}?deployment=a&key={KEY}"))
-    assert ("deployment=a" in shown, KEY in shown) == (True, False)
+    assert ("deployment=a" in shown) is True
+    assert (KEY in shown) is False
 
 
 def test_an_address_beside_a_client_is_refused_rather_than_ignored(server):

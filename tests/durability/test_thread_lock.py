@@ -37,7 +37,8 @@ def test_waiting_workers_take_turns(database, thread):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert (events[::2], len(events)) == (events[1::2], 8)
+    assert events[::2] == events[1::2]
+    assert len(events) == 8
 
 
 async def test_tasks_take_turns_and_a_cancelled_one_holds_nothing(database, thread):
@@ -53,7 +54,8 @@ async def test_tasks_take_turns_and_a_cancelled_one_holds_nothing(database, thre
     await asyncio.sleep(0)
     cancelled.cancel()
     await asyncio.gather(*map(work, range(3)))
-    assert (events[::2], sorted(events)) == (events[1::2], [0, 0, 1, 1, 2, 2])
+    assert events[::2] == events[1::2]
+    assert sorted(events) == [0, 0, 1, 1, 2, 2]
 
 
 @pytest.mark.sweep

@@ -97,7 +97,9 @@ def dsml(bar):
 @pytest.mark.parametrize("before", ["", "Checking.\n"])
 def test_damage_with_one_reading_is_repaired_and_leaves_no_markup(scan, format, text, before):
     reply = scan(format, before + text, leaked=True)
-    assert (reply.calls, reply.invalid, reply.content.strip()) == ([PARIS], [], before.strip())
+    assert reply.calls == [PARIS]
+    assert reply.invalid == []
+    assert reply.content.strip() == before.strip()
     assert reply.all_calls[0].repairs
 
 
@@ -113,7 +115,8 @@ def test_damage_with_one_reading_is_repaired_and_leaves_no_markup(scan, format, 
 )
 def test_a_reply_that_is_a_call_without_its_first_markers_is_read(scan, format, text):
     reply = scan(format, text, leaked=True)
-    assert (reply.calls, reply.invalid) == ([PARIS], [])
+    assert reply.calls == [PARIS]
+    assert reply.invalid == []
 
 
 @pytest.mark.parametrize(
@@ -179,13 +182,15 @@ def test_ordinary_prose_and_code_are_never_a_call(scan, format):
     for text in ORDINARY:
         if not (format.name == "json" and JSON in text):
             reply = scan(format, text, leaked=True)
-            assert (reply.content, reply.all_calls) == (text, [])
+            assert reply.content == text
+            assert reply.all_calls == []
 
 
 def test_a_real_call_after_text_that_was_tried_as_one_is_read(scan):
     before = '{"name": "weather", "arguments": {"city": "never closed.\n'
     reply = scan("hermes", f"{before}<tool_call>{JSON}</tool_call>", leaked=True)
-    assert (reply.content, reply.calls) == (before.strip(), [PARIS])
+    assert reply.content == before.strip()
+    assert reply.calls == [PARIS]
 
 
 def test_only_a_family_that_writes_bare_json_is_read_so(scan):
@@ -212,6 +217,9 @@ def test_an_unknown_model_leaks_in_any_format_whose_markers_are_unmistakable(sca
     reply = scan("auto", f"<think>Hm.</think>Checking.\n{call}", leaked=True)
     assert reply.reasoning == "Hm."
     if format.blocks[0].bare:
-        assert (reply.content, reply.all_calls) == (f"Checking.\n{call}", [])
+        assert reply.content == f"Checking.\n{call}"
+        assert reply.all_calls == []
     else:
-        assert (reply.content, reply.calls, reply.invalid) == ("Checking.\n", [FIRST[:2]], [])
+        assert reply.content == "Checking.\n"
+        assert reply.calls == [FIRST[:2]]
+        assert reply.invalid == []

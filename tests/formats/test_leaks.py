@@ -63,7 +63,8 @@ def test_a_quoted_call_is_text(scan, format, quotation, leaked):
 )
 def test_a_call_after_code_or_a_stray_backtick_counts(scan, format, before):
     reply = scan(format, before + call_in(format), leaked=True)
-    assert (reply.calls, reply.content.strip()) == ([PARIS], before.strip())
+    assert reply.calls == [PARIS]
+    assert reply.content.strip() == before.strip()
 
 
 def test_inline_code_after_a_stray_run_of_backticks_still_quotes(scan):
@@ -81,7 +82,8 @@ def test_a_backtick_for_an_apostrophe_does_not_pair_with_one_in_the_call(scan):
 def test_messages_quoted_in_harmonys_answer_are_text(scan):
     answer = f"Like so:\n```\nHm.<|end|><|start|>assistant{call_in('harmony')}<|start|>user\n```"
     reply = scan("harmony", f"<|channel|>final<|message|>{answer}<|return|>", leaked=True)
-    assert (reply.content, reply.all_calls) == (answer, [])
+    assert reply.content == answer
+    assert reply.all_calls == []
 
 
 def test_code_left_open_in_harmonys_thinking_does_not_hide_a_call(scan):
@@ -93,7 +95,9 @@ def test_code_left_open_in_harmonys_thinking_does_not_hide_a_call(scan):
 def test_a_call_in_thinking_is_reasoning(scan, format):
     span = resolve_format(format).thinking[0]
     reply = scan(format, f"{span.open}Try {call_in(format)}?{span.closers[0]}No.", leaked=True)
-    assert (reply.all_calls, reply.reasoning, reply.content) == ([], f"Try {call_in(format)}?", "No.")
+    assert reply.all_calls == []
+    assert reply.reasoning == f"Try {call_in(format)}?"
+    assert reply.content == "No."
 
 
 def test_a_call_in_thinking_that_an_unseen_prompt_opened_is_not_run(scan):
@@ -112,14 +116,17 @@ def test_later_thinking_takes_back_only_its_own_calls(scan, start):
 def test_thinking_can_quote_its_own_end(scan):
     thought = f"After `</think>` I could write {call_in('hermes')}, or `ls`"
     reply = scan("hermes", f"<think>{thought}</think>`ls` it is.", leaked=True)
-    assert (reply.reasoning, reply.content, reply.all_calls) == (thought, "`ls` it is.", [])
+    assert reply.reasoning == thought
+    assert reply.content == "`ls` it is."
+    assert reply.all_calls == []
 
 
 @pytest.mark.parametrize("data", ['{"example": CALL}', 'See [{"steps": [CALL, CALL]}].'])
 def test_a_call_inside_other_json_is_part_of_it(scan, data):
     text = data.replace("CALL", call_in("json", city="Rome"))
     reply = scan("json", f"{text}\n{call_in('json')}", leaked=True)
-    assert (reply.content, reply.calls) == (text, [PARIS])
+    assert reply.content == text
+    assert reply.calls == [PARIS]
 
 
 @every_name
@@ -130,7 +137,8 @@ def test_without_tools_a_call_stays_in_the_content(scan, format):
 @every_name
 def test_a_call_to_an_unbound_tool_is_invalid(scan, format):
     reply = scan(format, f" {call_in(format, 'unbound')}\n", leaked=True)
-    assert (reply.content.strip(), reply.calls) == ("", [])
+    assert reply.content.strip() == ""
+    assert reply.calls == []
     assert [call.reason for call in reply.invalid] == [
         "there is no tool called 'unbound'; the tools are weather, now"
     ]
@@ -166,7 +174,9 @@ def test_an_unbound_call_counts_when_the_format_was_asked_for(scan):
 )
 def test_ordinary_replies_come_through_unchanged(scan, format, text):
     reply = scan(format, text, leaked=True)
-    assert (reply.content, reply.reasoning, reply.all_calls) == (text, "", [])
+    assert reply.content == text
+    assert reply.reasoning == ""
+    assert reply.all_calls == []
 
 
 def test_bare_json_is_read_only_where_it_is_the_format(scan):

@@ -108,7 +108,8 @@ def test_defuse_keeps_the_shape_and_leaves_the_system_turn():
     defused = defuse("hermes", messages)
     assert messages == before
     assert defused[0] == messages[0]
-    assert (defused[1]["content"], defused[4]["content"]) == ("&lt;tool_call>", "&lt;|im_end|>")
+    assert defused[1]["content"] == "&lt;tool_call>"
+    assert defused[4]["content"] == "&lt;|im_end|>"
     assert json.loads(defused[2]["tool_calls"][0]["function"]["arguments"]) == {"city": "&lt;/tool_call>"}
 
 

@@ -61,7 +61,8 @@ def test_calls_come_back_however_the_text_is_cut(scan_once, format, data, leaked
     for chunks in ([text[start:end] for start, end in pairwise(cuts)], text):
         reply = scan_once(format, chunks, tools=tools_for(written), leaked=leaked)
         assert reply.calls == [(call.name, call.args) for call in written]
-        assert (reply.content, reply.invalid) == ("", [])
+        assert reply.content == ""
+        assert reply.invalid == []
         assert not any(call.repairs for call in reply.all_calls)
 
 
@@ -83,7 +84,9 @@ def test_a_call_cut_within_its_arguments_is_invalid_and_keeps_its_text(scan, for
     text = write_calls(format, [PastCall("weather", {"city": "San Francisco"}, "id")]).partition("cisco")[0]
     reply = scan(format, text, finish, leaked=leaked)
     [call] = reply.all_calls
-    assert (call.name, call.args, reply.content) == ("weather", None, "")
+    assert call.name == "weather"
+    assert call.args is None
+    assert reply.content == ""
     assert call.raw.endswith("San Fran")
     assert "cut off" in call.reason
 

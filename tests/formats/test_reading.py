@@ -87,7 +87,9 @@ SPELLINGS = [
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_spellings(scan, format, text, leaked, newline):
     reply = scan(format, text.replace("\n", newline), leaked=leaked)
-    assert (reply.content, reply.calls, reply.invalid) == ("", [PARIS], [])
+    assert reply.content == ""
+    assert reply.calls == [PARIS]
+    assert reply.invalid == []
 
 
 def test_ids_that_the_model_wrote_are_kept(scan):
@@ -113,7 +115,8 @@ def test_ids_that_the_model_wrote_are_kept(scan):
 )
 def test_a_slip_with_one_reading_is_mended_and_recorded(scan, format, text):
     reply = scan(format, text)
-    assert (reply.content, reply.calls) == ("", [PARIS])
+    assert reply.content == ""
+    assert reply.calls == [PARIS]
     assert reply.all_calls[0].repairs
 
 
@@ -126,7 +129,8 @@ def test_a_missing_closer_does_not_swallow_what_follows(scan, format, call, clos
         PARIS,
     ]
     reply = scan(format, call.replace(closer, "").replace("\n\n", "\n") + "Done.")
-    assert (reply.calls, reply.content) == ([PARIS], "Done.")
+    assert reply.calls == [PARIS]
+    assert reply.content == "Done."
 
 
 @pytest.mark.parametrize(
@@ -211,7 +215,8 @@ def test_python_literals(scan):
 
 def test_an_empty_list_is_no_call(scan):
     reply = scan("smollm2", "<tool_call>[]</tool_call>")
-    assert (reply.content, reply.all_calls) == ("", [])
+    assert reply.content == ""
+    assert reply.all_calls == []
 
 
 @pytest.mark.parametrize(
@@ -240,14 +245,18 @@ def test_an_empty_list_is_no_call(scan):
 @pytest.mark.parametrize("leaked", [False, True])
 def test_thinking(scan, format, text, tail, leaked):
     reply = scan(format, text, prompt_tail=tail, leaked=leaked)
-    assert (reply.reasoning, reply.content) == ("Hm.", "Yes.")
+    assert reply.reasoning == "Hm."
+    assert reply.content == "Yes."
 
 
 def test_a_call_ends_unclosed_thinking_only_where_the_format_says_so(scan):
     reply = scan("qwen-xml", f"<think>Hm.\n{QWEN}\n</think>Done.")
-    assert (reply.reasoning, reply.calls, reply.content) == ("Hm.", [PARIS], "Done.")
+    assert reply.reasoning == "Hm."
+    assert reply.calls == [PARIS]
+    assert reply.content == "Done."
     reply = scan("hermes", f"<think>Hm.\n{HERMES}")
-    assert (reply.reasoning, reply.all_calls) == (f"Hm.\n{HERMES}", [])
+    assert reply.reasoning == f"Hm.\n{HERMES}"
+    assert reply.all_calls == []
 
 
 TAGGED = {"qwen-xml": QWEN, "glm": GLM, "deepseek": dsml("tool_calls")}
@@ -278,7 +287,8 @@ NOW = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
 @pytest.mark.parametrize("leaked", [False, True])
 def test_damaged_markup_does_not_end_up_in_an_argument(scan, format, right, damaged, leaked):
     reply = scan(format, TAGGED[format].replace(right, damaged), leaked=leaked)
-    assert (reply.calls, [call.name for call in reply.invalid]) == ([], ["weather"])
+    assert reply.calls == []
+    assert [call.name for call in reply.invalid] == ["weather"]
 
 
 @pytest.mark.parametrize(

@@ -121,11 +121,9 @@ def own_registry(monkeypatch):
 def test_a_registered_format_is_read_written_and_defused(scan, tools, description, text):
     register_format("acme", **description)
     reply = scan("acme", f"Sure. {text}", leaked=True)
-    assert (reply.content, reply.calls, reply.all_calls[0].repairs) == (
-        "Sure.",
-        [("weather", {"days": 3})],
-        (),
-    )
+    assert reply.content == "Sure."
+    assert reply.calls == [("weather", {"days": 3})]
+    assert reply.all_calls[0].repairs == ()
     assert scan("acme", text.partition("3")[0] + "3", "length").calls == []
 
     call = {"id": "1", "function": {"name": "weather", "arguments": '{"days": 3}'}}

@@ -62,10 +62,14 @@ def test_a_call_is_shown_while_it_is_written_and_then_decided(client, server, de
         ("progress", ("c1", '{"order": "A')),
         ("progress", ("c1", '{"order": "A7"}')),
     ]
-    assert (name, waiting["args"], done) == ("approval", {"order": "A7"}, ("done", {}))
+    assert name == "approval"
+    assert waiting["args"] == {"order": "A7"}
+    assert done == ("done", {})
 
     (name, result), *rest = post(client, "decision", type=decision)
-    assert (name, result["id"], rest) == ("result", "c1", [("text", "Done."), ("done", {})])
+    assert name == "result"
+    assert result["id"] == "c1"
+    assert rest == [("text", "Done."), ("done", {})]
     assert (result["text"] == "Order A7 is refunded.") == (decision == "approve")
     assert client.post("/threads/t/decision", json={"type": decision}).status_code == 409
 

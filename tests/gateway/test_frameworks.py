@@ -50,7 +50,8 @@ async def test_the_openai_agents_sdk(url, book, kind, is_streamed):
         assert [event async for event in result.stream_events()]
     else:
         result = await agents.Runner.run(agent, "Go")
-    assert (book.rooms, result.final_output) == (["/data/a"], "Booked.")
+    assert book.rooms == ["/data/a"]
+    assert result.final_output == "Booked."
 
 
 @both_ways
@@ -74,7 +75,8 @@ async def test_pydantic_ai(url, book, api, is_streamed):
     result = await pydantic_ai.Agent(model, tools=[book]).run(
         "Go", event_stream_handler=read_events if is_streamed else None
     )
-    assert (book.rooms, result.output) == (["/data/a"], "Booked.")
+    assert book.rooms == ["/data/a"]
+    assert result.output == "Booked."
 
 
 @needs_node
@@ -133,4 +135,5 @@ def test_the_codex_cli(gateway, server, tmp_path):
         text=True,
         timeout=120,
     )
-    assert (printed.strip(), (tmp_path / "proof.txt").read_text()) == ("Booked.", "booked\n")
+    assert printed.strip() == "Booked."
+    assert (tmp_path / "proof.txt").read_text() == "booked\n"

@@ -43,7 +43,8 @@ def test_signatures_go_back_unchanged_through_any_client(gateway, server, api, u
     parts = [*THINKING, ("text", "One moment."), BOOK]
     server.replies = [Answer([stream(upstream, parts)]), Answer([stream(upstream, DONE)])]
     client = SdkClient(api, gateway(upstream), is_streamed)
-    assert (client.ask(), client.ask()) == (("One moment.", BOOKED), ("Done.", []))
+    assert client.ask() == ("One moment.", BOOKED)
+    assert client.ask() == ("Done.", [])
     sent = (
         server.bodies[1]["messages"][1]["content"]
         if upstream == "messages"
@@ -90,7 +91,9 @@ def test_text_streams_live_and_pings_come_while_a_call_is_held_back(gateway, ser
 def test_after_asking_twice_more_the_client_gets_an_error(gateway, server, api, is_streamed, parts, words):
     server.respond = lambda body: Answer([stream("chat", parts)])
     response = post(gateway(), api, stream=is_streamed)
-    assert (response.status_code, response.headers["x-should-retry"], len(server.bodies)) == (502, "false", 3)
+    assert response.status_code == 502
+    assert response.headers["x-should-retry"] == "false"
+    assert len(server.bodies) == 3
     assert words in response.json()["error"]["message"]
 
 
@@ -108,12 +111,11 @@ def test_a_status_and_its_delay_pass_through_without_the_servers_key(gateway, se
     server.replies = [busy, json_answer({"error": "maximum context length"}, 500)]
     url = gateway()
     first, second = (post(url, api, stream=is_streamed) for _ in range(2))
-    assert (first.status_code, first.headers["retry-after"], first.json()["error"]["message"]) == (
-        429,
-        "7",
-        "slow down, [key]",
-    )
-    assert (second.status_code, second.json()["error"]["code"]) == (400, "context_length_exceeded")
+    assert first.status_code == 429
+    assert first.headers["retry-after"] == "7"
+    assert first.json()["error"]["message"] == "slow down, [key]"
+    assert second.status_code == 400
+    assert second.json()["error"]["code"] == "context_length_exceeded"
 
 
 @pairs
@@ -162,12 +164,11 @@ def test_codexs_custom_and_namespace_tools(gateway, server):
     ).text.splitlines()
     events = [json.loads(line[5:]) for line in lines if line.startswith("data:")]
     custom, function = (event["item"] for event in events if event["type"] == "response.output_item.done")
-    assert (custom["type"], custom["input"]) == ("custom_tool_call", "*** Begin\n")
-    assert (function["namespace"], function["name"], events[-1]["type"]) == (
-        "hotel",
-        "book",
-        "response.completed",
-    )
+    assert custom["type"] == "custom_tool_call"
+    assert custom["input"] == "*** Begin\n"
+    assert function["namespace"] == "hotel"
+    assert function["name"] == "book"
+    assert events[-1]["type"] == "response.completed"
     assert "start: X" in server.bodies[0]["tools"][0]["function"]["description"]
     results = [
         {"type": f"{item['type']}_output", "call_id": item["call_id"], "output": "ok"}
@@ -175,7 +176,8 @@ def test_codexs_custom_and_namespace_tools(gateway, server):
     ]
     post(url, "responses", input=[*asked, custom, function, *results], tools=[patch])
     replayed = [tuple(call["function"].values()) for call in server.bodies[1]["messages"][1]["tool_calls"]]
-    assert (replayed, "include" in server.bodies[0]) == ([call[2:] for call in calls], False)
+    assert replayed == [call[2:] for call in calls]
+    assert ("include" in server.bodies[0]) is False
 
 
 @pytest.mark.parametrize("upstream", ["chat", "messages"])
@@ -199,7 +201,8 @@ def test_claude_codes_own_fields_go_only_to_a_server_of_its_protocol(gateway, se
     ).is_success
     sent = str(server.bodies[0]) + str(server.headers[0])
     own = ("cache_control", "adaptive", "context_management", "billing", "anthropic-beta")
-    assert ([word in sent for word in own], "Rule" in sent) == ([upstream == "messages"] * 5, True)
+    assert [word in sent for word in own] == [upstream == "messages"] * 5
+    assert ("Rule" in sent) is True
 
 
 @pytest.mark.parametrize(
@@ -221,11 +224,9 @@ def test_what_is_wrong_or_cannot_be_carried_is_a_400_that_names_it(
     gateway, server, api, upstream, fields, named
 ):
     response = post(gateway(upstream), api, **fields)
-    assert (response.status_code, named in response.json()["error"]["message"], server.bodies) == (
-        400,
-        True,
-        [],
-    )
+    assert response.status_code == 400
+    assert (named in response.json()["error"]["message"]) is True
+    assert server.bodies == []
 
 
 def test_a_streamed_message_keeps_its_phase(gateway, server):
@@ -235,7 +236,8 @@ def test_a_streamed_message_keeps_its_phase(gateway, server):
     server.replies = [Answer([body])]
     client = SdkClient("responses", gateway("responses"), True)
     client.ask()
-    assert (client.history[1]["phase"], client.history[1]["id"]) == ("commentary", "msg_0")
+    assert client.history[1]["phase"] == "commentary"
+    assert client.history[1]["id"] == "msg_0"
 
 
 def test_a_servers_own_choice_and_result_blocks_pass_between_equal_protocols(gateway, server):
@@ -257,7 +259,8 @@ def test_a_servers_own_choice_and_result_blocks_pass_between_equal_protocols(gat
         tools=[{**choice, "type": "web_search_1"}],
         tool_choice=choice,
     )
-    assert (server.bodies[0]["messages"][-1]["content"], server.bodies[0]["tool_choice"]) == ([found], choice)
+    assert server.bodies[0]["messages"][-1]["content"] == [found]
+    assert server.bodies[0]["tool_choice"] == choice
 
 
 @pytest.mark.parametrize(("provider", "sent"), [("ollama", "low"), ("lmstudio", None)])

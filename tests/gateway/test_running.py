@@ -92,7 +92,8 @@ def test_a_request_can_name_its_own_model():
     requests = []
     with serving(create_app(mock_model(listed, text_reply("Hi"), requests=requests), any_model=True)) as url:
         assert [entry["id"] for entry in httpx2.get(f"{url}/models").json()["data"]] == ["a", "b"]
-        assert (post(url).status_code, post(url, {"messages": GO["messages"]}).status_code) == (200, 400)
+        assert post(url).status_code == 200
+        assert post(url, {"messages": GO["messages"]}).status_code == 400
     assert json.loads(requests[1].content)["model"] == "asked-for"
 
 
@@ -153,10 +154,8 @@ def test_middleware_serves_every_client(gateway, server, api, is_streamed):
         client.history[0]["content"] = question
         answers.append(client.ask())
     assert answers == [("A ***.", [("book", {"room": "a"})])] * 2 + [("No.", [])]
-    assert ([body["messages"][0]["content"] for body in server.bodies], records.getvalue().count("\n")) == (
-        ["I am [REDACTED_EMAIL]"],
-        2,
-    )
+    assert [body["messages"][0]["content"] for body in server.bodies] == ["I am [REDACTED_EMAIL]"]
+    assert records.getvalue().count("\n") == 2
 
 
 def test_earlier_results_that_a_client_sends_again_are_redacted_too(gateway, server):
@@ -177,7 +176,9 @@ def test_masked_reasoning_does_not_come_out_in_its_signed_item(gateway, server, 
     server.replies = [Answer([stream("responses", [("thinking", thought, "SIGNED"), ("text", "Hi")])])]
     url = gateway("responses", middleware=[WordGuard(["secret"], output="mask")])
     text = httpx2.post(url + PATHS["responses"], json=minimal("responses")).text
-    assert ("secret" in text, "SIGNED" in text, "Hi" in text) == (False, is_signed, True)
+    assert ("secret" in text) is False
+    assert ("SIGNED" in text) == is_signed
+    assert ("Hi" in text) is True
 
 
 def test_middleware_that_stops_the_run_gives_a_400_with_its_reason(gateway, server):
@@ -248,7 +249,8 @@ def test_another_address_than_loopback_needs_a_key(server):
         env=environment,
         check=False,
     )
-    assert (done.returncode, b"TOOLWIRE_SERVE_KEY" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert (b"TOOLWIRE_SERVE_KEY" in done.stderr) is True
 
 
 @pytest.mark.sweep

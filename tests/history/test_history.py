@@ -139,11 +139,13 @@ CUT = parse_stream(call_reply("search", '{"filter": {"a', "length"), TOOLS)
 )
 def test_an_invalid_call_is_replayed_and_answered_and_never_becomes_runnable(message):
     [converted] = to_langchain([message])
-    assert (made(converted), converted.invalid_tool_calls[0]["args"]) == ([], '{"filter": {"a')
+    assert made(converted) == []
+    assert converted.invalid_tool_calls[0]["args"] == '{"filter": {"a'
 
     turn, answer = sent = to_openai([message])
     assert json.loads(turn["tool_calls"][0]["function"]["arguments"])
-    assert (answer["tool_call_id"], "cut off" in answer["content"]) == ("c1", True)
+    assert answer["tool_call_id"] == "c1"
+    assert ("cut off" in answer["content"]) is True
     assert made(to_langchain(sent)[0]) == []
     assert to_openai(sent) == to_openai(to_langchain(sent)) == sent
 
@@ -167,7 +169,8 @@ def test_blank_ids_are_made_up_alike_on_both_sides():
 
 def test_message_field_reads_every_kind_of_message():
     for message in ({"role": "user", "content": "x"}, ("human", "x"), HumanMessage("x")):
-        assert (message_field(message, "role"), message_field(message, "content")) == ("user", "x")
+        assert message_field(message, "role") == "user"
+        assert message_field(message, "content") == "x"
         assert message_field(message, "tool_calls", []) == []
     assert (
         message_field(AIMessage("", additional_kwargs={"reasoning_content": "hm"}), "reasoning_content")

@@ -145,7 +145,8 @@ def test_a_legacy_call_and_its_result_go_out_as_a_tool_call(provider, turn):
     result = {"role": "function", "name": "book", "content": "booked"}
     _, asked, answered = to_openai(["Go", turn, result], provider)
     [call] = asked["tool_calls"]
-    assert (call["function"], bool(call["id"])) == (LEGACY_CALL, True)
+    assert call["function"] == LEGACY_CALL
+    assert bool(call["id"]) is True
     assert answered == {"role": "tool", "tool_call_id": call["id"], "content": "booked"}
 
 
@@ -154,4 +155,5 @@ def test_a_call_that_is_repeated_in_the_legacy_field_goes_out_once(provider):
     asked, _ = to_openai(
         [asks("a", additional_kwargs={"function_call": LEGACY_CALL}), answers("a")], provider
     )
-    assert (len(asked["tool_calls"]), "function_call" in asked) == (1, False)
+    assert len(asked["tool_calls"]) == 1
+    assert ("function_call" in asked) is False

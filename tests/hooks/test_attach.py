@@ -152,7 +152,8 @@ def test_a_graph_of_commands_and_functions(run, decision, result):
     agent = attach(graph.add_edge(START, "chat"), APPROVAL, logger(log))
     run(agent, HELLO, THREAD)
     _, _, answer, *rest = texts(run(agent, decide(decision), THREAD))
-    assert (answer.endswith(result), rest) == (True, ["draft", "final"])
+    assert answer.endswith(result) is True
+    assert rest == ["draft", "final"]
     assert log == ["before_agent", *ROUND * 3, "after_agent"]
 
 
@@ -208,7 +209,8 @@ def test_a_history_without_a_reducer_and_nodes_that_return_the_whole_state(run):
     run(agent, {"log": [HumanMessage("hello")]}, THREAD)
     result = run(agent, decide("approve", "reject", "approve"), THREAD)
     assert [message.text[:5] for message in result["log"]] == ["hello", "", "User ", "x", "x", "done"]
-    assert (result["calls"], len(result["log"][1].tool_calls)) == (2, 3)
+    assert result["calls"] == 2
+    assert len(result["log"][1].tool_calls) == 3
     assert model.requests[1].messages == [{"role": "user", "content": "!"}]
 
 
@@ -239,7 +241,9 @@ def test_a_tool_gets_the_graphs_own_state_and_its_command_works(run):
     graph.edges.remove(("act", "chat"))
     log, passing = [], wrap_tool_call(lambda request, handler: handler(request), name="passing")
     result = run(attach(graph, passing, logger(log), tools="act"), {"question": "q"}, THREAD)
-    assert (result["report"], result["turns"], log.count("after_agent")) == ("2", 11, 1)
+    assert result["report"] == "2"
+    assert result["turns"] == 11
+    assert log.count("after_agent") == 1
 
 
 def test_node_options_and_managed_values_work(run):
@@ -249,11 +253,9 @@ def test_node_options_and_managed_values_work(run):
     model, log = ScriptedModel([ConnectionError(), "hi", KeyError()]), []
 
     def chat(state, config, runtime):
-        assert (state["remaining_steps"] > 0, config["metadata"]["team"], runtime.context) == (
-            True,
-            "a",
-            "ada",
-        )
+        assert (state["remaining_steps"] > 0) is True
+        assert config["metadata"]["team"] == "a"
+        assert runtime.context == "ada"
         return asking(model)(state)
 
     def apologise(state):
@@ -291,7 +293,9 @@ def test_joins_before_and_after_the_model(run):
         ["a", "chat"], "report"
     )
     run(attach(graph, logger(log), tools=None), HELLO, THREAD)
-    assert (log[0], sorted(log[1:3]), log[3:6]) == ("before_agent", ["a", "b"], ROUND)
+    assert log[0] == "before_agent"
+    assert sorted(log[1:3]) == ["a", "b"]
+    assert log[3:6] == ROUND
     assert sorted(log[6:]) == ["after_agent", "report"]
 
 

@@ -50,7 +50,9 @@ def test_approval(chat, decision, result):
     assert talk.ask() == ["hello", ""]
     _, _, answer, last = talk.send(Command(resume={"decisions": [decision]}))
     assert answer.endswith(result)
-    assert (last, talk.state["report"], talk.state["turns"]) == ("done", "done", 2)
+    assert last == "done"
+    assert talk.state["report"] == "done"
+    assert talk.state["turns"] == 2
     assert set(talk.state) == {"question", "history", "turns", "report"}
 
 
@@ -72,7 +74,9 @@ def test_of_three_calls_only_the_approved_run_and_each_once(chat, mode):
         talk.send(
             Command(resume={pauses[0].id: REJECT if pauses[0].value["args"]["order"] == "b" else APPROVE})
         )
-    assert (sorted(paid), talk.state["report"], len(talk.state["history"])) == (["a", "c"], "done", 6)
+    assert sorted(paid) == ["a", "c"]
+    assert talk.state["report"] == "done"
+    assert len(talk.state["history"]) == 6
 
 
 def test_a_call_that_was_never_approved(chat):
@@ -95,7 +99,8 @@ def test_summarization(chat):
     talk = chat(summarise, ["2", "4", "6"])
     summary, *rest = [talk.ask(question) for question in "135"][-1]
     assert "the gist" in summary
-    assert (rest, talk.seen()) == (["5", "6"], ["own prompt", summary, "5"])
+    assert rest == ["5", "6"]
+    assert talk.seen() == ["own prompt", summary, "5"]
 
 
 def test_tool_retry(chat):
@@ -116,7 +121,8 @@ def test_tool_retry(chat):
 def test_model_fallback(chat):
     spare = ScriptedModel([ECHO])
     talk = chat(stock.ModelFallbackMiddleware(spare), [OSError("down"), "done"])
-    assert (talk.ask(), talk.state["turns"]) == (["hello", "", "asked", "done"], 2)
+    assert talk.ask() == ["hello", "", "asked", "done"]
+    assert talk.state["turns"] == 2
     assert spare.requests[0].messages == talk.model.requests[0].messages
     assert spare.requests[0].tools == talk.model.requests[0].tools
 
@@ -147,13 +153,15 @@ def test_todo_list(chat):
 
 def test_word_guard(chat):
     talk = chat(own.WordGuard(["secret"], reply="no", output="mask"), ["a secret"])
-    assert (talk.ask("my secret"), talk.state["report"]) == (["[This message was withheld.]", "no"], "no")
+    assert talk.ask("my secret") == ["[This message was withheld.]", "no"]
+    assert talk.state["report"] == "no"
     assert talk.ask()[-1] == "a ***"
 
 
 def test_message_quota(chat):
     talk = chat(own.MessageQuota(3, warn_at=1, reply="full", warning="hurry"), [ECHO])
-    assert (talk.ask()[-1], talk.seen()[0]) == ("full", "own prompt\n\nhurry")
+    assert talk.ask()[-1] == "full"
+    assert talk.seen()[0] == "own prompt\n\nhurry"
 
 
 def test_response_cache(chat):

@@ -59,9 +59,13 @@ def test_a_change_reaches_another_providers_model_in_a_chain(server, how):
     ]
     chain.invoke(HELLO)
     changed, outside = server.bodies
-    assert (changed["messages"][0]["content"], names(changed["tools"])) == ("own\n\nadded", ["echo"])
-    assert (changed["seed"], changed["top_p"], changed.get("tool_choice")) == (1, 0.5, None)
-    assert (outside["messages"][0]["content"], names(outside["tools"])) == ("own", ["echo", "delete"])
+    assert changed["messages"][0]["content"] == "own\n\nadded"
+    assert names(changed["tools"]) == ["echo"]
+    assert changed["seed"] == 1
+    assert changed["top_p"] == 0.5
+    assert changed.get("tool_choice") is None
+    assert outside["messages"][0]["content"] == "own"
+    assert names(outside["tools"]) == ["echo", "delete"]
 
 
 def test_another_model_gets_the_tools_and_the_choice(run, server):
@@ -69,7 +73,8 @@ def test_another_model_gets_the_tools_and_the_choice(run, server):
     other = ScriptedModel(["other"])
     agent = attach(loop(lambda state: {"messages": [first.invoke(state["messages"])]}), changing(model=other))
     assert texts(run(agent, HELLO, THREAD)) == ["hello", "other"]
-    assert (server.bodies, other.requests[0].tool_choice) == ([], "none")
+    assert server.bodies == []
+    assert other.requests[0].tool_choice == "none"
 
 
 def test_all_tools_can_be_taken_away(run):

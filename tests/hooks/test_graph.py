@@ -83,7 +83,8 @@ def test_tokens_stream():
 def test_private_state_stays_out_of_input_and_output():
     agent = hand_built(ScriptedModel(["hi"]), middleware=[ModelCallLimitMiddleware(thread_limit=1)])
     result = agent.invoke(HELLO | {"thread_model_call_count": 5})
-    assert (list(result), texts(result)) == (["messages"], ["hello", "hi"])
+    assert list(result) == ["messages"]
+    assert texts(result) == ["hello", "hi"]
 
 
 def test_two_loops_in_a_graph_with_its_own_state(run):

@@ -70,7 +70,8 @@ def test_a_tool_hands_over_to_another_loop_and_back(run, stack, siblings):
     graph.add_edge(START, hooks.add_loop(graph, sales, [echo, handoff(f"b.{entry}")], prefix="a."))
     hooks.add_loop(graph, support, [echo, handoff(f"a.{entry}")], prefix="b.")
     assert texts(run(graph.compile(), HELLO))[-1] == "sold"
-    assert (len(sales.requests), len(support.requests)) == (2, 1)
+    assert len(sales.requests) == 2
+    assert len(support.requests) == 1
     assert len(sales.requests[1].messages) == 5 + 2 * len(siblings)
 
 

@@ -169,7 +169,8 @@ def test_a_marked_hook_pauses_without_repeating_others(build, run):
     agent = build(model, middleware=[pausing(asker()), counter(runs)], checkpointer=InMemorySaver())
     run(agent, HELLO, THREAD)
     assert texts(run(agent, Command(resume="yes"), THREAD)) == ["hello", "hi", "yes"]
-    assert (len(runs), len(model.requests)) == (1, 1)
+    assert len(runs) == 1
+    assert len(model.requests) == 1
 
 
 def test_an_unmarked_hook_that_pauses_is_told_the_fix(build, run):

@@ -65,7 +65,8 @@ def test_each_run_is_plain_data(build, run):
         ("stop", "before_model", 0, 0, ["messages"], "end", None),
     ]
     assert runs[4]["parent"] == runs[5]["parent"] == runs[3]["id"]
-    assert (runs[3]["tool"], runs[3]["node"]) == ("echo", "tools")
+    assert runs[3]["tool"] == "echo"
+    assert runs[3]["node"] == "tools"
 
 
 def test_a_wrappers_time_leaves_out_its_handler(build, monkeypatch):
@@ -90,7 +91,8 @@ def test_a_pause_is_not_an_error(build):
         ScriptedModel([call("echo", text="x")]), [echo], middleware=[approval], checkpointer=InMemorySaver()
     )
     paused.invoke(HELLO, THREAD | {"callbacks": [trace]})
-    assert (trace.runs[-1]["paused"], trace.runs[-1]["error"]) == (True, None)
+    assert trace.runs[-1]["paused"] is True
+    assert trace.runs[-1]["error"] is None
 
 
 async def test_runs_arrive_live(build):

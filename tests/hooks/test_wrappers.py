@@ -45,11 +45,9 @@ def test_a_string_answers_the_call(build, run):
     agent = build(ScriptedModel([call("echo", text="x"), "done"]), [echo], middleware=[outer, inner])
     _, asked, answer, _ = run(agent, HELLO)["messages"]
     assert isinstance(seen[0], ToolMessage)
-    assert (answer.text, answer.name, answer.tool_call_id) == (
-        "from the hook",
-        "echo",
-        asked.tool_calls[0]["id"],
-    )
+    assert answer.text == "from the hook"
+    assert answer.name == "echo"
+    assert answer.tool_call_id == asked.tool_calls[0]["id"]
 
 
 @pytest.mark.parametrize("catch", [Exception, BaseException])

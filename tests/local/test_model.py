@@ -153,7 +153,8 @@ def test_ctrl_c_inside_the_model_stops_it_and_spoils_no_later_reply(model, steps
         signal.signal(signal.SIGINT, handler)
     assert len(steps) == 3
     again = model.invoke(STORY)
-    assert (again.content, cached_tokens(again)) == (expected, 0)
+    assert again.content == expected
+    assert cached_tokens(again) == 0
 
 
 def test_loading_and_replying_print_nothing_when_nobody_watches():
@@ -196,7 +197,8 @@ def test_structured_output(model):
 
 def test_stop_strings_and_the_token_limit(model):
     whole = model.invoke(STORY)
-    assert (whole.usage_metadata["output_tokens"], whole.response_metadata["finish_reason"]) == (12, "length")
+    assert whole.usage_metadata["output_tokens"] == 12
+    assert whole.response_metadata["finish_reason"] == "length"
     stop = whole.content[10:18]
     assert model.invoke(STORY, stop=[stop]).content == whole.content.partition(stop)[0].strip()
 

@@ -32,7 +32,8 @@ def test_each_call_is_a_line_without_its_content(build, run, tmp_path):
         ("tool", "echo", "ok"),
         ("model", "scripted", "cut_off"),
     ]
-    assert (found[-1]["input_tokens"], found[-1]["output_tokens"]) == (7, 2)
+    assert found[-1]["input_tokens"] == 7
+    assert found[-1]["output_tokens"] == 2
     assert all(record["thread"] == "1" and record["seconds"] > 0 for record in found)
     assert "private" not in log.read_text()
 
@@ -43,7 +44,9 @@ def test_content_is_recorded_on_request_and_stays_on_its_line(build):
         ScriptedModel([call("echo", text=text), "done"]), [echo], middleware=[Audit(log, content=True)]
     ).invoke(HELLO)
     _, tool, model = records(log.getvalue())
-    assert (tool["args"], tool["text"], model["text"]) == ({"text": text}, text, "done")
+    assert tool["args"] == {"text": text}
+    assert tool["text"] == text
+    assert model["text"] == "done"
     assert log.getvalue().replace("\n", "").isprintable()
 
 
@@ -51,7 +54,8 @@ def test_an_error_is_logged_without_its_text(build, run, caplog):
     with caplog.at_level(logging.INFO, "toolwire.audit"), pytest.raises(KeyError):
         run(build(ScriptedModel([KeyError("private")]), middleware=[Audit()]), HELLO)
     (record,) = caplog.records
-    assert (record.audit["outcome"], record.audit["error"]) == ("error", "KeyError")
+    assert record.audit["outcome"] == "error"
+    assert record.audit["error"] == "KeyError"
     assert "private" not in caplog.text
 
 

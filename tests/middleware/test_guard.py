@@ -160,7 +160,8 @@ def test_blocked_structured_output_ends_the_run(build):
     result = build(
         ScriptedModel([call("Plan", step="hack")]), middleware=[guard], response_format=Plan
     ).invoke(HELLO)
-    assert (texts(result), result["structured_response"]) == (["hello", "no"], None)
+    assert texts(result) == ["hello", "no"]
+    assert result["structured_response"] is None
 
 
 @pytest.mark.parametrize("role", ["user", "human"])
@@ -215,7 +216,8 @@ class Notes(BaseModel):
 def test_the_values_of_structured_output_are_checked(build, output, form, reply):
     guard = WordGuard(WORDS, output=output, reply="no")
     result = build(ScriptedModel([reply]), middleware=[guard], response_format=form).invoke(HELLO)
-    assert (texts(result), result["structured_response"]) == (["hello", "no"], None)
+    assert texts(result) == ["hello", "no"]
+    assert result["structured_response"] is None
 
 
 def test_clean_structured_output_passes(build):

@@ -28,7 +28,8 @@ def test_the_bound_holds_across_tool_calls_and_starts_anew_each_turn(build):
         model, [echo], middleware=[Reask(wants_a_number, max_retries=1)], checkpointer=InMemorySaver()
     )
     last = agent.invoke(HELLO, THREAD)["messages"][-1]
-    assert (last.text, last.response_metadata["failed_check"]) == ("b", "digits")
+    assert last.text == "b"
+    assert last.response_metadata["failed_check"] == "digits"
     assert texts(agent.invoke(HELLO, THREAD))[-3:] == ["c", "digits", "5"]
 
 

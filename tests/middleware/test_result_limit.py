@@ -50,7 +50,8 @@ def test_text_blocks_share_the_limit_and_media_stays(max_chars):
         [{"type": "text", "text": "abc"}, "def", IMAGE, {"type": "text", "text": "ghijkl"}], max_chars
     )
     head, missing, tail = re.fullmatch(r"(\w*)\s+\[(\d+) of .*\]\s+(\w*)", result.text).groups()
-    assert (len(head + tail), int(missing)) == (max_chars, 12 - max_chars)
+    assert len(head + tail) == max_chars
+    assert int(missing) == 12 - max_chars
     assert whole.startswith(head)
     assert whole.endswith(tail)
     assert IMAGE in result.content

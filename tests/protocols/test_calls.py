@@ -117,7 +117,9 @@ WHOLE = {
 @pytest.mark.parametrize("finish", ["tool_calls", "stop"])
 def test_whole_calls_come_out_with_distinct_ids(chunks, calls, finish):
     reply = parse_stream([*chunks, delta(finish), delta(finish)], TOOLS)
-    assert (made(reply), reply.invalid_tool_calls, reply.finish_reason) == (calls, [], finish)
+    assert made(reply) == calls
+    assert reply.invalid_tool_calls == []
+    assert reply.finish_reason == finish
     assert len({call.id for call in reply.tool_calls if call.id}) == len(calls)
 
 
@@ -178,19 +180,22 @@ def test_other_calls_are_invalid_and_say_why(chunks, finish, reason):
 )
 def test_a_tool_without_listed_properties_may_still_take_some(parameters):
     reply = parse_stream([part(0, "1", "free", "")], [{"name": "free", "parameters": parameters}])
-    assert (reply.tool_calls, len(reply.invalid_tool_calls)) == ([], 1)
+    assert reply.tool_calls == []
+    assert len(reply.invalid_tool_calls) == 1
 
 
 def test_a_placeholder_before_the_last_call_may_be_cut_too():
     reply = parse_stream([part(0, "1", "search", "{}"), part(1, "2", "search", "{}"), delta("length")], TOOLS)
-    assert (reply.tool_calls, len(reply.invalid_tool_calls)) == ([], 2)
+    assert reply.tool_calls == []
+    assert len(reply.invalid_tool_calls) == 2
 
 
 @pytest.mark.parametrize(("written", "stays"), [(B, True), (A, False)])
 def test_beside_a_structured_call_a_written_one_stays_text_unless_it_is_an_echo(written, stays):
     text = f'<tool_call>{{"name": "book", "arguments": {written}}}</tool_call>'
     reply = parse_stream([delta(content=text), part(0, "1", "book", A)], TOOLS, "hermes", leaked=True)
-    assert (made(reply), written in reply.content) == ([BOOK_A], stays)
+    assert made(reply) == [BOOK_A]
+    assert (written in reply.content) == stays
 
 
 def test_a_whole_call_survives_its_cut_sibling_which_keeps_its_text():

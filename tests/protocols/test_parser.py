@@ -43,7 +43,8 @@ async def test_dicts_sdk_objects_and_async_streams_give_one_reply():
             yield chunk
 
     reply = parse_stream(chunks)
-    assert (reply.reasoning, made(reply)) == ("hm", [("book", {"room": "é"})])
+    assert reply.reasoning == "hm"
+    assert made(reply) == [("book", {"room": "é"})]
     assert reply == parse_stream(sdk) == parse_stream(plain) == await aparse_stream(stream())
 
 
@@ -64,7 +65,8 @@ def detail(text):
 )
 def test_reasoning_is_read_once_from_any_field(write):
     reply = parse_stream([delta(**write("ha")), delta(**write("ha")), delta(content="Yes.")])
-    assert (reply.reasoning, reply.content) == ("haha", "Yes.")
+    assert reply.reasoning == "haha"
+    assert reply.content == "Yes."
 
 
 def test_opaque_fields_are_kept_and_repeats_stand_once():
@@ -181,7 +183,9 @@ def test_any_split_gives_the_same_reply(reasoning, content, calls, numbered, nam
         for piece in pieces(data, json.dumps(args, ensure_ascii=False)):
             chunks.append(part(index, None, "tool" if names_repeat else None, piece))
     reply = parse_stream([*chunks, delta("stop")])
-    assert (reply.reasoning, reply.content, reply.invalid_tool_calls) == (reasoning, content, [])
+    assert reply.reasoning == reasoning
+    assert reply.content == content
+    assert reply.invalid_tool_calls == []
     assert made(reply) == [("tool", args) for args in calls]
 
 
@@ -193,7 +197,8 @@ def test_no_proper_prefix_of_a_call_is_runnable(args, finish, nested, data):
     for end in {data.draw(st.integers(0, len(text) - 1)), 0, len(text) - 1}:
         fragments = [part(0, arguments=piece) for piece in pieces(data, text[:end])]
         reply = parse_stream([part(0, "1", "tool"), *fragments, delta(finish)], tools)
-        assert (reply.tool_calls, len(reply.invalid_tool_calls)) == ([], 1)
+        assert reply.tool_calls == []
+        assert len(reply.invalid_tool_calls) == 1
 
 
 @pytest.mark.parametrize(

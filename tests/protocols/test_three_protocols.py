@@ -56,9 +56,11 @@ async def test_a_reply_reads_alike(api, streaming):
     answer = REPLY if streaming else httpx2.Response(200, json=document(api, REPLY))
     model = model_speaking(api, answer, streaming=streaming).bind_tools(TOOLS)
     for message in (model.invoke("Go"), await model.ainvoke("Go"), reduce(operator.add, model.stream("Go"))):
-        assert (message.text, made(message)) == ("One moment.", BOOKED)
+        assert message.text == "One moment."
+        assert made(message) == BOOKED
         assert message.additional_kwargs["reasoning_content"] == "Let me see."
-        assert (message.usage_metadata["total_tokens"], bool(message.response_metadata["id"])) == (7, True)
+        assert message.usage_metadata["total_tokens"] == 7
+        assert bool(message.response_metadata["id"]) is True
 
 
 def test_parse_stream_and_from_stream_know_the_protocol_by_its_events(api):
@@ -93,7 +95,8 @@ def test_arguments_cut_at_any_character_never_run(api):
     for end in range(len(BOOK[3])):
         cut = [(*BOOK[:3], BOOK[3][:end])]
         reply = parse_stream(EVENTS[api](cut, cut=True), TOOLS)
-        assert (reply.tool_calls, len(reply.invalid_tool_calls)) == ([], 1)
+        assert reply.tool_calls == []
+        assert len(reply.invalid_tool_calls) == 1
         assert parse_stream(EVENTS[api](cut), TOOLS).tool_calls == []
 
 
@@ -132,7 +135,8 @@ def test_a_thread_can_change_protocol_or_provider(api, then, provider):
     model_speaking(then, DONE, requests=requests, provider=provider, api_key="k").invoke(history)
     sent = requests[0].content.decode()
     is_same = api == then != "chat" and provider == "vllm"
-    assert ("SIGNED-1" in sent, "OWN-ITEM" in sent) == (is_same, is_same)
+    assert ("SIGNED-1" in sent) == is_same
+    assert ("OWN-ITEM" in sent) == is_same
     assert all(text in sent for text in ("Let me see.", "One moment.", "/data/a", "RESULT"))
 
 
@@ -164,7 +168,8 @@ def test_forced_choices_and_structured_output(api, choice, format_at):
     for method in ("function_calling", "json_schema"):
         assert model.with_structured_output(Booking, method=method).invoke("Go") == Booking(room="a")
     forced, formatted = bodies(requests)
-    assert (forced["tool_choice"], formatted[format_at]["format"]["type"]) == (choice, "json_schema")
+    assert forced["tool_choice"] == choice
+    assert formatted[format_at]["format"]["type"] == "json_schema"
 
 
 @pytest.mark.parametrize(
@@ -218,7 +223,8 @@ def test_the_protocol_follows_the_provider_the_model_and_the_address(settings, u
 def test_the_users_own_sdk_client(server, client, api):
     server.replies = [Answer([stream(api, REPLY)])]
     model = ChatToolwire(model="m", client=client(server.url), api=None if api == "messages" else api)
-    assert (made(model.invoke("Go")), server.paths) == (BOOKED, [f"/v1/{api}"])
+    assert made(model.invoke("Go")) == BOOKED
+    assert server.paths == [f"/v1/{api}"]
 
 
 def test_record_and_replay(api, server, tmp_path):
@@ -227,7 +233,8 @@ def test_record_and_replay(api, server, tmp_path):
     for model in (lambda: live, lambda: replay(tmp_path / "file")):
         ran = []
         state = tool_loop(model(), [booking_tool(ran)]).invoke({"messages": ["Go"]})
-        assert (ran, state["messages"][-1].text) == ([("/data/a", 12)], "Done.")
+        assert ran == [("/data/a", 12)]
+        assert state["messages"][-1].text == "Done."
 
 
 def test_a_parts_unknown_fields_are_sent(api):
@@ -280,7 +287,8 @@ def test_a_function_gets_its_protocols_shapes_and_signatures(api):
         return EVENTS[api](DONE if len(seen) > 1 else REPLY)
 
     tool_loop(ChatToolwire.from_stream(call_model, api=api), [booking_tool([])]).invoke({"messages": ["Go"]})
-    assert (seen[0][1][0]["name"], "SIGNED-1" in str(seen[1][0])) == ("book", True)
+    assert seen[0][1][0]["name"] == "book"
+    assert ("SIGNED-1" in str(seen[1][0])) is True
 
 
 def test_a_call_with_nothing_in_it_is_invalid_and_one_with_no_usable_index_is_an_error():
@@ -311,11 +319,10 @@ def test_what_messages_would_refuse_is_rewritten():
         extra_headers={"a": openai.omit},
     )
     [body] = bodies(requests)
-    assert (body["thinking"]["budget_tokens"], body.keys() & {"temperature", "top_p"}) == (2000, set())
-    assert (body["messages"][0]["content"][0]["source"]["data"], body["output_config"]["effort"]) == (
-        "Hi",
-        "low",
-    )
+    assert body["thinking"]["budget_tokens"] == 2000
+    assert body.keys() & {"temperature", "top_p"} == set()
+    assert body["messages"][0]["content"][0]["source"]["data"] == "Hi"
+    assert body["output_config"]["effort"] == "low"
     assert body["output_config"]["format"]["schema"]["properties"]["n"]["description"] == "(minimum: 1)"
 
 

@@ -76,7 +76,8 @@ def test_a_thread_with_an_invalid_call_goes_on(threads, toolwire, server, at):
 def test_a_paused_command_is_decided(threads, toolwire, server, at, thread, decision):
     report = toolwire("run", "--decide", decision, "--thread", thread, "--tools", PROGRAM, "--json", *at).json
     [call] = report["tool_calls"]
-    assert (report["answer"], len(server.bodies)) == ("Done.", 1)
+    assert report["answer"] == "Done."
+    assert len(server.bodies) == 1
     assert (call["result"] == "refunded A7") == (decision == "approve")
 
 
@@ -106,14 +107,14 @@ def test_the_recording_replays_and_parses(program, toolwire):
     assert texts(state) == REFUNDED
     assert state["messages"][1].additional_kwargs["reasoning_content"] == "Pay it."
     parsed = toolwire("parse", recording)
-    assert (parsed.code, '"order": "A7"' in parsed.out, "Done." in parsed.out) == (0, True, True)
+    assert parsed.code == 0
+    assert ('"order": "A7"' in parsed.out) is True
+    assert ("Done." in parsed.out) is True
 
 
 def test_a_reply_that_a_state_held_is_still_a_reply():
     [reply] = JsonPlusSerializer().loads_typed(("msgpack", (RELEASE / "reply.msgpack").read_bytes()))
     message = reply.to_message()
-    assert (message.text, message.tool_calls[0]["id"], message.invalid_tool_calls[0]["args"]) == (
-        "Hi",
-        "a",
-        "{",
-    )
+    assert message.text == "Hi"
+    assert message.tool_calls[0]["id"] == "a"
+    assert message.invalid_tool_calls[0]["args"] == "{"

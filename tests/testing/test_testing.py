@@ -19,8 +19,10 @@ def test_a_script_is_played_in_order_and_requests_are_recorded():
     invalid = AIMessage("", invalid_tool_calls=[{"id": "1", "name": "rooms", "args": "{}", "error": None}])
     model = ScriptedModel([["Sure.", call("book", room="a"), call("rooms")], invalid, KeyError("x")])
     first = model.bind_tools(TOOLS, tool_choice="any").invoke("Go")
-    assert (first.text, made(first)) == ("Sure.", [("book", {"room": "a"}), ("rooms", {})])
-    assert (model.requests[0].tools, model.requests[0].tool_choice) == (TOOLS, "required")
+    assert first.text == "Sure."
+    assert made(first) == [("book", {"room": "a"}), ("rooms", {})]
+    assert model.requests[0].tools == TOOLS
+    assert model.requests[0].tool_choice == "required"
     assert made(model.invoke("Go")) == []
     with pytest.raises(KeyError):
         model.invoke("Go")
@@ -30,7 +32,8 @@ def test_a_script_is_played_in_order_and_requests_are_recorded():
 
 def play_through(model):
     reply = model.bind_tools(TOOLS).invoke("订房")
-    assert (reply.additional_kwargs["reasoning_content"], made(reply)) == ("想", [("book", {"room": "a"})])
+    assert reply.additional_kwargs["reasoning_content"] == "想"
+    assert made(reply) == [("book", {"room": "a"})]
     for kind in (ModelAuthenticationError, ModelConnectionError):
         with pytest.raises(kind):
             model.invoke("Again")

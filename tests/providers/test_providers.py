@@ -24,7 +24,9 @@ def test_five_rounds_with_reasoning_and_parallel_calls(provider):
             {"messages": [("system", "Rule"), "Go"]}
         )
     replies = [message for message in state["messages"] if message.type == "ai"]
-    assert (len(set(ran)), len(ran), replies[-1].text) == (10, 10, "Finished.")
+    assert len(set(ran)) == 10
+    assert len(ran) == 10
+    assert replies[-1].text == "Finished."
     assert {reply.usage_metadata["total_tokens"] for reply in replies} == {12}
     thinking = {reply.additional_kwargs.get("reasoning_content") for reply in replies}
     assert thinking == {"Let me think." if provider in THINKS else None}

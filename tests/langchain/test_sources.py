@@ -91,7 +91,9 @@ def test_a_text_only_function_drives_toolnode():
         {"messages": ["Go"]}
     )
     messages, tools = seen[1]
-    assert (ran, state["messages"][-1].text, tools) == ([("a", 1)], "Done.", [])
+    assert ran == [("a", 1)]
+    assert state["messages"][-1].text == "Done."
+    assert tools == []
     assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
     assert "booked a" in messages[-1]["content"]
 
@@ -175,7 +177,8 @@ def test_an_endpoint_through_any_client(server, settings):
     server.respond = lambda body: CALL
     model = ChatToolwire(model="m", **settings(server.url))
     assert made(model.invoke("Go")) == BOOKED
-    assert (server.paths, server.headers[0]["authorization"]) == (["/v1/chat/completions"], "Bearer own")
+    assert server.paths == ["/v1/chat/completions"]
+    assert server.headers[0]["authorization"] == "Bearer own"
 
 
 def test_azures_dated_client_reaches_its_deployment(server):
@@ -195,7 +198,8 @@ def test_one_model_serves_one_event_loop_after_another(server):
 async def test_a_reply_is_read_by_its_content_type(server, streaming):
     server.replies = [json_answer(not_streamed([], [])), text_reply("Hi")]
     model = ChatToolwire(model="m", base_url=server.url, streaming=streaming)
-    assert (made(await model.ainvoke("Go")), model.invoke("Go").text) == (BOOKED, "Hi")
+    assert made(await model.ainvoke("Go")) == BOOKED
+    assert model.invoke("Go").text == "Hi"
     assert server.bodies[0]["stream"] is streaming
 
 
@@ -204,7 +208,8 @@ def test_a_call_that_a_functions_message_calls_invalid_stays_invalid(raw):
     invalid = {"id": "1", "name": "rooms", "args": raw, "error": "cut off"}
     model = ChatToolwire.from_stream(lambda messages, tools: AIMessage("", invalid_tool_calls=[invalid]))
     reply = model.bind_tools(TOOLS).invoke("Go")
-    assert (made(reply), [call["name"] for call in reply.invalid_tool_calls]) == ([], ["rooms"])
+    assert made(reply) == []
+    assert [call["name"] for call in reply.invalid_tool_calls] == ["rooms"]
 
 
 def test_a_function_may_yield_the_events_of_the_sdks_stream_helper(server):
@@ -216,7 +221,8 @@ def test_a_function_may_yield_the_events_of_the_sdks_stream_helper(server):
             yield from stream
 
     reply = ChatToolwire.from_stream(call_model).bind_tools(TOOLS).invoke("Go")
-    assert (reply.text, made(reply)) == ("On it.", BOOKED)
+    assert reply.text == "On it."
+    assert made(reply) == BOOKED
 
 
 def test_a_response_format_is_never_dropped_in_silence():

@@ -31,7 +31,8 @@ def test_progress_reaches_the_runs_custom_stream_with_the_final_id():
 async def test_progress_reaches_the_runs_events():
     agent = tool_loop(model_speaking("chat", WHOLE, DONE), [booking_tool([])])
     events = [event["data"] async for event in agent.astream_events(GO) if event["name"] == "call_progress"]
-    assert (events[-1]["name"], events[-1]["arguments"]) == ("book", ARGUMENTS)
+    assert events[-1]["name"] == "book"
+    assert events[-1]["arguments"] == ARGUMENTS
 
 
 @pytest.mark.parametrize("reask", [0, 1])

@@ -69,8 +69,10 @@ async def consume(way, model):
 async def test_every_way_of_consuming_gives_the_same_turn(way, output_version):
     message = await consume(way, mock_model(MIXED, output_version=output_version).bind_tools(TOOLS))
     [invalid] = invalid_calls(message)
-    assert (message.text, made(message)) == ("One moment.", [("book", {"room": "/data"})])
-    assert (invalid.raw, "cut off" in invalid.reason) == ('{"room": "/da', True)
+    assert message.text == "One moment."
+    assert made(message) == [("book", {"room": "/data"})]
+    assert invalid.raw == '{"room": "/da'
+    assert ("cut off" in invalid.reason) is True
     assert message.additional_kwargs["reasoning_content"] == "Let me see."
     assert message.response_metadata["finish_reason"] == "length"
     assert message.usage_metadata["total_tokens"] == 5
@@ -79,7 +81,8 @@ async def test_every_way_of_consuming_gives_the_same_turn(way, output_version):
 
 def test_a_message_summed_inside_a_graph_has_its_invalid_calls_text_and_reason():
     [invalid] = in_graph(mock_model(MIXED)).invalid_tool_calls
-    assert (invalid["args"], "cut off" in invalid["error"]) == ('{"room": "/da', True)
+    assert invalid["args"] == '{"room": "/da'
+    assert ("cut off" in invalid["error"]) is True
 
 
 ARGUMENTS = json.dumps({"room": 'a\\"}', "nights": 12})
@@ -91,7 +94,8 @@ async def test_no_cut_is_runnable(way):
         message = await consume(
             way, mock_model(call_reply("book", ARGUMENTS[:end], "length")).bind_tools(TOOLS)
         )
-        assert (message.tool_calls, len(message.invalid_tool_calls)) == ([], 1)
+        assert message.tool_calls == []
+        assert len(message.invalid_tool_calls) == 1
 
 
 def test_a_consumer_that_stops_early_holds_whole_calls_or_none():
@@ -131,7 +135,8 @@ def test_it_drives_stock_create_agent_and_sends_reasoning_back():
     first = [delta(reasoning_content="hm"), *call_reply("book", {"room": "a"})]
     agent = create_agent(mock_model(first, text_reply("Done."), requests=requests), [booking_tool(ran)])
     assert agent.invoke({"messages": ["Go"]})["messages"][-1].text == "Done."
-    assert (ran, json.loads(requests[1].content)["messages"][1]["reasoning_content"]) == ([("a", 1)], "hm")
+    assert ran == [("a", 1)]
+    assert json.loads(requests[1].content)["messages"][1]["reasoning_content"] == "hm"
 
 
 def test_settings_and_extras_reach_the_request():
@@ -166,7 +171,8 @@ def test_settings_and_extras_reach_the_request():
         "a": 1,
         "b": 2,
     }
-    assert (requests[0].headers["x-team"], requests[0].headers["x-run"]) == ("t", "r")
+    assert requests[0].headers["x-team"] == "t"
+    assert requests[0].headers["x-run"] == "r"
 
 
 def test_dicts_with_broken_arguments_can_be_sent():
@@ -223,13 +229,15 @@ LEAK = '<tool_call>\n{"name": "book", "arguments": {"room": "a"}}\n</tool_call>'
 )
 def test_a_leaked_call_is_read_only_in_the_models_format_and_for_bound_tools(settings, tools, text, calls):
     message = mock_model(text_reply(text), **settings).bind_tools(tools).invoke("Go")
-    assert (made(message), message.text) == ([("book", {"room": "a"})] * calls, "" if calls else text)
+    assert made(message) == [("book", {"room": "a"})] * calls
+    assert message.text == ("" if calls else text)
 
 
 def test_structured_calls_beat_their_leaked_twin_and_thinking_is_split_off():
     chunks = [delta(content=f"<think>hm</think>{LEAK}"), *call_reply("book", {"room": "a"})]
     message = mock_model(chunks, model="qwen3:8b").bind_tools(TOOLS).invoke("Go")
-    assert (len(message.tool_calls), message.additional_kwargs["reasoning_content"]) == (1, "hm")
+    assert len(message.tool_calls) == 1
+    assert message.additional_kwargs["reasoning_content"] == "hm"
 
 
 def test_live_chunks_equal_validated_ones_and_share_nothing():

@@ -38,9 +38,11 @@ def test_reask_gets_past_a_cut_call_and_never_streams_it(api):
     model = model_speaking(api, cut, [("text", "Second."), *WHOLE], requests=requests, reask=2)
     chunks = list(model.bind_tools(TOOLS).stream("Go"))
     message = reduce(operator.add, chunks)
-    assert (made(message), message.text) == ([("book", {"room": "/data/a"})], "First.\n\nSecond.")
+    assert made(message) == [("book", {"room": "/data/a"})]
+    assert message.text == "First.\n\nSecond."
     assert [call["id"] for chunk in chunks for call in chunk.tool_call_chunks] == ["c2"]
-    assert (message.usage_metadata["total_tokens"], b"cut off" in requests[1].content) == (14, True)
+    assert message.usage_metadata["total_tokens"] == 14
+    assert (b"cut off" in requests[1].content) is True
 
 
 def test_reask_is_bounded_and_off_by_default():
@@ -53,7 +55,8 @@ def test_reask_is_bounded_and_off_by_default():
 
 def test_a_mixed_reply_is_usable():
     message = model_speaking("chat", [*WHOLE, *CUT], DONE, reask=2).invoke("Go")
-    assert (len(message.tool_calls), len(message.invalid_tool_calls)) == (1, 1)
+    assert len(message.tool_calls) == 1
+    assert len(message.invalid_tool_calls) == 1
 
 
 @pytest.mark.sweep
@@ -70,10 +73,8 @@ def test_a_deep_agent_and_its_sub_agent_get_past_a_cut_call():
         DONE,
     ]
     state = create_deep_agent(model_speaking("chat", *replies, reask=1), [booking_tool(ran)]).invoke(GO)
-    assert (ran, [message.text for message in state["messages"][-2:]]) == (
-        [("/data/a", 1)],
-        ["Booked.", "Done."],
-    )
+    assert ran == [("/data/a", 1)]
+    assert [message.text for message in state["messages"][-2:]] == ["Booked.", "Done."]
 
 
 def test_an_empty_reply_is_asked_for_again(agent_on):
@@ -88,7 +89,8 @@ def test_a_second_empty_reply_is_marked_and_warned_of(agent_on, reask):
     requests = []
     with pytest.warns(UserWarning, match="neither text nor a tool call"):
         state = agent_on(mock_model(EMPTY, requests=requests, reask=reask), [booking_tool([])]).invoke(GO)
-    assert (len(requests), state["messages"][-1].response_metadata["empty_reply"]) == (2, True)
+    assert len(requests) == 2
+    assert state["messages"][-1].response_metadata["empty_reply"] is True
 
 
 def test_a_doubles_empty_reply_stands(agent_on):
@@ -118,13 +120,16 @@ UNPARSED = {"message": "Failed to call a function", "code": "tool_use_failed", "
 )
 def test_a_call_that_the_server_dropped_is_an_invalid_call(reply, reason):
     message = mock_model(reply, model="qwen3").bind_tools(TOOLS).invoke("Go")
-    assert (message.tool_calls, reason in message.invalid_tool_calls[0]["error"]) == ([], True)
+    assert message.tool_calls == []
+    assert (reason in message.invalid_tool_calls[0]["error"]) is True
 
 
 def test_a_call_weighed_in_reasoning_beside_an_answer_stays_text():
     thought = delta(reasoning='<tool_call>{"name": "rooms", "arguments": {}}</tool_call>')
     message = mock_model([thought, *text_reply("None.")], model="qwen3").bind_tools(TOOLS).invoke("Go")
-    assert (message.text, message.tool_calls, message.invalid_tool_calls) == ("None.", [], [])
+    assert message.text == "None."
+    assert message.tool_calls == []
+    assert message.invalid_tool_calls == []
 
 
 def test_an_empty_call_beside_leaked_arguments_does_not_run_on_its_defaults():
@@ -147,7 +152,8 @@ def test_a_full_context_raises_and_a_length_limit_does_not():
 def test_a_server_that_accepts_a_forced_choice_and_ignores_it_is_asked_again():
     model = mock_model(text_reply("No."), call_reply("rooms", {}), provider="vllm")
     message = reduce(operator.add, model.bind_tools(TOOLS, tool_choice="any").stream("Go"))
-    assert (message.text, made(message)) == ("", [("rooms", {})])
+    assert message.text == ""
+    assert made(message) == [("rooms", {})]
     assert ScriptedModel(["No."]).bind_tools(TOOLS, tool_choice="any").invoke("Go").text == "No."
 
 
@@ -173,7 +179,8 @@ def test_another_models_cut_call_is_refused_and_answered(server, api, build):
         Answer([body]) for body in (stream(api, CUT, cut=True), stream(api, WHOLE), stream(api, DONE))
     ]
     state = build(other_model(api, server), [booking_tool(ran)]).invoke(GO)
-    assert (ran, state["messages"][-1].text) == ([("/data/a", 1)], "Done.")
+    assert ran == [("/data/a", 1)]
+    assert state["messages"][-1].text == "Done."
     assert "This call was not run" in str(server.bodies[1])
 
 

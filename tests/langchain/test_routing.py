@@ -56,7 +56,9 @@ def test_in_a_mixed_reply_the_whole_call_runs_and_the_other_is_answered():
     ran, model = [], ScriptedModel([mixed.to_dict(), "Done."])
     tool_loop(model, [booking_tool(ran)]).invoke(ASKED)
     whole, cut = model.requests[1].messages[-2:]
-    assert (ran, whole["content"], "cut off" in cut["content"]) == ([("a", 1)], "booked a", True)
+    assert ran == [("a", 1)]
+    assert whole["content"] == "booked a"
+    assert ("cut off" in cut["content"]) is True
 
 
 def state_with(annotation):

@@ -39,7 +39,9 @@ def test_names_become_legal_and_distinct_everywhere_and_map_back():
     names, repairs, requests = ["db.search", "db_search", "db search", "x" * 80, "搜索"], [], []
     tools = [schema(name) for name in names]
     declared = [tool["function"]["name"] for tool in body_for(tools=tools, provider="openai")["tools"]]
-    assert (len(set(declared)), declared[1], max(map(len, declared)) <= 64) == (5, "db_search", True)
+    assert len(set(declared)) == 5
+    assert declared[1] == "db_search"
+    assert (max(map(len, declared)) <= 64) is True
     assert [
         tool["function"]["name"] for tool in body_for(tools=tools[::-1], provider="openai")["tools"]
     ] == declared[::-1]
@@ -52,10 +54,8 @@ def test_names_become_legal_and_distinct_everywhere_and_map_back():
     )
     forced = model.bind_tools(tools, tool_choice="db.search")
     reply = forced.invoke("Go")
-    assert (made(reply), [(r.kind, r.position) for r in repairs]) == (
-        [("db.search", {})],
-        [("tool_name", at) for at in (0, 2, 3, 4)],
-    )
+    assert made(reply) == [("db.search", {})]
+    assert [(r.kind, r.position) for r in repairs] == [("tool_name", at) for at in (0, 2, 3, 4)]
     forced.invoke(["Go", reply])
     body = bodies(requests)[1]
     assert (
@@ -136,7 +136,8 @@ def test_a_constraint_that_ollama_drops_moves_into_the_description():
 )
 def test_media_in_a_result_go_where_the_provider_takes_them(settings, roles, has_image):
     messages = body_for(WITH_PHOTO, **settings)["messages"]
-    assert ([message["role"] for message in messages], "aGVsbG8=" in str(messages[-1])) == (roles, has_image)
+    assert [message["role"] for message in messages] == roles
+    assert ("aGVsbG8=" in str(messages[-1])) == has_image
 
 
 def test_a_model_that_refuses_an_image_gets_a_note():
@@ -236,7 +237,8 @@ def test_history_rules_of_single_providers():
 
 def test_a_known_model_has_a_profile():
     model = ChatToolwire(model="gpt-4o", provider="openai")
-    assert (model.profile["max_input_tokens"], model.profile["image_inputs"]) == (128_000, True)
+    assert model.profile["max_input_tokens"] == 128_000
+    assert model.profile["image_inputs"] is True
     SummarizationMiddleware(model, trigger=("fraction", 0.8))
     assert ChatToolwire(model="gpt-4o", provider="vllm").profile is None
 
@@ -287,7 +289,9 @@ def test_refused_tools_go_into_the_prompt_from_then_on(provider, complaint, stat
     model, posted = serving(lambda body: "tools" in body and refusal(complaint, status), provider)
     with pytest.warns(UserWarning, match="into the prompt") as warned:
         state = tool_loop(model, [booking_tool(ran)]).invoke({"messages": ["Go"]})
-    assert (ran, state["messages"][-1].text, len(warned)) == ([("a", 1)], "Done.", 1)
+    assert ran == [("a", 1)]
+    assert state["messages"][-1].text == "Done."
+    assert len(warned) == 1
     assert ["tools" in body for body in posted] == [True, False, False]
 
 
@@ -300,7 +304,8 @@ async def test_llama_server_is_asked_whether_its_template_ignores_tools(provider
     }
     model, posted = serving(lambda body: None, provider, props, headers)
     await model.bind_tools(TOOLS).ainvoke("Go")
-    assert ("tools" in posted[-1], "book" in str(posted[-1]["messages"])) == (takes_tools, not takes_tools)
+    assert ("tools" in posted[-1]) == takes_tools
+    assert ("book" in str(posted[-1]["messages"])) == (not takes_tools)
 
 
 TEMPLATE = """{% for t in tools or [] %}Tool: {{ t | tojson }}
