@@ -4,7 +4,7 @@ import ast
 import re
 import subprocess
 import sys
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -59,20 +59,29 @@ def test_the_core_imports_no_langchain():
     assert users == {"reply.py"}  # Only for a type.
 
 
-def test_no_modules_import_each_other():
-    files = {
-        ".".join(f.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): f
-        for f in SOURCE.rglob("*.py")
-    }
+def modules_needed_by(file):
+    """Wherever the import stands: at the top, in a function, under TYPE_CHECKING or in `import_module`."""
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{name.name}" for name in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            yield from (name.value for name in node.args if isinstance(name, ast.Constant))
+
+
+def test_the_only_import_circle_runs_through_reply_to_message():
     needs = {
-        name: {
-            node.module
-            for node in ast.parse(file.read_text("utf-8")).body
-            if isinstance(node, ast.ImportFrom)
-        }
-        for name, file in files.items()
+        ".".join(file.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): set(
+            modules_needed_by(file)
+        )
+        for file in SOURCE.rglob("*.py")
     }
-    assert set(TopologicalSorter(needs).static_order()) >= set(files)
+    with pytest.raises(CycleError):
+        TopologicalSorter(needs).prepare()
+    needs["toolwire.reply"].remove("toolwire.langchain.messages")
+    TopologicalSorter(needs).prepare()
 
 
 @pytest.mark.parametrize(

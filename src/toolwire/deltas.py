@@ -60,7 +60,7 @@ class FieldPiece:
 
 
 @dataclass(slots=True)
-class Held:
+class KeptSize:
     """The decoder keeps `size` more characters until the end, such as a signature. They count as progress."""
 
     size: int
@@ -115,4 +115,6 @@ class Ending:
     signals_finish: bool = False
 
 
-Delta = TextPiece | ThinkingPiece | CallPiece | CallEnd | FieldPiece | Held | NativePart | TextFormat | Ending
+Delta = (
+    TextPiece | ThinkingPiece | CallPiece | CallEnd | FieldPiece | KeptSize | NativePart | TextFormat | Ending
+)

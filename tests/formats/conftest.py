@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from toolwire.events import ReasoningDelta, TextDelta
+from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
 
 PROPERTIES = {
@@ -36,7 +37,7 @@ class Scanned:
 
 
 def scan_chunks(format, chunks, finish="stop", tools=TOOLS, **settings):
-    scanner = TextScanner(format, tools, **settings)
+    scanner = TextScanner(resolve_format(format), tools, **settings)
     events = [event for chunk in chunks for event in scanner.feed(chunk)] + scanner.end(finish)
     content = "".join(event.text for event in events if isinstance(event, TextDelta))
     reasoning = "".join(event.text for event in events if isinstance(event, ReasoningDelta))

@@ -8,6 +8,7 @@ from tests.formats.families import every_format
 from toolwire.errors import UsageError
 from toolwire.formats.defusing import defuse
 from toolwire.formats.prompts import write_prompt
+from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
 
 TURN_MARKERS = [
@@ -97,7 +98,7 @@ def test_escapes_in_json_arguments_lose_nothing(scan, tools):
 def test_a_marker_split_between_parts_is_defused():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     parts = [{"type": "text", "text": "a <tool_"}, {"type": "text", "text": "call>"}, image]
-    [turn] = defuse("hermes", [{"role": "user", "content": parts}])
+    [turn] = defuse(resolve_format("hermes"), [{"role": "user", "content": parts}])
     assert turn["content"] == [{"type": "text", "text": "a &lt;tool_"}, parts[1], image]
 
 
@@ -105,7 +106,7 @@ def test_defuse_keeps_the_shape_and_leaves_the_system_turn():
     messages = history("<tool_call>", "<|im_end|>", "</tool_call>")
     messages[0]["content"] = "Use <tool_call>."
     before = copy.deepcopy(messages)
-    defused = defuse("hermes", messages)
+    defused = defuse(resolve_format("hermes"), messages)
     assert messages == before
     assert defused[0] == messages[0]
     assert defused[1]["content"] == "&lt;tool_call>"

@@ -16,7 +16,7 @@ from toolwire.deltas import (
     Delta,
     Ending,
     FieldPiece,
-    Held,
+    KeptSize,
     NativePart,
     TextFormat,
     TextPiece,
@@ -25,10 +25,11 @@ from toolwire.deltas import (
 from toolwire.events import CallProgress, Event, ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
 from toolwire.formats.scanner import TextScanner
-from toolwire.history.calls import checked, refused
+from toolwire.history.calls import checked, invalidated
 from toolwire.history.ids import fresh_id
+from toolwire.history.layout import layout_of
 from toolwire.limits import Limits
-from toolwire.reply import Reply, layout_of
+from toolwire.reply import Reply
 
 LEAKED = "read a call that the server left in the text"
 _IN_REASONING = "the call is written inside the reasoning, where no call runs"
@@ -107,7 +108,7 @@ class Assembler:
                 events += self._add_reasoning(delta.text)
             elif type(delta) is FieldPiece:
                 self._size += self._fields.add(delta.name, delta.value)
-            elif type(delta) is Held:
+            elif type(delta) is KeptSize:
                 self._size += delta.size
             elif type(delta) is NativePart and self.passes_native_parts:
                 events.append(cast("Event", delta))
@@ -129,7 +130,9 @@ class Assembler:
         events = self._end(Ending("stop"))
         reply = self.reply
         calls: list[Call] = [*reply.tool_calls, *reply.invalid_tool_calls]
-        unread = [refused(call, reason) for call in calls] or [InvalidToolCall(fresh_id(), "", raw, reason)]
+        unread = [invalidated(call, reason) for call in calls] or [
+            InvalidToolCall(fresh_id(), "", raw, reason)
+        ]
         reply.tool_calls, reply.invalid_tool_calls = [], unread
         return events
 
@@ -314,7 +317,7 @@ class Assembler:
                 call.name, call.args, repairs = fit_call(call.name, call.args, self._schemas)
                 call.repairs += tuple(repairs)
             except Unreadable as reason:
-                call = refused(call, str(reason))
+                call = invalidated(call, str(reason))
         call.name = self._real_names.get(call.name, call.name)
         return call
 

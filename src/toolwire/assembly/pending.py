@@ -9,7 +9,7 @@ from toolwire.assembly.fields import ProviderFields
 from toolwire.assembly.surrogates import join_halves
 from toolwire.conversation import Call, InvalidToolCall, ToolCall
 from toolwire.finish import ended_normally
-from toolwire.history.calls import checked, read_call, refused
+from toolwire.history.calls import checked, invalidated, read_call
 from toolwire.limits import Limits
 
 _STRUCTURE = re.compile(r'[{}"\\]')
@@ -60,7 +60,7 @@ class PendingCall:
         else:
             call = self._with_arguments(text, parameters, finish_reason)
         if self.problem and isinstance(call, ToolCall):
-            call = refused(call, self.problem)
+            call = invalidated(call, self.problem)
         if isinstance(call, InvalidToolCall):
             call.raw = join_halves(call.raw)
             if last and finish_reason and not ended_normally(finish_reason):

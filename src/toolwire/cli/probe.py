@@ -35,7 +35,7 @@ _MAX_TOKENS = 2048
 # Tools' schemas and a few of their results soon fill a context that is smaller.
 _SMALL_CONTEXT = 8192
 # A server that refuses a request's shape often does so with a 500.
-_REFUSALS = (ModelInvalidRequestError, ModelAPIError, ContextOverflowError)
+_REJECTIONS = (ModelInvalidRequestError, ModelAPIError, ContextOverflowError)
 _ABOUT_TOKENS = re.compile(r"max\w*_tokens|context", re.IGNORECASE)
 _ABOUT_STREAMING = re.compile(r"\bstream(ing)?\b", re.IGNORECASE)
 
@@ -53,7 +53,7 @@ class Findings:
     forced_choice: bool | None = None
     usage: bool = False
     quirks_mended: list[str] = field(default_factory=list)
-    refusals: list[str] = field(default_factory=list)
+    rejected_requests: list[str] = field(default_factory=list)
     profile: dict[str, Any] = field(default_factory=dict)
     small_context: str | None = None
     works: bool = False
@@ -92,7 +92,7 @@ class Probe:
 
     def _native_call(self) -> AIMessage | None:
         reply = self._ask([_ONE_CALL], leaked_calls=False)
-        while reply is None and self._leave_out(self.findings.refusals[-1]):
+        while reply is None and self._leave_out(self.findings.rejected_requests[-1]):
             reply = self._ask([_ONE_CALL], leaked_calls=False)
         if self.findings.prompted_format:  # The model has put the tools into the prompt by itself.
             return self._with_call(reply)
@@ -107,13 +107,13 @@ class Probe:
             self.settings["leaked_calls"] = leak.name
         return self._with_call(self._ask([_ONE_CALL]))
 
-    def _leave_out(self, refusal: str) -> bool:
-        """Stop sending the field that a refusal names. False if there is no such field left to drop."""
-        if "stream_options" in refusal and "ask_for_usage" not in self.overrides:
+    def _leave_out(self, rejection: str) -> bool:
+        """Stop sending the field that a rejection names. False if there is no such field left to drop."""
+        if "stream_options" in rejection and "ask_for_usage" not in self.overrides:
             self.overrides["ask_for_usage"] = False
-        elif _ABOUT_TOKENS.search(refusal) and self._max_tokens:
+        elif _ABOUT_TOKENS.search(rejection) and self._max_tokens:
             self._max_tokens = None
-        elif _ABOUT_STREAMING.search(refusal) and "streaming" not in self.settings:
+        elif _ABOUT_STREAMING.search(rejection) and "streaming" not in self.settings:
             self.settings["streaming"] = False
         else:
             return False
@@ -182,8 +182,8 @@ class Probe:
         try:
             with warnings.catch_warnings(action="ignore"):
                 reply = model.bind_tools([_TOOL]).invoke(history)
-        except _REFUSALS as refusal:
-            self.findings.refusals.append(str(refusal))
+        except _REJECTIONS as rejection:
+            self.findings.rejected_requests.append(str(rejection))
             return None
         if (learnt := endpoint.workarounds.get(model.model)) and learnt.format and not model.format:
             self.findings.prompted_format = learnt.format.name

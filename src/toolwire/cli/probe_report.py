@@ -35,6 +35,7 @@ def run_probe(choice: ModelChoice, *, as_json: bool) -> bool:
     probe = Probe(choice)
     with console(stderr=True).status("Probing"):
         findings = asdict(probe.run())
+    findings["refusals"] = findings.pop("rejected_requests")  # Its name in the JSON output.
     line = _line(probe, choice) if findings["works"] else None
     if as_json:
         print_json({**findings, "line": line})
@@ -48,8 +49,8 @@ def run_probe(choice: ModelChoice, *, as_json: bool) -> bool:
         out.print(f"profile={findings['profile']!r}", markup=False)
     if findings["small_context"]:
         out.print(findings["small_context"], style="yellow")
-    for refusal in findings["refusals"]:
-        out.print(f"refused: {one_line(refusal)}", style="dim")
+    for rejection in findings["refusals"]:
+        out.print(f"refused: {one_line(rejection)}", style="dim")
     out.print(safe(line or "No way was found to get a tool call and its result through."), style="bold")
     return line is not None
 

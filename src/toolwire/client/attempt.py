@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from toolwire.assembly.assembler import Assembler
-from toolwire.client.choice import must_call, refuse_unchosen
+from toolwire.client.choice import invalidate_unchosen, must_call
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.source import Source
@@ -67,7 +67,7 @@ class Attempt:
 
     def finish(self) -> Reply:
         reply = self.assembler.reply
-        refuse_unchosen(reply, self.request)
+        invalidate_unchosen(reply, self.request)
         reply.model = reply.model or self.request.model
         if reply.origin:
             reply.origin = Origin(reply.origin.api, self.provider.name)

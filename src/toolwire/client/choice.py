@@ -6,7 +6,7 @@ from typing import Any
 from toolwire.conversation import Json, Request, ToolChoice, says
 from toolwire.errors import UsageError
 from toolwire.formats.prompts import demand_for_a_call, is_forced, offered_tools, tool_name
-from toolwire.history.calls import refused
+from toolwire.history.calls import invalidated
 from toolwire.history.repair import joined
 from toolwire.reply import Reply
 
@@ -43,14 +43,14 @@ def narrowed(request: Request) -> Request:
     return replace(request, tools=tools, tool_choice=request.tool_choice if tools else None)
 
 
-def refuse_unchosen(reply: Reply, request: Request) -> None:
+def invalidate_unchosen(reply: Reply, request: Request) -> None:
     """Make invalid the calls that the choice rules out: servers and models do not all obey it."""
     if request.tool_choice != "none" and not isinstance(request.tool_choice, dict):
         return
     allowed = [tool_name(tool) for tool in narrowed(request).tools]
     reason = f"only {allowed[0]} may be called now" if allowed else "no tool may be called now"
     reply.invalid_tool_calls += [
-        refused(call, reason) for call in reply.tool_calls if call.name not in allowed
+        invalidated(call, reason) for call in reply.tool_calls if call.name not in allowed
     ]
     reply.tool_calls = [call for call in reply.tool_calls if call.name in allowed]
 

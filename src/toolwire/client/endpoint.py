@@ -110,7 +110,7 @@ class Endpoint(Source):
             if response.is_success:
                 yield body.end()
                 return
-        fault = self._refusal(sent, response, body)
+        fault = self._http_fault(sent, response, body)
         if fault.kind == "no_tools":
             self.facts(request.model)
         raise fault
@@ -142,7 +142,7 @@ class Endpoint(Source):
             if response.is_success:
                 yield body.end()
                 return
-        fault = self._refusal(sent, response, body)
+        fault = self._http_fault(sent, response, body)
         if fault.kind == "no_tools":
             await asyncio.to_thread(self.facts, request.model, loop)
         raise fault
@@ -192,7 +192,7 @@ class Endpoint(Source):
     def _who(self, sent: HttpRequest) -> str:
         return f"{self._address} (model {(sent.body or {}).get('model')!r})"
 
-    def _refusal(self, sent: HttpRequest, response: httpx2.Response, body: Body) -> Fault:
+    def _http_fault(self, sent: HttpRequest, response: httpx2.Response, body: Body) -> Fault:
         moved = response.headers.get("location")
         error = f"it redirects to {moved}; give that as base_url" if moved else body.error()
         error = self._hidden(error, sent, response)

@@ -180,13 +180,13 @@ class BlockReader:
         if not reader.closed and self._is_confirmed:
             rest = tape.mark()
             goes_on = (yield from self._find_landmark()) == "head"
-            call = call.refused(MALFORMED, tape.text(rest))
+            call = call.invalidated(MALFORMED, tape.text(rest))
         elif not (reader.closed or block.bare):
             yield from self._accept_closer()
         self._open_ended = not syntax.has_tail
         self._after_call = self._keep(call)
         if not reader.closed and self.syntax.is_one_expression:
-            self._refuse_all(call.reason)
+            self._invalidate_all(call.reason)
         return goes_on and (bool(self.calls) or not block.bare)
 
     def _find_landmark(self) -> Resumable[str]:
@@ -233,7 +233,7 @@ class BlockReader:
         if trails_call and words and not words.strip("}"):
             self._repair_last("removed a surplus closing brace")
         elif trails_call and is_markup:
-            self.calls[-1] = self.calls[-1].refused(reason, stray)
+            self.calls[-1] = self.calls[-1].invalidated(reason, stray)
         elif self.calls and not is_markup:
             if words and stop in ("open", "end"):
                 self.text.append(stray)
@@ -264,11 +264,11 @@ class BlockReader:
     def _judge_unclosed(self, cut: bool) -> None:
         block = self.syntax.block
         if self.syntax.is_one_expression and self._in_list:
-            self._refuse_all(CUT_OFF if cut or not self.tape.cursor.ahead(1) else MALFORMED)
+            self._invalidate_all(CUT_OFF if cut or not self.tape.cursor.ahead(1) else MALFORMED)
         elif self._after_call and not cut:
             self._repair_last("added the missing end of the block of calls")
         elif self._after_call and block.holds != "all" and block.close:
-            self.calls[-1] = self.calls[-1].refused(CUT_OFF)
+            self.calls[-1] = self.calls[-1].invalidated(CUT_OFF)
 
     def _judge_unmarked(self) -> Resumable[None]:
         """Keep the calls of a block that has no opener only if something else shows that they are calls.
@@ -287,7 +287,7 @@ class BlockReader:
             could_be_all = not block.close or bool(self._first_form and lead(self._first_form.form.head))
             counts = any_bound and could_be_all and (yield from self._is_whole_reply())
             if self._first_form and self._first_form.form.grammar.holds_name and not self._saw_list:
-                self._refuse_all(_NO_OPENER)  # Only a format that is bare JSON may run bare JSON.
+                self._invalidate_all(_NO_OPENER)  # Only a format that is bare JSON may run bare JSON.
         if not counts:
             self.calls = []
 
@@ -302,12 +302,12 @@ class BlockReader:
     def _without_opener(self, call: ScannedCall) -> ScannedCall:
         """A call whose opener was damaged runs only if nothing else is missing."""
         if self.schemas and not is_bound(call.name, self.schemas):
-            return call.refused(no_such_tool(call.name, self.schemas))
+            return call.invalidated(no_such_tool(call.name, self.schemas))
         schema = self.schemas.get(bound_name(call.name, self.schemas), {})
         declared = DeclaredKeys(schema, schema)
         given = {declared.meant_by(key) for key in call.args or ()}
         if missing := [key for key in schema.get("required") or () if key not in given]:
-            return call.refused(f"{_NO_OPENER}, and the argument {missing[0]!r}")
+            return call.invalidated(f"{_NO_OPENER}, and the argument {missing[0]!r}")
         opener = self.syntax.block.open.strip()
         return call.repaired(
             f"added the missing {opener}" if self._lacks_opener else f"read a misspelt {opener}"
@@ -316,8 +316,8 @@ class BlockReader:
     def _repair_last(self, repair: str) -> None:
         self.calls[-1] = self.calls[-1].repaired(repair)
 
-    def _refuse_all(self, reason: str) -> None:
-        self.calls = [call.refused(reason) for call in self.calls]
+    def _invalidate_all(self, reason: str) -> None:
+        self.calls = [call.invalidated(reason) for call in self.calls]
 
     def _keep(self, call: ScannedCall) -> bool:
         if not self._counts(call):
@@ -326,7 +326,7 @@ class BlockReader:
         if self.first_index + len(self.calls) >= self.tape.limits.calls:
             raise self.tape.limits.passed("calls")
         if self.leaked and not is_bound(call.name, self.schemas):
-            call = call.refused(no_such_tool(call.name, self.schemas))
+            call = call.invalidated(no_such_tool(call.name, self.schemas))
         self.calls.append(call)
         return True
 

@@ -42,7 +42,7 @@ class ScannedCall:
     reason: str = ""
     repairs: tuple[str, ...] = ()
 
-    def refused(self, reason: str, more: str = "") -> "ScannedCall":
+    def invalidated(self, reason: str, more: str = "") -> "ScannedCall":
         return replace(self, args=None, raw=self.raw + more, reason=self.reason or reason, repairs=())
 
     def repaired(self, repair: str) -> "ScannedCall":
@@ -109,7 +109,7 @@ class CallReader:
         except LimitError:
             if announced or (not name and is_bound(name_in(call.raw, self.schemas), self.schemas)):
                 raise
-            return call.refused(MALFORMED)
+            return call.invalidated(MALFORMED)
         own_bars = set(_BAR_RUN.findall(form.head))
         return call.repaired("read markup that has other bars") if own_bars and bars - own_bars else call
 

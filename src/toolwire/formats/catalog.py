@@ -520,6 +520,7 @@ def _any_family() -> Format:
     )
 
 
-FORMATS = (*FAMILIES, _any_family(), Format("think"))
+THINK_ONLY = Format("think")
+FORMATS = (*FAMILIES, _any_family(), THINK_ONLY)
 # Formats that only a model's name selects. Each keeps the name of the format that it extends.
 VARIANTS = {"hermes-or-bare-json": HERMES_OR_BARE_JSON}

@@ -119,7 +119,7 @@ class ChannelReader(ReplyReader):
             reason = f"{recipient} is not one of the functions that can be called"
             call = ScannedCall(name, None, call.raw, reason=reason)
         elif self._leaked and not is_bound(name, schemas):
-            call = call.refused(no_such_tool(name, schemas))
+            call = call.invalidated(no_such_tool(name, schemas))
         if len(self.calls) >= self._limits.calls:
             raise self._limits.passed("calls")
         self._saw_markup = True
@@ -131,7 +131,7 @@ class ChannelReader(ReplyReader):
         if not (yield from self._next_message_follows()) and not cursor.ends_within(syntax.end):
             hit = yield from cursor.until(syntax.end)
             if (rest := tape.text(start)).strip():
-                call = call.refused(MALFORMED, rest)
+                call = call.invalidated(MALFORMED, rest)
             cursor.advance(hit.size if hit else 0)
             yield from cursor.skip(SPACE)
         return call

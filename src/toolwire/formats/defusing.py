@@ -8,7 +8,6 @@ from typing import Any
 
 from toolwire.formats.description import Format
 from toolwire.formats.markers import BARS, lead
-from toolwire.formats.registry import resolve_format
 
 # A message, a call or a tool in the shape of OpenAI's chat completions.
 ChatDict = dict[str, Any]
@@ -99,12 +98,11 @@ def defuse_content(format: Format, content: Any) -> Any:
     return parts[::-1]
 
 
-def defuse(format: Format | str, messages: Iterable[Mapping[str, Any]]) -> list[ChatDict]:
+def defuse(format: Format, messages: Iterable[Mapping[str, Any]]) -> list[ChatDict]:
     """A copy of OpenAI messages in which no text can forge a call, a result or a turn.
 
     System messages are the developer's own, and stay as they are.
     """
-    format = resolve_format(format)
     return [
         dict(message) if message["role"] in ("system", "developer") else _defuse_message(format, message)
         for message in messages

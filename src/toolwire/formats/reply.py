@@ -50,7 +50,7 @@ class ReplyReader:
         self._saw_markup = False
         # The number of the first call that may yet prove to be in thinking, which the prompt can have opened.
         self._first_doubtful: int | None = 0
-        self._first_unrefused = 0
+        self._first_standing = 0
         # How far each run of backticks is known to have no closer, so that no text is searched twice.
         self._unclosed_until: dict[str, int] = {}
         # How far the text has been tried as a call without an opener, for the same reason.
@@ -162,7 +162,7 @@ class ReplyReader:
             yield from JSON_LEXICON.pass_value(tape)
         elif meaning in (Sign.END_OF_CALL, Sign.CLOSER):
             if meaning is Sign.END_OF_CALL:
-                self._refuse_calls()
+                self._invalidate_calls()
             self._read_unmatched_closer(hit.size, ends_value=meaning is Sign.END_OF_CALL)
         elif meaning is Sign.END_OF_THINKING:
             yield from self._read_unmatched_end_of_thinking(hit.size)
@@ -171,14 +171,14 @@ class ReplyReader:
                 self._first_doubtful = len(self.calls)
             cursor.advance(hit.size)
 
-    def _refuse_calls(self) -> None:
+    def _invalidate_calls(self) -> None:
         """Refuse the calls so far, after the end of a call where none is open: one of them ended too early.
 
         In "<arg_value>a</arg_value></tool_call>b</arg_value></tool_call>" the value may run up to "b".
         """
-        first = self._first_unrefused
-        self.calls[first:] = [call.refused(_AMBIGUOUS) for call in self.calls[first:]]
-        self._first_unrefused = len(self.calls)
+        first = self._first_standing
+        self.calls[first:] = [call.invalidated(_AMBIGUOUS) for call in self.calls[first:]]
+        self._first_standing = len(self.calls)
 
     def _read_unmatched_closer(self, size: int, *, ends_value: bool) -> None:
         """A closer where nothing is open. After a bound tool's name or argument, it ends an invalid call."""
@@ -227,7 +227,7 @@ class ReplyReader:
 
     def _retract_calls(self, first: int) -> None:
         del self.calls[first:]
-        self._first_unrefused = min(self._first_unrefused, first)
+        self._first_standing = min(self._first_standing, first)
 
     def _think(self, thinking: Thinking) -> Resumable[None]:
         cursor, reasoning = self._cursor, self._reasoning

@@ -7,10 +7,10 @@ from toolwire.errors import UsageError
 from toolwire.events import Event
 from toolwire.finish import ended_normally
 from toolwire.formats.calls import ScannedCall, Schemas
+from toolwire.formats.catalog import THINK_ONLY
 from toolwire.formats.channels import ChannelReader
 from toolwire.formats.cursor import Cursor
 from toolwire.formats.description import Format
-from toolwire.formats.registry import resolve_format
 from toolwire.formats.reply import ReplyReader
 from toolwire.limits import DEFAULT_LIMITS, Limits
 
@@ -22,7 +22,6 @@ class TextScanner:
     """Splits a model's text into content, reasoning and calls, in time linear in its length.
 
     Args:
-        format: A format, or its name.
         tools: OpenAI function schemas. They give raw values their types.
         prompt_tail: The end of the prompt, which tells whether the text starts inside thinking.
         limits: Bounds on the calls.
@@ -32,15 +31,15 @@ class TextScanner:
 
     def __init__(
         self,
-        format: Format | str,
+        format: Format,
         tools: Iterable[Mapping[str, Any]] | None = None,
         prompt_tail: str = "",
         limits: Limits = DEFAULT_LIMITS,
         leaked: bool = False,
     ) -> None:
-        format, schemas = resolve_format(format), _schemas(tools or ())
+        schemas = _schemas(tools or ())
         if format.is_guess and leaked and not schemas:
-            format = resolve_format("think")
+            format = THINK_ONLY
         self._cursor = Cursor()
         reader = ChannelReader if format.channels or format.is_guess else ReplyReader
         self._reader = reader(self._cursor, format, schemas, limits, leaked)

@@ -22,6 +22,7 @@ from toolwire.conversation import InvalidToolCall, Request, Thinking, ToolCall
 from toolwire.errors import UsageError
 from toolwire.finish import finish_reason_in
 from toolwire.history.content import read_part
+from toolwire.history.layout import layout_of
 from toolwire.history.reading import read_history, read_message
 from toolwire.hooks import create_agent
 from toolwire.hooks.plan import Hook, Middleware, Plan
@@ -29,7 +30,7 @@ from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.messages import from_core
 from toolwire.middleware import Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit, WordGuard
 from toolwire.middleware.guard import checks_output
-from toolwire.reply import Reply, layout_of
+from toolwire.reply import Reply
 
 Ask = Callable[[ChatToolwire, Request], Awaitable[Reply]]
 _Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]

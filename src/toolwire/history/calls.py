@@ -12,7 +12,7 @@ REPLAY_KEY = "__invalid__"
 
 # LangChain parses a chunk's arguments anew at every sum, and completes truncated JSON. It gives up
 # on a bracket that closes nothing, so an invalid call enters a stream behind this.
-SPOILER = "] not runnable: "
+UNRUNNABLE_PREFIX = "] not runnable: "
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ def checked(call: ToolCall) -> Call:
     return call
 
 
-def refused(call: Call, reason: str) -> InvalidToolCall:
+def invalidated(call: Call, reason: str) -> InvalidToolCall:
     """`call` as an invalid one."""
     raw = call.raw if isinstance(call, InvalidToolCall) else to_json(call.args)
     return InvalidToolCall(call.id, call.name, raw, reason, call.provider_fields)

@@ -18,7 +18,7 @@ from toolwire.conversation import (
     to_json,
 )
 from toolwire.errors import HistoryError, LimitError
-from toolwire.history.calls import SPOILER, VerbatimCall, checked, read_call
+from toolwire.history.calls import UNRUNNABLE_PREFIX, VerbatimCall, checked, read_call
 from toolwire.history.content import (
     CALL_TYPES,
     detail_text,
@@ -28,7 +28,8 @@ from toolwire.history.content import (
     text_of,
     without_stream_keys,
 )
-from toolwire.reply import NOTES, Reply, parts_in_order
+from toolwire.history.layout import NOTES, parts_in_order
+from toolwire.reply import Reply
 
 _ROLES = {
     "user": ("user", "human", "HumanMessageChunk"),
@@ -382,7 +383,7 @@ def _invalid_call(entry: Mapping[str, Any], reasons: Mapping[str, str]) -> Inval
     call_id = _id(entry.get("id"))
     reason = reasons.get(call_id) or entry.get("error") or "its arguments are not valid JSON"
     raw = str(entry.get("args") or "")
-    raw = raw.partition(SPOILER)[2] if raw.lstrip().startswith(SPOILER) else raw
+    raw = raw.partition(UNRUNNABLE_PREFIX)[2] if raw.lstrip().startswith(UNRUNNABLE_PREFIX) else raw
     return InvalidToolCall(call_id, str(entry.get("name") or ""), raw, str(reason), _provider_fields(entry))
 
 

@@ -20,7 +20,7 @@ from toolwire.hooks.nodes import Builder, OverlapCheck
 from toolwire.hooks.pending_state import as_overwrite
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.state_view import as_messages, fields_of, with_field
-from toolwire.middleware.messages import open_calls, refusal
+from toolwire.middleware.messages import not_run, open_calls
 
 Agent = CompiledStateGraph[Any, Any, Any, Any]
 
@@ -149,7 +149,7 @@ class HookedGraph(Agent):
             calls, text = [call for call in calls if call["id"] in waiting], _NO_DECISION
         given = as_messages(new) if calls else []
         answered = {message.tool_call_id for message in given if isinstance(message, ToolMessage)}
-        answers = [refusal(call["id"], call["name"], text) for call in calls if call["id"] not in answered]
+        answers = [not_run(call["id"], call["name"], text) for call in calls if call["id"] not in answered]
         if not answers:
             return input
         # An input may repeat the stored history, and the answers have to follow their reply.

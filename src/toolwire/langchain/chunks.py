@@ -9,7 +9,7 @@ from langchain_core.runnables import ensure_config
 
 from toolwire.conversation import to_json
 from toolwire.events import ReasoningDelta, TextDelta
-from toolwire.history.calls import SPOILER
+from toolwire.history.calls import UNRUNNABLE_PREFIX
 from toolwire.history.reading import invalid_calls
 
 _BLANK_MESSAGE = AIMessageChunk(content="")
@@ -31,7 +31,7 @@ def live_chunk(event: TextDelta | ReasoningDelta) -> ChatGenerationChunk:
 def closing_chunks(message: AIMessage) -> list[ChatGenerationChunk]:
     """What a stream has not carried yet. Each field comes once, because chunks are added up."""
     written = [(call, to_json(call["args"])) for call in message.tool_calls]
-    spoiled = [(call, SPOILER + (call["args"] or "")) for call in message.invalid_tool_calls]
+    spoiled = [(call, UNRUNNABLE_PREFIX + (call["args"] or "")) for call in message.invalid_tool_calls]
     calls = [
         tool_call_chunk(id=call["id"], name=call["name"], args=args, index=index)
         for index, (call, args) in enumerate([*written, *spoiled])

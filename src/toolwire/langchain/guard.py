@@ -1,4 +1,4 @@
-"""Refuses the truncated calls of other LangChain models, wherever their message shows the truncation.
+"""Invalidates the truncated calls of other LangChain models, wherever their message shows the truncation.
 
 LangChain completes partial JSON when it sums chunks, so `{"path": "/data` becomes a call that can run.
 """
@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage
 from toolwire.conversation import InvalidToolCall, to_json
 from toolwire.finish import finish_reason_in, was_truncated
 from toolwire.history.calls import read_call
-from toolwire.reply import NOTES
+from toolwire.history.layout import NOTES
 
 CHECKED = "checked"
 """Set in a message's notes if toolwire read its calls itself, and found whole ones in a truncated reply."""
@@ -19,13 +19,13 @@ _GIVE_REASONS = ("openai", "deepseek", "anthropic")
 _RAW_KEYS = {"tool_use": "partial_json", "function_call": "arguments", "tool_call_chunk": "args"}
 
 
-def refuse_cut_calls(message: AIMessage) -> list[str]:
+def invalidate_cut_calls(message: AIMessage) -> list[str]:
     """Move truncated calls to `invalid_tool_calls`, in place, and return their ids."""
     if not message.tool_calls or CHECKED in message.additional_kwargs.get(NOTES, ()):
         return []
     finish_reason, raw_texts = finish_reason_in(message.response_metadata), _raw_texts(message)
     has_broken_off = not finish_reason and message.response_metadata.get("model_provider") in _GIVE_REASONS
-    is_truncated, whole, refused = has_broken_off or was_truncated(finish_reason), [], []
+    is_truncated, whole, invalidated = has_broken_off or was_truncated(finish_reason), [], []
     last = message.tool_calls[-1]
     for call in message.tool_calls:
         reason = ""
@@ -39,7 +39,7 @@ def refuse_cut_calls(message: AIMessage) -> list[str]:
         if not reason:
             whole.append(call)
             continue
-        refused.append(call["id"] or "")
+        invalidated.append(call["id"] or "")
         # As valid JSON, because other models replay this text as it is, and servers refuse broken JSON.
         message.invalid_tool_calls.append(
             {
@@ -51,7 +51,7 @@ def refuse_cut_calls(message: AIMessage) -> list[str]:
             }
         )
     message.tool_calls = whole
-    return refused
+    return invalidated
 
 
 def _raw_texts(message: AIMessage) -> dict[str | None, str]:

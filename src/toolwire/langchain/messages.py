@@ -33,10 +33,11 @@ from toolwire.conversation import Call, InvalidToolCall, Json, Message, ToolCall
 from toolwire.errors import HistoryError
 from toolwire.finish import finish_meaning, was_truncated
 from toolwire.history.ids import IdRewriter, fresh_id
+from toolwire.history.layout import NOTES, layout_of
 from toolwire.history.reading import as_history, message_field, read_message, split_results
 from toolwire.langchain.guard import CHECKED
 from toolwire.protocols.chat import encode_content
-from toolwire.reply import NOTES, Reply, layout_notes, layout_of
+from toolwire.reply import Reply, layout_notes
 
 
 def reply_to_message(reply: Reply) -> AIMessage:

@@ -12,12 +12,12 @@ from langgraph.graph.message import push_message
 from toolwire.assembly.verdict import EMPTY_MARK, EMPTY_WARNING, failed_in_a_row, gave_up
 from toolwire.errors import UsageError
 from toolwire.finish import finish_reason_in
+from toolwire.history.layout import NOTES
 from toolwire.history.reading import invalid_calls, is_langchain, message_field, read_message
 from toolwire.history.repair import HISTORY_REPLACED
 from toolwire.langchain.chunks import is_in_graph
-from toolwire.langchain.guard import refuse_cut_calls
+from toolwire.langchain.guard import invalidate_cut_calls
 from toolwire.langchain.messages import to_langchain
-from toolwire.reply import NOTES
 
 _UNSEEN_DICT = (
     "The assistant's message is a plain dict, which ToolNode cannot see. Return `reply.to_message()`, "
@@ -69,7 +69,7 @@ def add_messages(left: Any, right: Any) -> Any:
     _give_results_their_ids(old, new)
     for message in new:
         if isinstance(message, AIMessageChunk):  # Only a chunk still has the raw text of its calls.
-            refuse_cut_calls(message)
+            invalidate_cut_calls(message)
     return add_langchain_messages(old, new)
 
 
@@ -104,7 +104,7 @@ def _messages(state: Any, key: str) -> Sequence[Any]:
 
 def _guard(reply: AIMessage, messages: Sequence[Any], state_key: str | None) -> None:
     """Refuse another model's truncated calls, and answer its invalid ones, which it cannot do itself."""
-    was_changed = bool(refuse_cut_calls(reply))
+    was_changed = bool(invalidate_cut_calls(reply))
     # Ids on all messages show that the reducer is `add_messages`, which can replace one.
     if state_key is None or not all(getattr(message, "id", None) for message in messages):
         return

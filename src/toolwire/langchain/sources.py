@@ -20,12 +20,12 @@ from toolwire.errors import UsageError
 from toolwire.finish import finish_reason_in
 from toolwire.history.calls import still_invalid
 from toolwire.history.content import CALL_TYPES, read_part
+from toolwire.history.layout import NOTES, layout_of
 from toolwire.history.reading import read_message
 from toolwire.langchain.messages import to_langchain
 from toolwire.protocols.chat import IN_CONTENT
 from toolwire.protocols.events import AnyDecoder
 from toolwire.providers import Provider
-from toolwire.reply import NOTES, layout_of
 
 # The inner model's raw text, markup and all, must not reach the graph's stream or be counted twice.
 _UNWATCHED: RunnableConfig = {"callbacks": BaseCallbackManager([]), "tags": [TAG_NOSTREAM]}

@@ -84,7 +84,7 @@ class WordGuard(ModelWrapper):
         unanswered = {id(m) for m in last_reply(messages)[1] if not _is_from_middleware(m)}
         if unanswered.isdisjoint(map(id, found)):
             return {"messages": stand_ins}
-        return ending(state, [*stand_ins, self._refusal()])
+        return ending(state, [*stand_ins, self._blocked_reply()])
 
     def _stand_in(self, message: BaseMessage) -> BaseMessage:
         # A summary is masked, not skipped, because a client can make its own message look like one.
@@ -109,9 +109,9 @@ class WordGuard(ModelWrapper):
             if not any(self._holds_word(m) for m in masked if not is_from_user(m)):
                 return ModelResponse(masked, response.structured_response)
         reply, _ = last_reply(response.result)
-        return ModelResponse([self._refusal(usage_metadata=reply and reply.usage_metadata)])
+        return ModelResponse([self._blocked_reply(usage_metadata=reply and reply.usage_metadata)])
 
-    def _refusal(self, **fields: Any) -> AIMessage:
+    def _blocked_reply(self, **fields: Any) -> AIMessage:
         return AIMessage(self._reply, response_metadata={"blocked_by": self.name}, **fields)
 
     def _holds_word(self, message: BaseMessage) -> bool:

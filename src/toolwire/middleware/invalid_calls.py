@@ -25,8 +25,8 @@ from toolwire.errors import UsageError
 from toolwire.finish import finish_meaning, finish_reason_in
 from toolwire.history.ids import fresh_id
 from toolwire.history.reading import invalid_calls, read_message
-from toolwire.langchain.guard import refuse_cut_calls
-from toolwire.middleware.messages import answered_ids, last_reply, refusal
+from toolwire.langchain.guard import invalidate_cut_calls
+from toolwire.middleware.messages import answered_ids, last_reply, not_run
 from toolwire.middleware.steps import ModelWrapper, Steps
 
 
@@ -98,9 +98,9 @@ def _guarded(response: ModelResponse[Any]) -> ModelResponse[Any]:
         return response
     if finish_meaning(finish_reason := finish_reason_in(reply.response_metadata)) == "context_exceeded":
         raise ContextOverflowError(f"The model's context is full (finish reason {finish_reason}).")
-    if (refused := set(refuse_cut_calls(reply))).isdisjoint(answered_ids(answered)):
+    if (cut := set(invalidate_cut_calls(reply))).isdisjoint(answered_ids(answered)):
         return response
-    return ModelResponse([m for m in response.result if getattr(m, "tool_call_id", None) not in refused])
+    return ModelResponse([m for m in response.result if getattr(m, "tool_call_id", None) not in cut])
 
 
 def _is_paused(message: Any) -> bool:
@@ -131,7 +131,7 @@ def _answers(reply: AIMessage, following: Sequence[Any]) -> list[ToolMessage]:
         call["id"] = call.get("id") or fresh_id()  # an answer has to name its call
     done = answered_ids(following)
     return [
-        refusal(call.id, call.name, call.feedback) for call in invalid_calls(reply) if call.id not in done
+        not_run(call.id, call.name, call.feedback) for call in invalid_calls(reply) if call.id not in done
     ]
 
 

@@ -46,7 +46,7 @@ def up_to_reply(messages: Sequence[Any], calls: Sequence[ToolCall]) -> list[Any]
     return [*earlier, (reply or AIMessage("")).model_copy(update={"tool_calls": list(calls)})]
 
 
-def refusal(call_id: str | None, name: str | None, text: str) -> ToolMessage:
+def not_run(call_id: str | None, name: str | None, text: str) -> ToolMessage:
     """The answer to a call that did not run."""
     return ToolMessage(text, tool_call_id=call_id, name=name, status="error")
 

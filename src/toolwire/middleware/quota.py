@@ -6,7 +6,7 @@ from langchain.agents.middleware import ModelRequest, ModelResponse, hook_config
 from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 
 from toolwire.errors import UsageError
-from toolwire.middleware.messages import answered_ids, ending, last_reply, refusal, with_text_added
+from toolwire.middleware.messages import answered_ids, ending, last_reply, not_run, with_text_added
 from toolwire.middleware.steps import ModelWrapper, Steps
 
 
@@ -62,7 +62,7 @@ def _close_open_calls(messages: list[Any]) -> list[ToolMessage]:
     done = answered_ids(following)
     calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
     return [
-        refusal(call["id"], call["name"], "Not run: the conversation has reached its length limit.")
+        not_run(call["id"], call["name"], "Not run: the conversation has reached its length limit.")
         for call in calls
         if call["id"] and call["id"] not in done
     ]

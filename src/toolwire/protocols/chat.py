@@ -15,10 +15,11 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, Held, TextPiece, ThinkingPiece
+from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, KeptSize, TextPiece, ThinkingPiece
 from toolwire.errors import UsageError
 from toolwire.finish import ended_normally, finish_meaning, was_truncated
 from toolwire.history.content import CALL_TYPES, detail_text, read_part, text_of
+from toolwire.history.layout import with_thinking_part
 from toolwire.history.reading import read_history
 from toolwire.history.repair import Report, repair_history, unreported
 from toolwire.protocols.base import (
@@ -31,7 +32,6 @@ from toolwire.protocols.base import (
     token_cap,
 )
 from toolwire.providers import UNKNOWN, Provider, for_api
-from toolwire.reply import with_thinking_part
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _COMMON_KEYS = frozenset({"role", "content", "tool_calls"})
@@ -264,7 +264,7 @@ class ChatDecoder(Decoder):
             for kind, tokens in choice["logprobs"].items():
                 if tokens and isinstance(tokens, list):
                     ending.metadata.setdefault("logprobs", {}).setdefault(kind, []).extend(tokens)
-                    deltas.append(Held(len(repr(tokens))))
+                    deltas.append(KeptSize(len(repr(tokens))))
         if reason := choice.get("finish_reason"):
             native = choice.get("native_finish_reason")  # OpenRouter calls a dropped call "error" or "stop".
             reason = (

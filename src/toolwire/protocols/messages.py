@@ -18,7 +18,16 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, Held, NativePart, TextPiece, ThinkingPiece
+from toolwire.deltas import (
+    CallEnd,
+    CallPiece,
+    Delta,
+    FieldPiece,
+    KeptSize,
+    NativePart,
+    TextPiece,
+    ThinkingPiece,
+)
 from toolwire.errors import UsageError
 from toolwire.finish import ended_normally, finish_meaning
 from toolwire.protocols.base import Decoder, Protocol, ReportedError, as_text, call_id, read_usage, token_cap
@@ -289,7 +298,7 @@ class MessagesDecoder(Decoder):
         block = self._by_index[index] = _Block(len(self._blocks), fields)
         self._blocks.append(block)
         kind = as_text(fields["type"])
-        deltas: list[Delta] = [Held(len(repr({**fields, "text": "", "thinking": ""})))]
+        deltas: list[Delta] = [KeptSize(len(repr({**fields, "text": "", "thinking": ""})))]
         if kind == "tool_use":
             own = {key: value for key, value in fields.items() if key not in _CALL_KEYS and value is not None}
             deltas.append(
@@ -334,7 +343,7 @@ class MessagesDecoder(Decoder):
         else:  # Such as a compaction's summary, which sets fields of its block.
             news = {key: value for key, value in delta.items() if key != "type" and value}
             block.fields, text = {**block.fields, **news}, repr(news) if news else ""
-        return [Held(len(text))] if text else []
+        return [KeptSize(len(text))] if text else []
 
 
 def _close(block: _Block) -> list[Delta]:

@@ -16,7 +16,16 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, Held, NativePart, TextPiece, ThinkingPiece
+from toolwire.deltas import (
+    CallEnd,
+    CallPiece,
+    Delta,
+    FieldPiece,
+    KeptSize,
+    NativePart,
+    TextPiece,
+    ThinkingPiece,
+)
 from toolwire.errors import UsageError
 from toolwire.finish import ended_normally
 from toolwire.history.content import text_of
@@ -231,7 +240,7 @@ class ResponsesDecoder(Decoder):
             self._note(event["response"])
         # The server's own tools also send what they write, such as a program or a picture.
         written = event.get("delta") or event.get("partial_image_b64")
-        return [Held(len(written))] if written and isinstance(written, str) else []
+        return [KeptSize(len(written))] if written and isinstance(written, str) else []
 
     def end(self, saw_done: bool) -> list[Delta]:
         deltas: list[Delta] = []
@@ -323,7 +332,7 @@ class ResponsesDecoder(Decoder):
         kind, item = as_text(fields["type"]), _Item(len(self._items), index, fields)
         self._items.append(item)
         self._known[kind, index] = self._known[kind, fields.get("id") or index] = item
-        deltas: list[Delta] = [Held(len(kind))]
+        deltas: list[Delta] = [KeptSize(len(kind))]
         if kind in ("reasoning", "message"):
             deltas.append(NativePart(fields, is_whole=False))
         if kind == "function_call" or kind in _UNRUNNABLE:
@@ -382,13 +391,13 @@ class ResponsesDecoder(Decoder):
             if rest := text_of(content)[item.length :]:
                 item.length += len(rest)
                 deltas.append(TextPiece(rest))
-            return [*deltas, Held(len(repr(fields)) - item.length)]
+            return [*deltas, KeptSize(len(repr(fields)) - item.length)]
         if kind == "reasoning" and not item.length:
             for section, part in enumerate(fields.get("content") or fields.get("summary") or ()):
                 deltas += self._think(item, text, section) if (text := text_of([part])) else []
         if kind not in _UNRUNNABLE:
             deltas.append(NativePart(fields))
-        return [*deltas, Held(len(repr(fields)))]
+        return [*deltas, KeptSize(len(repr(fields)))]
 
     def _all_arguments(self, item: _Item, given: Any) -> list[Delta]:
         if not given:

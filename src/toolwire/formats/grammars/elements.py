@@ -134,7 +134,7 @@ class Elements(Grammar):
             if self.item and not text.strip() and "string" not in types and types & {"array", "object"}:
                 return [] if "array" in types else {}
             return values.by_schema(self._trim(text) if trim else text, schema)
-        self._refuse_loose_text(raw, element)
+        self._invalidate_loose_text(raw, element)
         is_list = all(child.key == self.item for child in element.children)
         if is_list and ("array" in types or "object" not in types):
             items = item_schema(schema, values.root)
@@ -145,7 +145,7 @@ class Elements(Grammar):
             raise Unreadable("a key is given twice inside an argument")
         return members
 
-    def _refuse_loose_text(self, raw: str, element: _Element) -> None:
+    def _invalidate_loose_text(self, raw: str, element: _Element) -> None:
         """Text beside child elements, as in "a<item>b</item>", belongs to none of them."""
         edges = [element.start, *(at for c in element.children for at in (c.start, c.end)), element.end]
         gaps = (raw[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))

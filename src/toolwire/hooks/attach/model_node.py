@@ -33,7 +33,7 @@ from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.pending_state import Writes, join_messages
 from toolwire.hooks.results import as_model_result
 from toolwire.hooks.state_view import StateView, fields_of, with_field
-from toolwire.middleware.messages import answered_ids, last_reply, refusal
+from toolwire.middleware.messages import answered_ids, last_reply, not_run
 from toolwire.middleware.steps import Steps
 
 
@@ -186,7 +186,7 @@ def _with_invalid_calls_answered(history: list[Any]) -> list[Any]:
         return history
     answered = answered_ids(following)
     calls = [call for call in reply.invalid_tool_calls if call["id"] and call["id"] not in answered]
-    answers = [refusal(call["id"], call["name"], "Not run: the call was invalid.") for call in calls]
+    answers = [not_run(call["id"], call["name"], "Not run: the call was invalid.") for call in calls]
     after_results = len(history) - len(following) + len(answered)
     return [*history[:after_results], *answers, *history[after_results:]]
 
