@@ -24,7 +24,9 @@ with atheris.instrument_imports(include=["toolwire"]):
     from toolwire.deltas import TextFormat
     from toolwire.history.reading import read_history
     from toolwire.history.repair import unreported
-    from toolwire.providers import UNKNOWN, for_api
+    from toolwire.protocols import PROTOCOLS
+    from toolwire.protocols.base import for_protocol
+    from toolwire.providers import UNKNOWN
 
 from tests.support.protocols import APIS, EVENTS, document
 from tests.support.streams import TOOLS
@@ -87,7 +89,10 @@ def check(raw):
     reply = assembler.reply
     assert not (is_cut and any(call.name == "book" and call.args for call in reply.tool_calls)), made
     for api in APIS:
-        provider, request = for_api(UNKNOWN, api), Request(read_history(["Go", reply.to_message()]), TOOLS)
+        provider, request = (
+            for_protocol(UNKNOWN, PROTOCOLS[api]),
+            Request(read_history(["Go", reply.to_message()]), TOOLS),
+        )
         sent, _ = fit_request(request, provider, TextFormat(None), unreported, writes_tools=False)
         json.dumps(request_body(sent, provider), ensure_ascii=False).encode()
 

@@ -153,7 +153,7 @@ class Probe:
     def _read_profile(self) -> None:
         name = self._choice.model or ""
         if not (self._endpoint and self.provider.self_hosted):
-            self.findings.profile = profile_of(self.provider.name, name)
+            self.findings.profile = profile_of(self.provider, name)
             return
         facts = self._endpoint.facts(name)
         known = {

@@ -18,13 +18,13 @@ from toolwire.client.fitting import is_omitted, request_body
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.server_facts import ServerFacts, read_facts
 from toolwire.client.source import AsyncDeltas, Deltas, Source, remember
-from toolwire.client.target import Target, protocol_headers, public, without_secrets
+from toolwire.client.target import Target, public, without_secrets
 from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest, Transport, is_sdk
 from toolwire.conversation import Api, Json, Request
 from toolwire.errors import StreamError
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import ReportedError
-from toolwire.providers import Provider, is_home
+from toolwire.providers import Provider, is_home, provider_behind
 
 # How long the end of a body may take after its last event, before its connection is given up.
 _GRACE_SECONDS = 0.1
@@ -58,6 +58,7 @@ class Endpoint(Source):
         self._query = dict(parse_qsl(urlsplit(target.address).query))
         self._transport = Transport(target.origins(), own)
         self._facts: dict[str, ServerFacts] = {}
+        self._routes: dict[Api, tuple[str, dict[str, str]]] = {}
 
     def identity(self) -> Json:
         described = {"base_url": without_secrets(self.target.address), "provider": self.provider.name}
@@ -71,7 +72,7 @@ class Endpoint(Source):
 
     def facts(self, model: str, loop: asyncio.AbstractEventLoop | None = None) -> ServerFacts:
         """Ask the server about a model. `loop` is the caller's, if the caller is async."""
-        root, headers = urlsplit(self.target.address).path.removesuffix("/v1"), self._all_headers("chat")
+        root, headers = urlsplit(self.target.address).path.removesuffix("/v1"), self._route("chat")[1]
 
         def fetch(path: str, body: Json | None) -> Any:
             return self._transport.fetch(
@@ -83,22 +84,21 @@ class Endpoint(Source):
     def listed_models(self, loop: asyncio.AbstractEventLoop | None = None) -> Any:
         """The server's own answer at `/models`, or None."""
         api = self.target.api or self.provider.api
-        path = self.target.path(api).removesuffix(PROTOCOLS[api].path) + "/models"
-        return self._transport.fetch(
-            HttpRequest(path, None, self._all_headers(api), self._query, _FACTS_SECONDS), loop
-        )
+        path, headers = self._route(api)
+        path = path.removesuffix(PROTOCOLS[api].path) + "/models"
+        return self._transport.fetch(HttpRequest(path, None, headers, self._query, _FACTS_SECONDS), loop)
 
     def stream(self, request: Request, provider: Provider) -> Deltas:
         if not self._transport.has_sync:
             yield from in_loop(self.astream(request, provider))
             return
-        if self._may_ignore_tools(request, provider.name == "llamacpp"):
+        if self._may_ignore_tools(request, provider):
             self._check_tools(request.model)
         sent = self._http_request(request, provider)
         with self._faults(sent, None):
             response = self._transport.send(sent)
         with self._faults(sent, response), closing(response):
-            if self._may_ignore_tools(request, _is_llama_server(response)):
+            if self._may_ignore_tools(request, _provider_behind(response)):
                 self._check_tools(request.model)
             body, pieces = _body(response, request), response.iter_bytes()
             with _only_if_whole(response):
@@ -122,14 +122,14 @@ class Endpoint(Source):
 
     async def _astream(self, request: Request, provider: Provider) -> AsyncDeltas:
         loop = asyncio.get_running_loop()
-        if self._may_ignore_tools(request, provider.name == "llamacpp"):
+        if self._may_ignore_tools(request, provider):
             await asyncio.to_thread(self._check_tools, request.model, loop)
         sent = self._http_request(request, provider)
         with self._faults(sent, None):
             response = await self._transport.asend(sent)
         with self._faults(sent, response):
             async with aclosing(response):
-                if self._may_ignore_tools(request, _is_llama_server(response)):
+                if self._may_ignore_tools(request, _provider_behind(response)):
                     await asyncio.to_thread(self._check_tools, request.model, loop)
                 body, pieces = _body(response, request), response.aiter_bytes()
                 with _only_if_whole(response):
@@ -147,10 +147,10 @@ class Endpoint(Source):
             await asyncio.to_thread(self.facts, request.model, loop)
         raise fault
 
-    def _may_ignore_tools(self, request: Request, is_llama_server: bool) -> bool:
-        """llama-server answers as usual when the model's template has no place for tools."""
+    def _may_ignore_tools(self, request: Request, provider: Provider | None) -> bool:
         known = self._facts.get(request.model)
-        return bool(is_llama_server and request.tools) and (known is None or known.takes_tools is False)
+        is_doubtful = bool(provider and provider.may_ignore_tools and request.tools)
+        return is_doubtful and (known is None or known.takes_tools is False)
 
     def _check_tools(self, model: str, loop: asyncio.AbstractEventLoop | None = None) -> None:
         if (self._facts.get(model) or self.facts(model, loop)).takes_tools is False:
@@ -162,21 +162,23 @@ class Endpoint(Source):
     def _key(self) -> str | None:
         return self.target.find_key(self._given_key)
 
-    def _all_headers(self, api: Api) -> dict[str, str]:
-        credentials = {} if any(map(is_sdk, self._own)) else self.target.headers(api, self._key)
-        return protocol_headers(api) | credentials | self._headers
+    def _route(self, api: Api) -> tuple[str, dict[str, str]]:
+        """The path and the headers of a protocol's requests."""
+        if api not in self._routes:
+            credentials = {} if any(map(is_sdk, self._own)) else self.target.credentials(api, self._key)
+            self._routes[api] = (
+                self.target.path(api),
+                {**PROTOCOLS[api].headers, **credentials, **self._headers},
+            )
+        return self._routes[api]
 
     def _http_request(self, request: Request, provider: Provider) -> HttpRequest:
-        options = request.options
+        options, (path, headers) = request.options, self._route(provider.api)
         added = {name.lower(): value for name, value in options.get("extra_headers", {}).items()}
         return HttpRequest(
-            self.target.path(provider.api),
+            path,
             request_body(request, provider),
-            {
-                name: value
-                for name, value in (self._all_headers(provider.api) | added).items()
-                if not is_omitted(value)
-            },
+            {name: value for name, value in (headers | added).items() if not is_omitted(value)},
             self._query | dict(options.get("extra_query", {})),
             options.get("timeout", self._timeout),
         )
@@ -224,8 +226,9 @@ class Endpoint(Source):
             raise Fault(problem, "invalid_request") from None
 
 
-def _is_llama_server(response: httpx2.Response) -> bool:
-    return response.is_success and response.headers.get("server") == "llama.cpp"
+def _provider_behind(response: httpx2.Response) -> Provider | None:
+    server = response.headers.get("server")
+    return provider_behind(server) if server and response.is_success else None
 
 
 def _body(response: httpx2.Response, request: Request) -> Body:

@@ -11,8 +11,8 @@ from toolwire.client.secrets import names_a_secret
 from toolwire.conversation import Api
 from toolwire.errors import UsageError
 from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.messages import VERSION
-from toolwire.providers import PROVIDERS, Provider, for_api, for_model, is_home, provider_at
+from toolwire.protocols.base import for_protocol
+from toolwire.providers import PROVIDERS, Provider, for_model, is_home, provider_at
 
 _VERSIONED = re.compile(r"/v\d\w*$")
 _ANTHROPIC_BASE = re.compile(r"/anthropic(/v1)?$")
@@ -37,7 +37,7 @@ class Target:
     def rules(self, model: str) -> Provider:
         """The provider with the rules of the model's family and of the protocol."""
         provider = for_model(self.provider, model)
-        return for_api(provider, self.api or provider.api)
+        return for_protocol(provider, PROTOCOLS[self.api or provider.api])
 
     def origins(self) -> list[str]:
         """The scheme and host to connect to, and then those to try if nothing listens there."""
@@ -56,15 +56,14 @@ class Target:
             base += "/v1"  # Addresses for Anthropic's SDK are written without it.
         return base + PROTOCOLS[api].path
 
-    def headers(self, api: Api, key: str | None) -> dict[str, str]:
-        """Those that authenticate a request, with lower-case names."""
+    def credentials(self, api: Api, key: str | None) -> dict[str, str]:
+        """The headers that authenticate a request, with lower-case names."""
         headers = _openai_account() if is_openai(self.address) else {}
-        if key and api == "messages":
-            headers["x-api-key"] = key
-        if key and not (api == "messages" and self.provider.name == "anthropic"):
-            headers["authorization"] = f"Bearer {key}"
-        if key and self.provider.key_header:
-            headers[self.provider.key_header.lower()] = key
+        if key:
+            protocol = PROTOCOLS[api]
+            headers |= {name.lower(): key for name in (protocol.key_header, self.provider.key_header) if name}
+            if for_protocol(self.provider, protocol).takes_bearer:
+                headers["authorization"] = f"Bearer {key}"
         if (parts := urlsplit(self.address)).password:
             credentials = f"{unquote(parts.username or '')}:{unquote(parts.password)}"
             headers["authorization"] = f"Basic {b64encode(credentials.encode()).decode()}"
@@ -84,10 +83,6 @@ class Target:
             problem = f"No key for {provider.name}: set {variables[0]}, or pass api_key=.{other}"
             raise Fault(problem, "authentication")
         return key or None
-
-
-def protocol_headers(api: Api) -> dict[str, str]:
-    return {"anthropic-version": VERSION} if api == "messages" else {}
 
 
 def ambient_address() -> str | None:

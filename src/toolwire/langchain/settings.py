@@ -34,7 +34,9 @@ from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
 from toolwire.history.repair import Repair
 from toolwire.limits import DEFAULT_LIMITS, Limits
-from toolwire.providers import Provider, for_api
+from toolwire.protocols import PROTOCOLS
+from toolwire.protocols.base import for_protocol
+from toolwire.providers import Provider
 from toolwire.providers.profiles import media_kinds, profile_of
 from toolwire.providers.thinking import EFFORTS, thinking_fields, with_thinking
 
@@ -197,7 +199,7 @@ class Settings(BaseChatModel):
         provider = self._source().provider
         if self.source or provider.self_hosted:
             return None
-        profile = dict(profile_of(provider.name, self.model))
+        profile = dict(profile_of(provider, self.model))
         if self.format:
             profile.pop("structured_output", None)
         return cast("ModelProfile", profile) or None
@@ -232,7 +234,7 @@ class Settings(BaseChatModel):
         source = self._source()
         provider = source.target.rules(model) if isinstance(source, Endpoint) else self._rules_for(source)
         if self.profile and model == self.model and (kinds := media_kinds(dict(self.profile))) is not None:
-            provider = for_api(replace(provider, media_kinds=kinds), provider.api)
+            provider = for_protocol(replace(provider, media_kinds=kinds), PROTOCOLS[provider.api])
         if isinstance(thinking, str) and thinking not in EFFORTS:
             raise UsageError(f"thinking is {thinking!r}; give False, True or one of {', '.join(EFFORTS)}.")
         if isinstance(thinking, (bool, str)):
@@ -247,7 +249,7 @@ class Settings(BaseChatModel):
         """For a function or a wrapped model, `provider=` sets the shape of the history and the tools."""
         own = source.provider
         given = Provider.named(self.provider) if isinstance(self.provider, str) else self.provider
-        provider = for_api(given or own, self.api or "chat")
+        provider = for_protocol(given or own, PROTOCOLS[self.api or "chat"])
         return replace(provider, name=own.name, tool_choices=own.tool_choices) if given else provider
 
     def _text_format(self, model: str) -> TextFormat:

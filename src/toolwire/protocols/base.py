@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from toolwire.conversation import Api, Json, Request, ToolCall, to_json
@@ -42,6 +42,10 @@ class Protocol:
         encode: The body for a request whose history has been repaired.
         starts: Whether an event is one that this protocol's replies can start with.
         uncarried: The settings that it has no field for.
+        media_kinds: The kinds of media that it has a part for; None for all.
+        rules: The fields of a provider that it overrides everywhere.
+        headers: Sent with each request.
+        key_header: A header of its own for the key.
     """
 
     api: Api
@@ -50,6 +54,19 @@ class Protocol:
     decoder: Callable[[], Decoder]
     starts: Callable[[Json], bool]
     uncarried: tuple[str, ...] = ()
+    media_kinds: tuple[str, ...] | None = None
+    rules: Callable[[Provider], Json] = lambda _: {}
+    headers: Mapping[str, str] = field(default_factory=dict)
+    key_header: str | None = None
+
+
+def for_protocol(provider: Provider, protocol: Protocol) -> Provider:
+    """The provider as it is when it speaks `protocol`."""
+    rules = {**protocol.rules(provider), **provider.api_rules.get(protocol.api, {})}
+    if carried := protocol.media_kinds:
+        read = carried if provider.media_kinds is None else provider.media_kinds
+        rules["media_kinds"] = tuple(kind for kind in read if kind in carried)
+    return replace(provider, api=protocol.api, **rules) if rules or protocol.api != provider.api else provider
 
 
 class ReportedError(StreamError):

@@ -28,10 +28,11 @@ from toolwire.protocols.base import (
     ReportedError,
     arguments_text,
     call_id,
+    for_protocol,
     read_usage,
     token_cap,
 )
-from toolwire.providers import UNKNOWN, Provider, for_api
+from toolwire.providers import UNKNOWN, Provider
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _COMMON_KEYS = frozenset({"role", "content", "tool_calls"})
@@ -67,7 +68,7 @@ def to_openai(
     Raises:
         HistoryError: A message cannot be read.
     """
-    rules = for_api(Provider.named(provider) if isinstance(provider, str) else provider or UNKNOWN, "chat")
+    rules = for_protocol(Provider.named(provider) if isinstance(provider, str) else provider or UNKNOWN, CHAT)
     return encode_messages(repair_history(read_history(messages), rules, on_repair or unreported), rules)
 
 

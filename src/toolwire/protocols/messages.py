@@ -34,7 +34,6 @@ from toolwire.protocols.base import Decoder, Protocol, ReportedError, as_text, c
 from toolwire.providers import Provider
 from toolwire.providers.schemas import closed_schema
 
-VERSION = "2023-06-01"
 # The protocol needs a cap. A budget for thinking comes on top of it.
 _DEFAULT_MAX_TOKENS = 8192
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
@@ -384,6 +383,15 @@ def _starts(event: Json) -> bool:
     return isinstance(kind, str) and kind in _EVENTS
 
 
+def _rules(provider: Provider) -> Json:
+    keeps_ids = provider.id_rule == "nine" or (provider.id_rule == "kimi" and provider.self_hosted)
+    return {
+        "system_rule": "first",
+        "id_rule": provider.id_rule if keeps_ids else "short",
+        "media_in_results": provider.media_in_results or not provider.self_hosted,
+    }
+
+
 MESSAGES = Protocol(
     "messages",
     "/messages",
@@ -391,4 +399,8 @@ MESSAGES = Protocol(
     MessagesDecoder,
     _starts,
     uncarried=("seed", "frequency_penalty", "presence_penalty", "logprobs", "top_logprobs", "logit_bias"),
+    media_kinds=("image", "file"),
+    rules=_rules,
+    headers={"anthropic-version": "2023-06-01"},
+    key_header="x-api-key",
 )

@@ -433,4 +433,5 @@ RESPONSES = Protocol(
     ResponsesDecoder,
     _starts,
     uncarried=("seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias"),
+    media_kinds=("image", "file"),
 )

@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from toolwire.conversation import Api
 from toolwire.providers.description import ALL_CHOICES, PROVIDERS, Provider
 from toolwire.providers.families import family_of
 
@@ -33,6 +32,8 @@ _OPENAI = replace(
     developer_role=True,
     token_cap_field="max_completion_tokens",
     schema_rules=(*_HOSTED.schema_rules, "plain_patterns", "typed_items"),
+    api_rules={"responses": {"media_in_results": True}},
+    schema_beside_tools=True,
 )
 
 _CATALOG = (
@@ -49,6 +50,9 @@ _CATALOG = (
         base_url="https://api.anthropic.com/v1",
         key_variables=("ANTHROPIC_API_KEY",),
         api="messages",
+        api_rules={"messages": {"takes_bearer": False}},  # There it is for OAuth tokens.
+        schema_beside_tools=True,
+        refused_while_thinking=("temperature",),  # It then takes only 1.
         reasoning_field=None,
     ),
     replace(
@@ -59,6 +63,7 @@ _CATALOG = (
         key_header="api-key",
         tool_choices=("none", "required"),  # Its DeepSeek models take only strings.
         api_paths={"messages": "/anthropic/v1"},
+        refused_while_thinking=("temperature",),
     ),
     replace(
         _OPEN_WEIGHTS,
@@ -73,6 +78,7 @@ _CATALOG = (
     replace(
         _OPEN_WEIGHTS,
         name="dashscope",
+        profile_id="alibaba",
         base_url="https://dashscope.aliyuncs.com/compatible-mode/v1",
         hosts=(
             "dashscope-intl.aliyuncs.com",
@@ -92,6 +98,7 @@ _CATALOG = (
     replace(
         _OPEN_WEIGHTS,
         name="moonshot",
+        profile_id="moonshotai",
         base_url="https://api.moonshot.ai/v1",
         hosts=("api.moonshot.cn", "api.kimi.com"),
         key_variables=("MOONSHOT_API_KEY", "MOONSHOTAI_API_KEY"),
@@ -105,6 +112,7 @@ _CATALOG = (
     replace(
         _OPEN_WEIGHTS,
         name="zhipu",
+        profile_id="zai",
         base_url="https://api.z.ai/api/paas/v4",
         hosts=("open.bigmodel.cn",),
         key_variables=("ZAI_API_KEY", "ZHIPUAI_API_KEY"),
@@ -131,6 +139,8 @@ _CATALOG = (
     replace(
         _HOSTED,
         name="gemini",
+        profile_id="google",
+        schema_beside_tools=True,
         base_url="https://generativelanguage.googleapis.com/v1beta/openai",
         key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
         reasoning_field=None,
@@ -193,6 +203,8 @@ _CATALOG = (
         name="llamacpp",
         base_url="http://127.0.0.1:9931/v1",
         former_url="http://127.0.0.1:8080/v1",  # Older builds, and the Docker examples (llama.cpp#26508).
+        server_header="llama.cpp",
+        may_ignore_tools=True,
         key_variables=("LLAMA_API_KEY",),
         tool_choices=("none", "required"),  # A named choice silently becomes "auto" (llama.cpp#26535).
     ),
@@ -247,6 +259,7 @@ LINEAGE_RULES: dict[str, dict[str, dict[str, Any]]] = {
     "gemini": {"openrouter": {"schema_rules": PROVIDERS["gemini"].schema_rules}},
     "always-thinks": {_MAKER: {"always_thinks": True}},
 }
+_BY_SERVER_HEADER = {provider.server_header: provider for provider in _CATALOG if provider.server_header}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -282,16 +295,6 @@ def for_model(provider: Provider, model: str) -> Provider:
     return replace(provider, **rules) if rules else provider
 
 
-def for_api(provider: Provider, api: Api) -> Provider:
-    """The provider speaking `api`, with the rules that this protocol has everywhere."""
-    rules: dict[str, Any] = {}
-    if api == "messages":
-        keeps_ids = provider.id_rule == "nine" or (provider.id_rule == "kimi" and provider.self_hosted)
-        rules = {"system_rule": "first", "id_rule": provider.id_rule if keeps_ids else "short"}
-        rules["media_in_results"] = provider.media_in_results or not provider.self_hosted
-    elif api == "responses" and provider.name in ("openai", "azure"):
-        rules = {"media_in_results": True}
-    if api != "chat":
-        kinds = ("image", "file") if provider.media_kinds is None else provider.media_kinds
-        rules["media_kinds"] = tuple(kind for kind in kinds if kind in ("image", "file"))
-    return replace(provider, api=api, **rules) if rules or api != provider.api else provider
+def provider_behind(server_header: str | None) -> Provider | None:
+    """The provider that a reply's `Server` header gives away."""
+    return _BY_SERVER_HEADER.get(server_header or "")

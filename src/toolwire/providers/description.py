@@ -29,6 +29,9 @@ class Provider:
         former_url: Tried when nothing listens at `base_url`.
         key_variables: The environment variables that may hold its key, in order.
         key_header: A header that takes the key, beside `Authorization`.
+        takes_bearer: The key goes into `Authorization`, also where the protocol has a header for it.
+        server_header: The `Server` header by which it is recognised at any address.
+        profile_id: Its id in the packages that profiles come from, if that is not its name.
         self_hosted: It needs no key, and the model's chat template sets some of the rules.
         reasoning_field: Where reasoning goes back: a field's name, "content" for a thinking part,
             "as_received", or None for nowhere.
@@ -47,6 +50,9 @@ class Provider:
         tool_choices: Which of "none", "required" and "named" it honours. The others are emulated.
         api: The protocol that is spoken unless `api=` or the address names another.
         api_paths: The path of each protocol that it does not serve under `base_url`.
+        api_rules: The fields that have other values in one of the protocols.
+        may_ignore_tools: It answers as usual when the model's chat template has no place for tools.
+        schema_beside_tools: It holds the answer to a JSON schema, and still lets the model call tools.
         unsigned_thinking: Responses and Messages take back reasoning that the server did not sign.
         message_names: A message may carry a `name`.
         assistant_last: A history may end in an assistant's turn.
@@ -60,6 +66,7 @@ class Provider:
         thinking_effort: The effort that `thinking=True` stands for, where only an effort turns thinking on.
         always_thinks: The model refuses to have thinking turned off.
         choices_unthinking: `tool_choices` while thinking is off, if that allows more.
+        refused_while_thinking: The settings that it refuses in Messages while thinking is on.
     """
 
     name: str = "custom"
@@ -68,6 +75,9 @@ class Provider:
     former_url: str | None = None
     key_variables: tuple[str, ...] = ()
     key_header: str | None = None
+    takes_bearer: bool = True
+    server_header: str | None = None
+    profile_id: str | None = None
     self_hosted: bool = False
     reasoning_field: str | None = "as_received"
     reasoning_filler: str | None = None
@@ -84,6 +94,9 @@ class Provider:
     tool_choices: tuple[str, ...] = ALL_CHOICES
     api: Api = "chat"
     api_paths: Mapping[str, str] = field(default_factory=dict, hash=False)
+    api_rules: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    may_ignore_tools: bool = False
+    schema_beside_tools: bool = False
     unsigned_thinking: bool = False
     message_names: bool = True
     assistant_last: bool = True
@@ -97,6 +110,7 @@ class Provider:
     thinking_effort: str = "medium"
     always_thinks: bool = False
     choices_unthinking: tuple[str, ...] | None = None
+    refused_while_thinking: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in (

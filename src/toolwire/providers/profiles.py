@@ -4,37 +4,30 @@ from contextlib import suppress
 from functools import lru_cache
 
 from toolwire.conversation import Json
+from toolwire.providers.description import Provider
 
-# The providers' ids at models.dev, and in genai-prices.
-_IDS = {
-    "dashscope": ("alibaba", "alibaba"),
-    "moonshot": ("moonshotai", "moonshotai"),
-    "zhipu": ("zai", "zai"),
-    "gemini": ("google", "google"),
-}
-# LangChain reads `structured_output` as "send a JSON schema beside the tools". The data also sets it for
-# models that only have a JSON mode, such as DeepSeek's, or that refuse a schema beside tools, such as Groq's.
-_TAKE_SCHEMAS = ("openai", "azure", "anthropic", "gemini")
 _INPUT_KINDS = {"image": "image", "audio": "audio", "video": "video", "pdf": "file"}
 
 
 @lru_cache(maxsize=256)
-def profile_of(provider: str, model: str) -> Json:
+def profile_of(provider: Provider, model: str) -> Json:
     """A hosted provider's model in the shape of LangChain's `ModelProfile`; empty if it is not known."""
     import models_dev
 
-    listed_as, priced_as = _IDS.get(provider, (provider, provider))
+    listed_as = provider.profile_id or provider.name
     try:
         known = models_dev.get_model_by_id(listed_as, model)
     except KeyError:
-        return _context_window(priced_as, model)
+        return _context_window(listed_as, model)
     profile = {
         "max_input_tokens": known.limit.input or known.limit.context or None,
         "max_output_tokens": known.limit.output or None,
         **{f"{kind}_inputs": kind in known.modalities.input for kind in ("text", *_INPUT_KINDS)},
         "reasoning_output": known.reasoning,
         "tool_calling": known.tool_call,
-        "structured_output": bool(known.structured_output) and provider in _TAKE_SCHEMAS,
+        # LangChain reads this as "send a JSON schema beside the tools". The data also sets it for models
+        # that only have a JSON mode, such as DeepSeek's, or that refuse a schema beside tools (Groq's).
+        "structured_output": bool(known.structured_output) and provider.schema_beside_tools,
     }
     return {name: value for name, value in profile.items() if value is not None}
 

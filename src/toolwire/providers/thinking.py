@@ -18,9 +18,7 @@ def with_thinking(provider: Provider, thinking: bool | str | None) -> Provider:
     if thinking is False and provider.choices_unthinking:
         return replace(provider, tool_choices=provider.choices_unthinking)
     if thinking and provider.api == "messages" and not provider.self_hosted:
-        refused = (
-            {"temperature": None} if provider.name in ("anthropic", "azure") else {}
-        )  # Claude takes only 1.
+        refused = dict.fromkeys(provider.refused_while_thinking)
         choices = tuple({"none"} & set(provider.tool_choices))
         return replace(
             provider, tool_choices=choices, renamed_options={**provider.renamed_options, **refused}
