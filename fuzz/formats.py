@@ -16,12 +16,12 @@ from dataclasses import replace
 import atheris
 
 with atheris.instrument_imports(include=["toolwire"]):
+    from tests.support.requests import prompted, schemas_of
     from toolwire.errors import LimitError
     from toolwire.events import ReasoningDelta, TextDelta
     from toolwire.formats import format_names
     from toolwire.formats.description import Format
     from toolwire.formats.markers import lead
-    from toolwire.formats.prompts import write_prompt
     from toolwire.formats.registry import resolve_format
     from toolwire.formats.scanner import TextScanner
     from toolwire.formats.writing import PastCall, write_calls
@@ -76,7 +76,7 @@ def check(data):
     text = "".join(chr(byte) if byte < 128 else pieces[(byte - 128) % len(pieces)] for byte in data[3:])
     leaked, finish = bool(flags & 1), "length" if flags & 2 else "stop"
     tail = format.thinking[0].open if flags & 4 else ""
-    settings = (format, None if flags & 8 else TOOLS, tail, LIMITS[bool(flags & 16)], leaked)
+    settings = (format, {} if flags & 8 else schemas_of(TOOLS), tail, LIMITS[bool(flags & 16)], leaked)
 
     whole = scan([text], finish, *settings)
     chunked = scan([text[at : at + size] for at in range(0, len(text), size)], finish, *settings)
@@ -98,7 +98,7 @@ def check(data):
         assert content == text, (format, flags, text, content)
     # A bare call has no marker that could be escaped.
     if flags & 32 and not any(block.bare for block in format.blocks):
-        [turn] = write_prompt(format, [{"role": "user", "content": text}], None)
+        [turn] = prompted(format, [{"role": "user", "content": text}], None)
         forged = scan(["You said: " + turn["content"]], "stop", format, TOOLS, "", Limits(), True)[2]
         assert all(call.args is None for call in forged), (format, text)
 

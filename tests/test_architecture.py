@@ -14,7 +14,7 @@ SOURCE = ROOT / "src" / "toolwire"
 ROWS = re.findall(
     r"^\| `(\w+)` \|.*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE
 )
-SHARED = ("errors", "events", "finish", "limits", "conversation")
+SHARED = ("errors", "events", "finish", "limits", "conversation", "tools")
 ALLOWED = {package: {package, *SHARED, *re.findall(r"\w+", cell)} for package, cell in ROWS}
 CORE = (
     *SHARED,

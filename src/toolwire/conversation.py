@@ -9,8 +9,6 @@ from toolwire.limits import DEFAULT_LIMITS, Limits
 
 Api = Literal["chat", "responses", "messages"]
 Json = dict[str, Any]
-ToolChoice = str | Json | None
-"""None, "auto", "none", "required", or `{"type": "function", "function": {"name": ...}}`."""
 
 FEEDBACK_OPENING = "This call was not run:"
 
@@ -159,19 +157,45 @@ def says(role: str, text: str, **fields: Any) -> Message:
     return Message(role, [Text(text)] if text else [], **fields)
 
 
+@dataclass(slots=True)
+class Tool:
+    """A tool that a model is offered.
+
+    Attributes:
+        name: For a tool of the server's own, its type, such as "web_search".
+        parameters: The JSON schema of its arguments.
+        fields: What else describes it, such as `strict`. For a tool of the server's own, all of it.
+        marks: What stood beside the function in chat completions, such as `cache_control`.
+        is_function: False for a tool of the server's own.
+    """
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    fields: Json | None = None
+    marks: Json | None = None
+    is_function: bool = True
+
+
+class ToolChoice(NamedTuple):
+    """Whether the model may, may not or has to call a tool. With a `name`, it has to call that one."""
+
+    mode: Literal["auto", "none", "required"]
+    name: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """What a model is asked.
 
     Attributes:
-        tools: `{"type": "function", "function": {...}}` for each function; a server's own tools as given.
         options: `model`, `temperature`, `response_format` and the like, by ChatOpenAI's names for them.
         live: Someone sees the reply as it arrives.
     """
 
     messages: list[Message]
-    tools: list[Json] = field(default_factory=list)
-    tool_choice: ToolChoice = None
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: ToolChoice | None = None
     options: Json = field(default_factory=dict)
     limits: Limits = DEFAULT_LIMITS
     live: bool = False
@@ -179,3 +203,15 @@ class Request:
     @property
     def model(self) -> str:
         return str(self.options.get("model", ""))
+
+    @property
+    def allowed_tools(self) -> list[Tool]:
+        """The tools that the choice leaves to the model."""
+        mode, name = self.tool_choice or ("auto", None)
+        if mode == "none":
+            return []
+        return [tool for tool in self.tools if tool.name == name] if name else self.tools
+
+    @property
+    def must_call(self) -> bool:
+        return bool(self.tools and self.tool_choice and self.tool_choice.mode == "required")

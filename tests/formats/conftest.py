@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from tests.support.requests import schemas_of
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
@@ -37,7 +38,7 @@ class Scanned:
 
 
 def scan_chunks(format, chunks, finish="stop", tools=TOOLS, **settings):
-    scanner = TextScanner(resolve_format(format), tools, **settings)
+    scanner = TextScanner(resolve_format(format), schemas_of(tools), **settings)
     events = [event for chunk in chunks for event in scanner.feed(chunk)] + scanner.end(finish)
     content = "".join(event.text for event in events if isinstance(event, TextDelta))
     reasoning = "".join(event.text for event in events if isinstance(event, ReasoningDelta))

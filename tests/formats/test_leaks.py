@@ -3,6 +3,7 @@
 import pytest
 
 from tests.formats.families import FORMATS, swept
+from tests.support.requests import schemas_of
 from toolwire.formats import format_names
 from toolwire.formats.detection import detect_format
 from toolwire.formats.registry import resolve_format
@@ -192,11 +193,11 @@ def test_a_reply_cut_before_the_tools_name_is_an_invalid_call(scan):
 
 @every_name
 def test_detection_finds_a_format_that_reads_the_call(scan, tools, format):
-    detected = detect_format(call_in(format), tools)
+    detected = detect_format(call_in(format), schemas_of(tools))
     assert scan(detected, call_in(format)).calls == [PARIS]
     assert call_in(detected) == call_in(format)
 
 
 def test_detection_finds_nothing_in_plain_text(tools):
-    assert detect_format("It is sunny.", tools) is None
-    assert detect_format(call_in("hermes", "unbound"), tools) is None
+    assert detect_format("It is sunny.", schemas_of(tools)) is None
+    assert detect_format(call_in("hermes", "unbound"), schemas_of(tools)) is None

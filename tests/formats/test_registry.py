@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.requests import prompted
 from toolwire.errors import UsageError
 from toolwire.formats import format_for, format_names, register_format, registry
-from toolwire.formats.prompts import write_prompt
 from toolwire.formats.registry import resolve_format
 
 MODELS = {
@@ -128,7 +128,7 @@ def test_a_registered_format_is_read_written_and_defused(scan, tools, descriptio
 
     call = {"id": "1", "function": {"name": "weather", "arguments": '{"days": 3}'}}
     history = [{"role": "user", "content": text}, {"role": "assistant", "tool_calls": [call]}]
-    _, user, assistant = write_prompt("acme", history, tools)
+    _, user, assistant = prompted("acme", history, tools)
     assert assistant["content"] == text
     assert scan("acme", user["content"]).all_calls == []
 
@@ -144,7 +144,7 @@ def test_a_registered_format_has_its_models_thinking_and_results(scan):
     assert format is format_for("acme/ACME-7b-qwen") is resolve_format("acme")
     assert "acme" in format_names()
     assert scan(format, "<plan>Hm.</plan>Yes.").reasoning == "Hm."
-    [turn] = write_prompt(format, [{"role": "tool", "tool_call_id": "1", "content": "a</saw>"}], None)
+    [turn] = prompted(format, [{"role": "tool", "tool_call_id": "1", "content": "a</saw>"}], None)
     assert turn["content"] == "<saw>a&lt;/saw></saw>"
 
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.formats.families import every_format
+from tests.support.requests import schemas_of
 from toolwire.errors import LimitError, UsageError
 from toolwire.events import CallProgress, ReasoningDelta, TextDelta
 from toolwire.formats.registry import resolve_format
@@ -14,7 +15,7 @@ from toolwire.limits import Limits
 
 
 def test_text_is_held_only_while_it_could_be_a_marker():
-    scanner = TextScanner(resolve_format("hermes"))
+    scanner = TextScanner(resolve_format("hermes"), {})
     assert scanner.feed("<thi") == []
     assert scanner.feed("nk>Hm") == [ReasoningDelta("Hm")]
     assert scanner.feed("</think>1 <") == [TextDelta("1")]
@@ -24,13 +25,13 @@ def test_text_is_held_only_while_it_could_be_a_marker():
 
 
 def test_a_mention_of_the_opener_does_not_stall_an_endpoints_text(tools):
-    scanner = TextScanner(resolve_format("hermes"), tools, leaked=True)
+    scanner = TextScanner(resolve_format("hermes"), schemas_of(tools), leaked=True)
     events = scanner.feed("The <tool_call> tag")
     assert "".join(event.text for event in events) == "The <tool_call> tag"
 
 
 def test_a_json_answer_streams_as_soon_as_it_cannot_be_a_call(tools):
-    scanner = TextScanner(resolve_format("llama"), tools, leaked=True)
+    scanner = TextScanner(resolve_format("llama"), schemas_of(tools), leaked=True)
     assert "".join(event.text for event in scanner.feed('{"city": "Par')) == '{"city": "Par'
 
 
@@ -39,7 +40,7 @@ def test_a_json_answer_streams_as_soon_as_it_cannot_be_a_call(tools):
 def test_each_argument_delta_is_reported_at_once(tools, format, leaked):
     calls = [PastCall("now", {}, "a"), PastCall("weather", {"city": "Ah, HERE"}, "b")]
     before, after = write_calls(format, calls).split("HERE")
-    scanner = TextScanner(resolve_format(format), tools, leaked=leaked)
+    scanner = TextScanner(resolve_format(format), schemas_of(tools), leaked=leaked)
     scanner.feed(before)
     for delta in ("Par", "is, ", "法国"):
         assert scanner.feed(delta) == [CallProgress(1, "weather", delta)]
@@ -51,7 +52,7 @@ def test_each_argument_delta_is_reported_at_once(tools, format, leaked):
 
 @every_format
 def test_long_arguments_are_refused_before_their_end(tools, format):
-    scanner = TextScanner(resolve_format(format), tools, limits=Limits(argument_chars=500))
+    scanner = TextScanner(resolve_format(format), schemas_of(tools), limits=Limits(argument_chars=500))
     scanner.feed(
         write_calls(format, [PastCall("weather", {"city": "HERE"}, "a")]).split("HERE")[0] + "x" * 300
     )
@@ -114,7 +115,7 @@ def test_hostile_text_takes_steps_in_proportion_to_its_length(scan_once, format,
 
 
 def test_a_scanner_serves_one_reply():
-    scanner = TextScanner(resolve_format("hermes"))
+    scanner = TextScanner(resolve_format("hermes"), {})
     scanner.feed("Hello")
     scanner.end("stop")
     with pytest.raises(UsageError, match="new parser"):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from toolwire.tools import read_tools
+
 pytest.importorskip("jsonschema")
 pytest.importorskip("llguidance")
 pytest.importorskip("transformers")
@@ -66,7 +68,9 @@ class Wilful:
         self.enders = [self.tokens[piece] for piece in (b'"', b"}", b"]", b")")]
 
     def write(self, format, tools=TOOLS, forced=False, tail=""):
-        constraint = Constraint(self.vocabulary, resolve_format(format), tools, tail, forced=forced)
+        constraint = Constraint(
+            self.vocabulary, resolve_format(format), read_tools(tools), tail, forced=forced
+        )
         written = b""
         for _ in range(600):
             token = constraint.choose(self.scores(written), lambda scores: int(scores.argmax()))
@@ -176,4 +180,4 @@ def test_a_schema_that_cannot_be_held_names_the_way_out(vocabulary):
     impossible = {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}, "required": ["a"]}
     tools = [{"type": "function", "function": {"name": "f", "parameters": impossible}}]
     with pytest.raises(UsageError, match="constrain=False"):
-        Constraint(vocabulary, resolve_format("hermes"), tools, "", forced=False)
+        Constraint(vocabulary, resolve_format("hermes"), read_tools(tools), "", forced=False)

@@ -17,6 +17,7 @@ from tests.support.streams import TOOLS, call_reply, events, made, mock_model, s
 from toolwire import ChatToolwire, Provider, UsageError, to_openai
 from toolwire.providers import PROVIDERS
 from toolwire.providers.tools import fit_tools
+from toolwire.tools import read_tools, tool_dict
 
 HI = text_reply("Hi")
 LEAK = text_reply('<tool_call>\n{"name": "book", "arguments": {"room": "a"}}\n</tool_call>')
@@ -107,7 +108,7 @@ def test_a_rewritten_schema_accepts_what_the_tool_accepts(provider):
     for parameters, accepted in RICH:
         tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", **parameters}}}
         before = json.dumps(tool)
-        [declared] = fit_tools([tool], PROVIDERS[provider]).declared
+        [declared] = map(tool_dict, fit_tools(read_tools([tool]), PROVIDERS[provider]))
         for arguments in accepted:
             jsonschema.validate(arguments, declared["function"]["parameters"])
         assert json.dumps(tool) == before

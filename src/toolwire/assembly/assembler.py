@@ -9,7 +9,7 @@ from toolwire.arguments import Unreadable, bound_name, fit_call
 from toolwire.assembly.calls import CallSorter
 from toolwire.assembly.fields import ProviderFields
 from toolwire.assembly.surrogates import HalfHolder, has_surrogate, join_halves, join_halves_within
-from toolwire.conversation import Call, InvalidToolCall, Json, ToolCall
+from toolwire.conversation import Call, InvalidToolCall, Tool, ToolCall
 from toolwire.deltas import (
     CallEnd,
     CallPiece,
@@ -40,8 +40,7 @@ class Assembler:
     """Puts one reply together.
 
     Args:
-        tools: The function tools, under the names that the model was given.
-        real_names: The tool that each of those names stands for, where they differ.
+        tools: The function tools, under each name that the model may use for them.
         attempt: The number that events of progress carry. With 0 none is made, which is quicker.
 
     Attributes:
@@ -52,21 +51,10 @@ class Assembler:
     """
 
     def __init__(
-        self,
-        tools: list[Json],
-        text_format: TextFormat,
-        limits: Limits,
-        real_names: Mapping[str, str] | None = None,
-        attempt: int = 1,
+        self, tools: Mapping[str, Tool], text_format: TextFormat, limits: Limits, attempt: int = 1
     ) -> None:
-        self._tools = [tool for tool in tools if "function" in tool]
-        functions = (tool["function"] for tool in self._tools)
-        self._schemas = {function["name"]: function.get("parameters") or {} for function in functions}
-        self._real_names = real_names or {}
-        # A model may also use the real name, which it can have from a system prompt.
-        self._schemas |= {
-            real: self._schemas[n] for n, real in self._real_names.items() if n in self._schemas
-        }
+        self._schemas = {name: tool.parameters or {} for name, tool in tools.items()}
+        self._real_names = {name: tool.name for name, tool in tools.items() if name != tool.name}
         self._limits = limits
         self._attempt = attempt
         self._calls = CallSorter(self._schemas, limits)
@@ -156,9 +144,7 @@ class Assembler:
     def _read_text_as(self, text_format: TextFormat) -> None:
         self._format = text_format
         format, tail, leaked = text_format.format, text_format.prompt_tail, text_format.leaked
-        self._scanner = (
-            TextScanner(format, self._tools or None, tail, self._limits, leaked) if format else None
-        )
+        self._scanner = TextScanner(format, self._schemas, tail, self._limits, leaked) if format else None
 
     def _add_text(self, text: str) -> list[Event]:
         self._size += len(text)
@@ -300,8 +286,8 @@ class Assembler:
             ]
         if reply.content.strip():
             return []
-        if reply.reasoning and self._tools and self._format.format:
-            scanner = TextScanner(self._format.format, self._tools, "", self._limits, True)
+        if reply.reasoning and self._schemas and self._format.format:
+            scanner = TextScanner(self._format.format, self._schemas, "", self._limits, True)
             scanner.feed(reply.reasoning)
             scanner.end(reply.finish_reason)
             if scanner.calls:  # The last is the model's conclusion, and earlier ones its drafts.

@@ -20,13 +20,10 @@ from toolwire.langchain.settings import source_of
 from toolwire.providers import for_model
 from toolwire.providers.profiles import profile_of
 
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "get_weather",
-        "description": "Get the current weather in a city.",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
-    },
+_TOOL: dict[str, Any] = {
+    "name": "get_weather",
+    "description": "Get the current weather in a city.",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
 }
 _ONE_CALL = "What is the weather in Oslo?"
 _TWO_CALLS = "What is the weather in Oslo and in Lima? Look up both at once."
@@ -99,7 +96,7 @@ class Probe:
         if reply is None or reply.tool_calls:
             self.findings.native_calls = reply is not None
             return reply
-        leak = detect_format(reply.text, [_TOOL])
+        leak = detect_format(reply.text, {_TOOL["name"]: _TOOL["parameters"]})
         if leak is None:
             return None
         self.findings.leaked_format = leak.name

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from toolwire.assembly.assembler import Assembler
-from toolwire.client.choice import invalidate_unchosen, must_call
+from toolwire.client.choice import invalidate_unchosen
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.source import Source
-from toolwire.conversation import Opaque, Origin, Request, Text, Thinking
+from toolwire.conversation import Opaque, Origin, Request, Text, Thinking, ToolChoice
 from toolwire.deltas import Delta, Ending, NativePart, TextFormat
 from toolwire.errors import StreamError
 from toolwire.events import Event, ReasoningDelta, TextDelta
@@ -43,14 +43,11 @@ class Attempt:
         self.sent, tools = fit_request(
             request, setup.provider, setup.text_format, report, writes_tools=source.writes_tools
         )
-        self.demands_in_words = must_call(request) and (self.sent.tool_choice is None or source.writes_tools)
-        real_names = {sent: name for name, sent in tools.names.items() if sent != name}
-        self.assembler = Assembler(
-            tools.named, self._allowed(setup.text_format), request.limits, real_names, number
-        )
+        self.demands_in_words = request.must_call and (self.sent.tool_choice is None or source.writes_tools)
+        self.assembler = Assembler(tools, self._allowed(setup.text_format), request.limits, number)
         # The words of a reply that ignores a forced choice are not shown, so they wait for its end.
         self._withheld: tuple[type, ...] = (
-            (TextDelta,) if must_call(request) and not source.is_scripted else ()
+            (TextDelta,) if request.must_call and not source.is_scripted else ()
         )
         self._withheld += (ReasoningDelta, NativePart) if self.demands_in_words else ()
 
@@ -93,7 +90,11 @@ class Attempt:
 
     def _allowed(self, text_format: TextFormat) -> TextFormat:
         """With no tool allowed, text is read as a leak, in which then nothing is a call."""
-        return replace(text_format, leaked=True) if self.request.tool_choice == "none" else text_format
+        return (
+            replace(text_format, leaked=True)
+            if self.request.tool_choice == ToolChoice("none")
+            else text_format
+        )
 
 
 def _check(ending: Ending) -> None:

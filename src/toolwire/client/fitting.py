@@ -3,53 +3,46 @@
 import warnings
 from dataclasses import replace
 
-from toolwire.client.choice import honoured_by, narrowed
-from toolwire.conversation import Json, Message, Request, says
+from toolwire.client.choice import honoured_by
+from toolwire.conversation import Json, Message, Request, Tool, says
 from toolwire.deltas import TextFormat
 from toolwire.errors import UsageError
 from toolwire.formats.prompts import write_prompt
-from toolwire.history.reading import read_history
 from toolwire.history.repair import Repair, Report, repair_history
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import token_cap
-from toolwire.protocols.chat import encode_messages
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.providers import Provider
 from toolwire.providers.thinking import LEAST_BUDGET, thinking_fields
-from toolwire.providers.tools import FittedTools, fit_tools
+from toolwire.providers.tools import fit_tools
 
 _NOT_IN_BODY = ("extra_headers", "extra_query", "timeout", "extra_body")
-_AS_WRITTEN = Provider()
 
 
 def fit_request(
     request: Request, provider: Provider, text_format: TextFormat, report: Report, *, writes_tools: bool
-) -> tuple[Request, FittedTools]:
-    """The request to send, and the tools by which its reply is read.
+) -> tuple[Request, dict[str, Tool]]:
+    """The request to send, and the allowed functions under each name that the model may use for them.
 
     Args:
         writes_tools: The source puts the tools into the prompt itself.
     """
     prompted = text_format.format if not (text_format.leaked or writes_tools) else None
-    tools = fit_tools(request.tools, _AS_WRITTEN if prompted or writes_tools else provider)
+    tools = request.tools if prompted or writes_tools else fit_tools(request.tools, provider)
     _report_tools(request.tools, tools, report)
+    names = {given.name: sent.name for given, sent in zip(request.tools, tools, strict=True)}
+    # A model may also use the real name, which it can have from a system prompt.
+    functions = (tool for tool in request.allowed_tools if tool.is_function)
+    by_name = {name: tool for tool in functions for name in (names[tool.name], tool.name)}
     choice = request.tool_choice
-    if isinstance(choice, dict):
-        choice = {"type": "function", "function": {"name": tools.names[choice["function"]["name"]]}}
-    messages = _ending_rightly(
-        repair_history(request.messages, provider, report, tools.names), provider, report
-    )
+    if choice and choice.name:
+        choice = choice._replace(name=names[choice.name])
+    messages = _ending_rightly(repair_history(request.messages, provider, report, names), provider, report)
     options = _renamed(request.options, provider, report) if provider.renamed_options else request.options
-    sent = Request(messages, tools.declared, choice, options, request.limits, request.live)
-    if choice not in (None, "auto", "required"):
-        tools = replace(tools, named=narrowed(replace(sent, tools=tools.named)).tools)
-    if writes_tools:
-        return narrowed(sent), tools
-    if prompted is None:
-        return honoured_by(sent, provider.tool_choices), tools
-    allowed = narrowed(sent)
-    turns = write_prompt(prompted, encode_messages(messages, provider), allowed.tools, allowed.tool_choice)
-    return replace(sent, messages=read_history(turns), tools=[], tool_choice=None), tools
+    sent = replace(request, messages=messages, tools=tools, tool_choice=choice, options=options)
+    if prompted:
+        return replace(sent, messages=write_prompt(prompted, sent), tools=[], tool_choice=None), by_name
+    return (honoured_by(sent, provider.tool_choices) if choice and not writes_tools else sent), by_name
 
 
 def request_body(request: Request, provider: Provider) -> Json:
@@ -91,15 +84,12 @@ def is_omitted(value: object) -> bool:
     return type(value).__name__ in ("NotGiven", "Omit")
 
 
-def _report_tools(given: list[Json], tools: FittedTools, report: Report) -> None:
-    for position, (tool, named, declared) in enumerate(zip(given, tools.named, tools.declared, strict=True)):
-        if named is not tool:
-            name = tool["function"]["name"]
-            report(Repair("tool_name", position, f"{name!r} is declared as {tools.names[name]!r}"))
-        if declared is not named:
-            report(
-                Repair("tool_schema", position, f"the schema of {tool['function']['name']!r} is rewritten")
-            )
+def _report_tools(tools: list[Tool], fitted: list[Tool], report: Report) -> None:
+    for position, (tool, sent) in enumerate(zip(tools, fitted, strict=True)):
+        if sent.name != tool.name:
+            report(Repair("tool_name", position, f"{tool.name!r} is declared as {sent.name!r}"))
+        if sent is not tool and sent.parameters != tool.parameters:
+            report(Repair("tool_schema", position, f"the schema of {tool.name!r} is rewritten"))
 
 
 def _ending_rightly(messages: list[Message], provider: Provider, report: Report) -> list[Message]:

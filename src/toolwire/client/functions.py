@@ -67,9 +67,9 @@ class Function(Source):
 
     def _call(self, request: Request, provider: Provider) -> Any:
         if provider.api == "chat":
-            choice = {"tool_choice": request.tool_choice} if request.tool_choice else {}
-            messages, tools = ChatRequest.of(request, provider).messages, request.tools
-            settings = {**request.options, **choice}
+            chat = ChatRequest.of(request, provider)
+            messages, tools = chat.messages, chat.tools
+            settings = {**chat.options, **({"tool_choice": chat.tool_choice} if chat.tool_choice else {})}
         else:
             settings = request_body(request, provider)
             messages, tools = (

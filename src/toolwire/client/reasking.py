@@ -6,7 +6,6 @@ from typing import Any
 
 from toolwire.assembly.verdict import EMPTY_FEEDBACK, EMPTY_MARK, MOST_PAUSES, PAUSED, gave_up, judge
 from toolwire.client.attempt import Attempt
-from toolwire.client.choice import must_call, narrowed
 from toolwire.client.faults import Fault
 from toolwire.conversation import Json, Message, says
 from toolwire.finish import ended_normally
@@ -58,7 +57,7 @@ class Reasking:
         if self.reasks and reply.finish_reason == PAUSED and len(self._paused) < MOST_PAUSES:
             self._paused.append(reply)
             return self._again("paused", reply)
-        if must_call(attempt.request) and not (reply.tool_calls or reply.invalid_tool_calls):
+        if attempt.request.must_call and not (reply.tool_calls or reply.invalid_tool_calls):
             return self._demand_call(reply, attempt, is_scripted)
         if not self.reasks:
             return []
@@ -93,7 +92,7 @@ class Reasking:
         if used_own_tool or reply.provider_fields.get("refusal") or not was_ignored:
             return []
         if self.causes["no_call"] + 1 < _MOST_DEMANDS:
-            return self._again("no_call", reply, demand_for_a_call(narrowed(attempt.request).tools))
+            return self._again("no_call", reply, demand_for_a_call(attempt.request.allowed_tools))
         if not self.raise_if_no_call:
             return []
         raise Fault(

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 from toolwire.client.attempt import Attempt, Setup
-from toolwire.client.choice import must_call
 from toolwire.client.faults import Fault
 from toolwire.client.source import Source, Workaround
 from toolwire.conversation import Media, Request
@@ -60,7 +59,7 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
     """`so_far` with one more change, or None if none is known. No change is ever offered twice."""
     sent, provider = attempt.sent, attempt.provider
     if fault.kind == "no_tools":
-        can_be_prompted = sent.tools and all("function" in tool for tool in sent.tools)
+        can_be_prompted = sent.tools and all(tool.is_function for tool in sent.tools)
         has_calls = not sent.tools and any(message.calls for message in sent.messages)
         return (
             replace(so_far, format=_format_of(source, sent.model)) if can_be_prompted or has_calls else None
@@ -74,7 +73,7 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
     if fault.kind == "server" and "support" not in complaint:  # It may only be busy.
         return None
     rules: dict[str, object] = {}
-    if _ABOUT_CHOICE.search(complaint) and (must_call(sent) or sent.tool_choice == "none"):
+    if _ABOUT_CHOICE.search(complaint) and sent.tool_choice and sent.tool_choice.mode != "auto":
         rules = {"tool_choices": ()}
     elif _ABOUT_NAMES.search(complaint) and not provider.strict_names and _has_illegal_name(sent):
         rules = {"strict_names": True}
@@ -95,8 +94,7 @@ def _format_of(source: Source, model: str) -> Format:
 
 
 def _has_illegal_name(request: Request) -> bool:
-    names = (tool["function"]["name"] for tool in request.tools if "function" in tool)
-    return any(legal_name(name) != name for name in names)
+    return any(legal_name(tool.name) != tool.name for tool in request.tools if tool.is_function)
 
 
 def _has_result_media(request: Request) -> bool:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from toolwire.client.bridge import in_thread
-from toolwire.conversation import Json, Request, ToolChoice
+from toolwire.conversation import Json, Request
 from toolwire.deltas import Delta
 from toolwire.formats import Format
-from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.protocols.chat import encode_messages
 from toolwire.providers import UNKNOWN, Provider
+from toolwire.tools import choice_dict, tool_dict
 
 Deltas = Generator[list[Delta], None, None]
 AsyncDeltas = AsyncGenerator[list[Delta], None]
@@ -71,21 +71,17 @@ class Source(ABC):
 
 @dataclass(frozen=True, slots=True)
 class ChatRequest:
-    """A request with its messages as dicts of chat completions, which is what chat templates read."""
+    """A request in the dicts of chat completions, for the user's own code."""
 
     messages: list[Json]
     tools: list[Json] = field(default_factory=list)
-    tool_choice: ToolChoice = None
+    tool_choice: str | Json | None = None
     options: Json = field(default_factory=dict)
-    limits: Limits = DEFAULT_LIMITS
-    live: bool = False
 
     @classmethod
     def of(cls, request: Request, provider: Provider) -> "ChatRequest":
-        messages = encode_messages(request.messages, provider)
-        return cls(
-            messages, request.tools, request.tool_choice, request.options, request.limits, request.live
-        )
+        messages, tools = encode_messages(request.messages, provider), list(map(tool_dict, request.tools))
+        return cls(messages, tools, choice_dict(request.tool_choice), request.options)
 
 
 def remember(by_model: dict[str, _Value], model: str, value: _Value) -> _Value:

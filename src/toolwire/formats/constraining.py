@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from toolwire.conversation import Tool
 from toolwire.formats.description import Block, CallForm, Format
 from toolwire.formats.grammars import NoArguments
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE as SPACE
@@ -14,14 +15,14 @@ _HARMONY_FINAL = "<|channel|>final<|message|>"
 _HARMONY_START = "<|start|>assistant"
 
 
-def call_grammar(format: Format, tools: Sequence[Schema], *, forced: bool, prompt_tail: str = "") -> str:
+def call_grammar(format: Format, tools: Sequence[Tool], *, forced: bool, prompt_tail: str = "") -> str:
     """The grammar of one block of calls from its opener on; if `forced`, of a reply that has to make one."""
-    rules, functions = Rules(), [tool["function"] for tool in tools]
+    rules = Rules()
     if format.channels:
-        calls = rules.any_of(_harmony_call(rules, function) for function in functions)
+        calls = rules.any_of(_harmony_call(rules, tool) for tool in tools)
     else:
         blocks = format.blocks[:1] if forced else format.blocks
-        calls = rules.any_of(_block(rules, block, functions, may_be_empty=not forced) for block in blocks)
+        calls = rules.any_of(_block(rules, block, tools, may_be_empty=not forced) for block in blocks)
     if forced:
         calls = f"{_thinking(rules, format, prompt_tail)} {SPACE} {calls}"
     return rules.grammar(calls)
@@ -48,9 +49,9 @@ def _thinking(rules: Rules, format: Format, prompt_tail: str) -> str:
     return f"({SPACE} {rules.any_of(spans)})? {preamble}"
 
 
-def _block(rules: Rules, block: Block, functions: Sequence[Schema], *, may_be_empty: bool) -> str:
+def _block(rules: Rules, block: Block, tools: Sequence[Tool], *, may_be_empty: bool) -> str:
     forms = [form for form in block.forms if not (form.repair or isinstance(form.grammar, NoArguments))]
-    one = rules.any_of(_call(rules, form, function) for form in forms for function in functions)
+    one = rules.any_of(_call(rules, form, tool) for form in forms for tool in tools)
     listed = f'"[" {SPACE} {one} ({SPACE} "," {SPACE} {one})* {SPACE} "]"'
     if block.holds == "all":
         body = f"{one} ({SPACE} {one})*"
@@ -64,16 +65,16 @@ def _block(rules: Rules, block: Block, functions: Sequence[Schema], *, may_be_em
     return f"{fixed_text(block.open.strip())} {gap} {body} {closing}"
 
 
-def _call(rules: Rules, form: CallForm, function: Schema) -> str:
-    name = function["name"]
-    arguments = form.grammar.constrain(rules, name, function.get("parameters") or _NO_PARAMETERS)
+def _call(rules: Rules, form: CallForm, tool: Tool) -> str:
+    name = tool.name
+    arguments = form.grammar.constrain(rules, name, tool.parameters or _NO_PARAMETERS)
     head, tail = fill(form.head, name=name), fill(form.tail, name=name).rstrip()
     return f"{fixed_text(head)} {arguments} {fixed_text(tail)}"
 
 
-def _harmony_call(rules: Rules, function: Schema) -> str:
-    parameters = function.get("parameters") or _NO_PARAMETERS
-    recipient = literal(f"to=functions.{function['name']}")
+def _harmony_call(rules: Rules, tool: Tool) -> str:
+    parameters = tool.parameters or _NO_PARAMETERS
+    recipient = literal(f"to=functions.{tool.name}")
     channel = '"<|channel|>" ("commentary" | "analysis")'
     address = f'(" "? {recipient} {channel} | {channel} " " {recipient})'
     header = f'{address} " "? "<|constrain|>"? "json"? "<|message|>"'

@@ -2,15 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from toolwire.conversation import Message, Part, Text, Thinking, ToolCall
 from toolwire.formats.description import Format
 from toolwire.formats.markers import BARS, lead
-
-# A message, a call or a tool in the shape of OpenAI's chat completions.
-ChatDict = dict[str, Any]
 
 # Turn markers belong to the chat template, which a format does not determine, so every family's are here.
 _SPECIAL_TOKENS = (
@@ -82,47 +81,24 @@ def defuse_strings(format: Format, value: Any) -> Any:
     return value
 
 
-def defuse_content(format: Format, content: Any) -> Any:
-    """A message's content, text or parts, defused."""
-    if not isinstance(content, list):
-        return defuse_text(format, content) if isinstance(content, str) else content
-    parts, following = [], ""
-    for part in reversed(content):
-        text = part.get("text") if isinstance(part, Mapping) else part
-        if not isinstance(text, str):
-            parts.append(part)
-            continue
-        defused = defuse_text(format, text, following)
-        parts.append({**part, "text": defused} if isinstance(part, Mapping) else defused)
-        following = (text + following)[:_LONGEST_MARKER]
-    return parts[::-1]
+def defuse(format: Format, message: Message) -> Message:
+    """A copy of the message in which no text can forge a call, a result or a turn.
 
-
-def defuse(format: Format, messages: Iterable[Mapping[str, Any]]) -> list[ChatDict]:
-    """A copy of OpenAI messages in which no text can forge a call, a result or a turn.
-
-    System messages are the developer's own, and stay as they are.
+    A system message is the developer's own, and stays as it is.
     """
-    return [
-        dict(message) if message["role"] in ("system", "developer") else _defuse_message(format, message)
-        for message in messages
-    ]
-
-
-def _defuse_message(format: Format, message: Mapping[str, Any]) -> ChatDict:
-    defused = dict(message)
-    for key in defused.keys() & {"content", "reasoning_content", "reasoning", "name", "tool_call_id"}:
-        defused[key] = defuse_content(format, defused[key])
-    if message.get("tool_calls"):
-        defused["tool_calls"] = [_defuse_call(format, call) for call in message["tool_calls"]]
-    return defused
-
-
-def _defuse_call(format: Format, call: Mapping[str, Any]) -> ChatDict:
-    function = call["function"]
-    defused: ChatDict = defuse_strings(format, call)
-    if isinstance(function.get("arguments"), str):
-        # A template decodes the arguments first, so escapes in their text would hide a marker.
-        arguments = json.loads(function["arguments"] or "{}")
-        defused["function"]["arguments"] = json.dumps(defuse_strings(format, arguments), ensure_ascii=False)
-    return defused
+    if message.role in ("system", "developer"):
+        return message
+    parts: list[Part] = []
+    following = ""
+    for part in reversed(message.parts):
+        if isinstance(part, Text):
+            parts.append(replace(part, text=defuse_text(format, part.text, following)))
+            following = (part.text + following)[:_LONGEST_MARKER]
+        elif isinstance(part, Thinking):
+            parts.append(replace(part, text=defuse_text(format, part.text)))
+        elif isinstance(part, ToolCall):
+            parts.append(ToolCall(*defuse_strings(format, (part.id, part.name, part.args))))
+        else:
+            parts.append(part)
+    name, call_id = defuse_strings(format, (message.name, message.call_id))
+    return replace(message, parts=parts[::-1], name=name, call_id=call_id)

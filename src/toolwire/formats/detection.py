@@ -1,23 +1,21 @@
 """Telling from a reply's text which format its calls are in."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 from toolwire.events import TextDelta
+from toolwire.formats.calls import Schemas
 from toolwire.formats.description import Format
 from toolwire.formats.registry import format_names, resolve_format
 from toolwire.formats.scanner import TextScanner
 from toolwire.formats.writing import PastCall, write_calls
 
 
-def detect_format(text: str, tools: Sequence[Mapping[str, Any]]) -> Format | None:
-    """The format in which `text` holds a call to one of `tools`; None if there is none.
+def detect_format(text: str, schemas: Schemas) -> Format | None:
+    """The format in which `text` holds a call to one of the tools; None if there is none.
 
     Several formats can read some calls. The one that would itself write the call most alike wins.
     """
     scores: dict[Format, tuple[int, ...]] = {}
     for format in map(resolve_format, format_names()):
-        scanner = TextScanner(format, tools, leaked=True)
+        scanner = TextScanner(format, schemas, leaked=True)
         events = scanner.feed(text) + scanner.end("stop")
         calls = [PastCall(call.name, call.args, call.id) for call in scanner.calls if call.args is not None]
         if calls:

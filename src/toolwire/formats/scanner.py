@@ -1,8 +1,5 @@
 """A model's text in, events and calls out."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
-
 from toolwire.errors import UsageError
 from toolwire.events import Event
 from toolwire.finish import ended_normally
@@ -22,7 +19,7 @@ class TextScanner:
     """Splits a model's text into content, reasoning and calls, in time linear in its length.
 
     Args:
-        tools: OpenAI function schemas. They give raw values their types.
+        schemas: The parameters of each tool, by its name. They give raw values their types.
         prompt_tail: The end of the prompt, which tells whether the text starts inside thinking.
         limits: Bounds on the calls.
         leaked: Whether the text is an endpoint's `content`, where calls are the exception. Only calls
@@ -32,12 +29,11 @@ class TextScanner:
     def __init__(
         self,
         format: Format,
-        tools: Iterable[Mapping[str, Any]] | None = None,
+        schemas: Schemas,
         prompt_tail: str = "",
         limits: Limits = DEFAULT_LIMITS,
         leaked: bool = False,
     ) -> None:
-        schemas = _schemas(tools or ())
         if format.is_guess and leaked and not schemas:
             format = THINK_ONLY
         self._cursor = Cursor()
@@ -85,8 +81,3 @@ class TextScanner:
         self._cursor.extend(text)
         next(self._reading, None)
         self._cursor.flush()
-
-
-def _schemas(tools: Iterable[Mapping[str, Any]]) -> Schemas:
-    functions = (tool["function"] for tool in tools if "function" in tool)
-    return {function["name"]: function.get("parameters") or {} for function in functions}

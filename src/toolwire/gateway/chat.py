@@ -11,8 +11,8 @@ from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelo
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, new_id, openai_usage
 from toolwire.history.reading import read_history
-from toolwire.providers.tools import function_tools
 from toolwire.reply import Reply
+from toolwire.tools import read_tools
 
 _HINTS = ("store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier", "n")
 _NEED_CHAT = ("audio", "modalities", "web_search_options")
@@ -75,7 +75,7 @@ def read_chat(body: Json) -> Incoming:
     messages = read_history(body["messages"])
     for message in messages:
         _open_envelopes(message)
-    tools = function_tools(body.get("tools"))
+    tools = read_tools(body.get("tools"))
     request = core_request(body, ("messages", *_HINTS, *_NEED_CHAT), messages, tools, shape.tool_choice)
     if shape.response_format and shape.response_format.type == "text":
         del request.options["response_format"]

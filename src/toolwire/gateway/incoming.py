@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from toolwire.client.choice import normalize_choice
-from toolwire.conversation import Api, Json, Message, Request
+from toolwire.conversation import Api, Json, Message, Request, Tool
 from toolwire.errors import UsageError
 from toolwire.history.reading import apply_notes
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.reply import Reply, layout_notes
+from toolwire.tools import read_choice
 
 _Shape = TypeVar("_Shape")
 # A server behind the gateway, such as LiteLLM, may take these for an address or a key.
@@ -49,7 +49,7 @@ class Incoming:
         options = {**self.request.options, **(self.own_fields if upstream == self.api else self.translated)}
         if upstream != self.api:
             uncarried = PROTOCOLS[upstream].uncarried if upstream else ()
-            tools = (f"tools: {tool.get('type')}" for tool in self.request.tools if "function" not in tool)
+            tools = (f"tools: {tool.name}" for tool in self.request.tools if not tool.is_function)
             for name in (*self.needs_own_protocol, *tools, *filter(options.get, uncarried)):
                 raise UsageError(
                     f"`{name}` cannot be carried to the model behind this gateway. Leave it out."
@@ -72,7 +72,7 @@ def checked(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
 
 
 def core_request(
-    body: Json, read: Iterable[str], messages: list[Message], tools: list[Json], choice: Any
+    body: Json, read: Iterable[str], messages: list[Message], tools: list[Tool], choice: Any
 ) -> Request:
     """`read` names the fields of `body` that are not passed on as options."""
     if not any(message.role in ("user", "assistant", "system", "developer") for message in messages):
@@ -83,9 +83,9 @@ def core_request(
         if name in options:
             options["max_tokens"] = options.pop(name)
     try:
-        chosen = normalize_choice(choice, tools)
+        chosen = read_choice(choice, tools)
     except UsageError:
-        if all("function" in tool for tool in tools):
+        if all(tool.is_function for tool in tools):
             raise
         chosen, options["tool_choice"] = None, choice  # It may force one of the server's own tools.
     return Request(messages, tools, chosen, options, live=bool(body.get("stream")))

@@ -10,8 +10,8 @@ from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelo
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
 from toolwire.history.reading import read_history
-from toolwire.providers.tools import function_tools
 from toolwire.reply import Reply
+from toolwire.tools import read_tools
 
 _HINTS = ("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed")
 _NEED_MESSAGES = ("container", "mcp_servers")
@@ -24,7 +24,6 @@ _STOP_REASONS = {
 }
 # Claude Code starts its system prompt with this line, which differs each time and so defeats prefix caches.
 _ATTRIBUTION = "x-anthropic-billing-header"
-_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 
 
 class _TurnShape(Struct):
@@ -63,7 +62,7 @@ def read_messages(body: Json) -> Incoming:
     for message in messages:
         _open_envelopes(message)
     system = read_history([{"role": "system", "content": shape.system}]) if shape.system else []
-    tools, choice = function_tools(body.get("tools")), shape.tool_choice
+    tools, choice = read_tools(body.get("tools")), shape.tool_choice
     request = core_request(body, (*_READ, *_HINTS, *_NEED_MESSAGES), [*system, *messages], tools, choice)
     if shape.stop_sequences:
         request.options["stop"] = shape.stop_sequences
@@ -97,8 +96,8 @@ def drop_own_marks(incoming: Incoming) -> None:
         if message.role == "system" and not message.as_list and message.text.startswith(_ATTRIBUTION):
             message.parts = [Text(message.text.partition("\n")[2])]
     for tool in incoming.request.tools:
-        if "function" in tool:
-            tool["function"] = picked(tool["function"], _FUNCTION_KEYS)
+        if tool.is_function:
+            tool.fields = picked(tool.fields or {}, ["strict"])
 
 
 def _open_envelopes(message: Message) -> None:

@@ -17,7 +17,6 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from toolwire.client.choice import normalize_choice
 from toolwire.conversation import InvalidToolCall, Request, Thinking, ToolCall
 from toolwire.errors import UsageError
 from toolwire.finish import finish_reason_in
@@ -31,6 +30,7 @@ from toolwire.langchain.messages import from_core
 from toolwire.middleware import Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit, WordGuard
 from toolwire.middleware.guard import checks_output
 from toolwire.reply import Reply
+from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
 Ask = Callable[[ChatToolwire, Request], Awaitable[Reply]]
 _Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -88,8 +88,8 @@ class _FromClient(AgentMiddleware[Any, Any, Any]):
         return await handler(
             request.override(
                 system_message=context.system,
-                tools=list(given.tools),
-                tool_choice=given.tool_choice,
+                tools=list(map(tool_dict, given.tools)),
+                tool_choice=choice_dict(given.tool_choice),
                 model_settings=dict(given.options),
             )
         )
@@ -108,9 +108,9 @@ class _ToModel(AgentMiddleware[Any, Any, Any]):
             options.pop("model", None)
         if not isinstance(request.model, ChatToolwire):
             return await handler(request.override(model_settings=options))
-        tools = [tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools]
+        tools = read_tools(t if isinstance(t, dict) else convert_to_openai_tool(t) for t in request.tools)
         history = read_history([*filter(None, [request.system_message]), *request.messages])
-        choice = normalize_choice(request.tool_choice, tools)
+        choice = read_choice(request.tool_choice, tools)
         changed = replace(context.request, messages=history, tools=tools, tool_choice=choice, options=options)
         return ModelResponse([(await context.ask(request.model, changed)).to_message()])
 

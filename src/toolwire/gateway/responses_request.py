@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from toolwire.conversation import Json, Message, Opaque, Origin, Part, Text, Thinking, ToolCall, says
+from toolwire.conversation import Json, Message, Opaque, Origin, Part, Text, Thinking, Tool, ToolCall, says
 from toolwire.errors import UsageError
 from toolwire.gateway.chat import FunctionShape, SettingsShape, TokenCap
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
@@ -102,7 +102,7 @@ def _flat_name(namespace: str | None, name: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name or ""
 
 
-def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> list[Json]:
+def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> list[Tool]:
     """Custom tools become functions of one text, and the tools of a namespace get its name in front."""
     functions = []
     for at, tool in enumerate(tools):
@@ -114,18 +114,18 @@ def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> l
                 f"`tools: {shape.type}` cannot be carried. Offer it as a function or a custom tool."
             )
         elif shape.type not in ("function", "custom"):
-            functions.append({key: tool[key] for key in tool if key != "function"})
+            functions.append(Tool(shape.type, fields=tool, is_function=False))
         else:
             name = _flat_name(namespace, checked(tool, FunctionShape, f"$.tools[{at}]").name)
-            function = {**picked(tool, ("description", "parameters", "strict")), "name": name}
+            function = Tool(name, shape.description, tool.get("parameters"), picked(tool, ["strict"]))
             if shape.type == "custom":
-                function |= {"description": _described(shape), "parameters": _FREE_TEXT}
+                function.description, function.parameters = _described(shape), _FREE_TEXT
             origins[name] = {
                 "type": shape.type,
                 "name": shape.name,
                 **({"namespace": namespace} if namespace else {}),
             }
-            functions.append({"type": "function", "function": function})
+            functions.append(function)
     return functions
 
 

@@ -17,7 +17,6 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from toolwire.assembly.verdict import EMPTY_MARK, EMPTY_WARNING
-from toolwire.client.choice import normalize_choice
 from toolwire.client.reasking import Reasking
 from toolwire.client.turn import Turn
 from toolwire.conversation import Request
@@ -33,7 +32,7 @@ from toolwire.langchain.progress import ProgressReporter
 from toolwire.langchain.settings import Settings
 from toolwire.langchain.sources import StreamFunction, WrappedModel
 from toolwire.langchain.structured import structured_output
-from toolwire.providers.tools import function_tools
+from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
 DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
 
@@ -100,10 +99,10 @@ class ChatToolwire(Settings):
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, AIMessage]:
         """Offer tools. `tool_choice` is "auto", "none", "any" (or "required"), or a tool's name."""
-        schemas = function_tools(_schema(tool, strict) for tool in tools)
-        if choice := normalize_choice(tool_choice, schemas):
-            kwargs["tool_choice"] = choice
-        return self.bind(tools=schemas, **kwargs)
+        offered = read_tools(_schema(tool, strict) for tool in tools)
+        if choice := read_choice(tool_choice, offered):
+            kwargs["tool_choice"] = choice_dict(choice)
+        return self.bind(tools=list(map(tool_dict, offered)), **kwargs)
 
     def with_structured_output(
         self,
@@ -242,10 +241,10 @@ class ChatToolwire(Settings):
         given = {name: value for name, value in {**kwargs, "stop": stop}.items() if value is not None}
         if given.get("n", 1) != 1:
             raise UsageError("ChatToolwire reads one reply a request; use batch() in place of n=.")
-        tools = function_tools(
+        tools = read_tools(
             tool if isinstance(tool, dict) else _schema(tool) for tool in given.pop("tools", ())
         )
-        choice = normalize_choice(given.pop("tool_choice", None), tools)
+        choice = read_choice(given.pop("tool_choice", None), tools)
         reasking = Reasking(self.reask, raise_if_no_call=given.pop("raise_if_no_call", True))
         request = Request(read_history(messages), tools, choice, given, self.limits, live)
         turn = self._turn_for(request, reasking)

@@ -9,6 +9,7 @@ import torch
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 
+from toolwire.conversation import Tool
 from toolwire.errors import UsageError
 from toolwire.formats import Format
 from toolwire.formats.constraining import answer_grammar, call_grammar
@@ -57,14 +58,15 @@ class Constraint:
         self,
         vocabulary: Vocabulary,
         format: Format,
-        tools: Sequence[Mapping[str, Any]],
+        tools: Sequence[Tool],
         prompt_tail: str,
         *,
         forced: bool = False,
         answer_schema: Mapping[str, Any] | None = None,
     ) -> None:
         self._vocabulary = vocabulary
-        self._new_scanner = partial(TextScanner, format, tools, prompt_tail)
+        schemas = {tool.name: tool.parameters or {} for tool in tools}
+        self._new_scanner = partial(TextScanner, format, schemas, prompt_tail)
         self._scanner = self._new_scanner()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text = ""

@@ -8,7 +8,7 @@ from tokenizers.decoders import DecodeStream
 from tqdm.auto import tqdm
 
 from toolwire.client.faults import advised
-from toolwire.client.source import ChatRequest
+from toolwire.conversation import Request
 from toolwire.local.constraint import Constraint
 from toolwire.local.engine import LoadedModel
 
@@ -19,7 +19,7 @@ _PROMPT_STEP_TOKENS = 256
 
 class Generation:
     def __init__(
-        self, engine: LoadedModel, prompt: str, request: ChatRequest, constraint: Constraint | None
+        self, engine: LoadedModel, prompt: str, request: Request, constraint: Constraint | None
     ) -> None:
         self._constraint = constraint
         self._engine = engine

@@ -4,23 +4,22 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from toolwire.client.source import ChatRequest
+from toolwire.conversation import Media, Message, Request, Text, Thinking, ToolCall
 from toolwire.errors import UsageError
 from toolwire.formats import Format, format_from_template
-from toolwire.formats.defusing import ChatDict, defuse, defuse_strings
+from toolwire.formats.defusing import defuse, defuse_strings, defuse_text
 from toolwire.formats.prompts import (
     demand_for_a_call,
-    is_forced,
-    offered_tools,
-    require_functions,
+    prompted_tools,
     write_prompt,
 )
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
 from toolwire.formats.templates.sandbox import UnsafeTemplateError
 from toolwire.formats.writing import dump
-from toolwire.history.content import text_of
 from toolwire.local.template import PROBE_TOOL, ChatTemplate
+from toolwire.protocols.chat import encode_messages
+from toolwire.providers import Provider
 
 
 class Prompter:
@@ -47,29 +46,28 @@ class Prompter:
         self._template_lists_tools = self._template_writes_calls or describes_calls
         self._guarded = replace(format, reserved=(*format.reserved, *self._template.markers))
 
-    def write(self, request: ChatRequest) -> str:
+    def write(self, request: Request, provider: Provider) -> str:
         messages = [_as_text(message) for message in request.messages]
         if (schema := answer_schema(request)) is not None:
             _add_to_question(messages, f"Answer with just a JSON value that fits this schema: {dump(schema)}")
+        request = replace(request, messages=messages)
         if self._template_lists_tools:
             with suppress(UsageError):  # A template may fail on a schema that it did not foresee.
-                return self._write_by_template(messages, request)
-        turns = write_prompt(self._guarded, messages, request.tools, request.tool_choice)
+                return self._write_by_template(request, provider)
+        turns = encode_messages(write_prompt(self._guarded, request), provider)
         return self._template.render(turns, thinking=request.options.get("thinking"))
 
-    def _write_by_template(self, messages: list[ChatDict], request: ChatRequest) -> str:
-        tools = offered_tools(request.tools, request.tool_choice)
-        require_functions(tools)
+    def _write_by_template(self, request: Request, provider: Provider) -> str:
         guarded = self._guarded
-        messages = (
-            defuse(guarded, messages)
-            if self._template_writes_calls
-            else write_prompt(guarded, messages, None)
-        )
-        tools = defuse_strings(guarded, tools)
-        if tools and is_forced(request.tool_choice):
-            _add_to_question(messages, demand_for_a_call(tools))
-        return self._template.render(messages, tools, request.options.get("thinking"))
+        tools = defuse_strings(guarded, prompted_tools(request))
+        if self._template_writes_calls:
+            messages = [defuse(guarded, message) for message in request.messages]
+        else:
+            messages = write_prompt(guarded, Request(request.messages))
+        if request.must_call:
+            _add_to_question(messages, defuse_text(guarded, demand_for_a_call(request.allowed_tools)))
+        turns = encode_messages(messages, provider)
+        return self._template.render(turns, tools, request.options.get("thinking"))
 
 
 def _derived_format(tokenizer: Any) -> Format | None:
@@ -82,22 +80,24 @@ def _derived_format(tokenizer: Any) -> Format | None:
 
 
 def _reads(format: Format, sample_call: str) -> bool:
-    scanner = TextScanner(format, [PROBE_TOOL], leaked=True)
+    scanner = TextScanner(
+        format, {PROBE_TOOL["function"]["name"]: PROBE_TOOL["function"]["parameters"]}, leaked=True
+    )
     scanner.feed(sample_call)
     scanner.end("stop")
     return any(call.args for call in scanner.calls)
 
 
-def _as_text(message: ChatDict) -> ChatDict:
-    content = message.get("content")
-    if isinstance(content, list) and (media := [part["type"] for part in content if part["type"] != "text"]):
+def _as_text(message: Message) -> Message:
+    if media := [part.kind for part in message.parts if isinstance(part, Media)]:
         raise UsageError(
             f"The embedded model reads only text, and a message holds a part of type {media[0]}."
         )
-    return {**message, "content": text_of(content)}
+    others = [part for part in message.parts if isinstance(part, Thinking | ToolCall)]
+    return replace(message, parts=[Text(message.text), *others], as_list=False)
 
 
-def answer_schema(request: ChatRequest) -> dict[str, Any] | None:
+def answer_schema(request: Request) -> dict[str, Any] | None:
     """The schema that `response_format` sets for the answer, if any."""
     wanted = request.options.get("response_format") or {}
     if wanted.get("type") not in ("json_object", "json_schema"):
@@ -105,6 +105,7 @@ def answer_schema(request: ChatRequest) -> dict[str, Any] | None:
     return wanted.get("json_schema", {}).get("schema") or {"type": "object"}
 
 
-def _add_to_question(messages: list[ChatDict], text: str) -> None:
-    if questions := [message for message in messages if message["role"] == "user"]:
-        questions[-1]["content"] += "\n\n" + text
+def _add_to_question(messages: list[Message], text: str) -> None:
+    if questions := [at for at, message in enumerate(messages) if message.role == "user"]:
+        question = messages[questions[-1]]
+        messages[questions[-1]] = replace(question, parts=[Text(f"{question.text}\n\n{text}")])

@@ -7,12 +7,11 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from toolwire.client.source import ChatRequest, Deltas, Source
+from toolwire.client.source import Deltas, Source
 from toolwire.conversation import Request
 from toolwire.deltas import Ending, TextFormat, TextPiece
 from toolwire.errors import UsageError
 from toolwire.formats import Format, format_for
-from toolwire.formats.prompts import is_forced, offered_tools
 from toolwire.formats.registry import resolve_format
 from toolwire.protocols.base import read_usage
 from toolwire.providers import UNKNOWN, Provider
@@ -57,13 +56,12 @@ class Local(Source):
         from toolwire.local.generation import Generation
 
         engine, prompter = self._loaded()
-        chat = ChatRequest.of(request, provider)
-        prompt = prompter.write(chat)
+        prompt = prompter.write(request, provider)
         tail = prompt[-_PROMPT_TAIL_CHARS:]
-        constraint = _constraint(engine, prompter.format, chat, tail) if self._constrain else None
+        constraint = _constraint(engine, prompter.format, request, tail) if self._constrain else None
         yield [TextFormat(prompter.format, tail)]
 
-        generation = Generation(engine, prompt, chat, constraint)
+        generation = Generation(engine, prompt, request, constraint)
         with closing(generation.texts()) as texts:
             for text in texts:
                 yield [TextPiece(text)]
@@ -82,14 +80,12 @@ class Local(Source):
             return self._parts
 
 
-def _constraint(
-    engine: "LoadedModel", format: Format, request: ChatRequest, tail: str
-) -> "Constraint | None":
+def _constraint(engine: "LoadedModel", format: Format, request: Request, tail: str) -> "Constraint | None":
     from toolwire.local.constraint import Constraint
     from toolwire.local.prompting import answer_schema
 
-    if tools := offered_tools(request.tools, request.tool_choice):
-        return Constraint(engine.vocabulary, format, tools, tail, forced=is_forced(request.tool_choice))
+    if tools := request.allowed_tools:
+        return Constraint(engine.vocabulary, format, tools, tail, forced=request.must_call)
     if (schema := answer_schema(request)) is not None:
         return Constraint(engine.vocabulary, format, [], tail, answer_schema=schema)
     return None

@@ -7,10 +7,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from toolwire.conversation import Json
 from toolwire.errors import UsageError
-from toolwire.formats.defusing import ChatDict
 
-PROBE_TOOL: ChatDict = {
+PROBE_TOOL: Json = {
     "type": "function",
     "function": {
         "name": "probe_tool",
@@ -58,9 +58,7 @@ class ChatTemplate:
         # The prompt may go on to open thinking, whose tag starts as a call's does.
         return call[len(_STARTED_TAG.sub("", shared)) :]
 
-    def render(
-        self, messages: list[ChatDict], tools: list[ChatDict] | None = None, thinking: Any = None
-    ) -> str:
+    def render(self, messages: list[Json], tools: list[Json] | None = None, thinking: Any = None) -> str:
         """The prompt for the next reply. Raises `UsageError` if the template refuses the history."""
         if not self._takes_system:
             messages = _without_system_turn(messages)
@@ -80,17 +78,13 @@ class ChatTemplate:
             raise UsageError("The model's chat template has no switch for thinking. Leave thinking= out.")
         return prompt
 
-    def _try(
-        self, messages: list[ChatDict], tools: list[ChatDict] | None = None, *, reply: bool = True
-    ) -> str:
+    def _try(self, messages: list[Json], tools: list[Json] | None = None, *, reply: bool = True) -> str:
         try:
             return self._apply(messages, tools, reply=reply)
         except UsageError:
             return ""
 
-    def _apply(
-        self, messages: list[ChatDict], tools: list[ChatDict] | None, *, reply: bool, **switches: Any
-    ) -> str:
+    def _apply(self, messages: list[Json], tools: list[Json] | None, *, reply: bool, **switches: Any) -> str:
         decoded = [_with_decoded_arguments(message) for message in messages]
         apply = self._tokenizer.apply_chat_template
         try:
@@ -107,8 +101,8 @@ def _switches(thinking: Any) -> dict[str, Any]:
     return {"enable_thinking": bool(thinking), "thinking": bool(thinking), **effort}
 
 
-def _probe_turn(size: int) -> list[ChatDict]:
-    calls: list[ChatDict] = []
+def _probe_turn(size: int) -> list[Json]:
+    calls: list[Json] = []
     results = []
     for number in range(size):
         call_id = f"probe000{number}"  # Mistral's templates insist on nine characters.
@@ -118,7 +112,7 @@ def _probe_turn(size: int) -> list[ChatDict]:
     return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
-def _without_system_turn(messages: list[ChatDict]) -> list[ChatDict]:
+def _without_system_turn(messages: list[Json]) -> list[Json]:
     if not messages or messages[0]["role"] != "system":
         return messages
     system, *rest = messages
@@ -127,10 +121,10 @@ def _without_system_turn(messages: list[ChatDict]) -> list[ChatDict]:
     return [{**system, "role": "user"}, *rest]
 
 
-def _one_call_a_turn(messages: list[ChatDict]) -> list[ChatDict]:
+def _one_call_a_turn(messages: list[Json]) -> list[Json]:
     """Llama 3's template refuses a second call in a turn, and gpt-oss's leaves it out without a word."""
     turns = []
-    waiting: dict[str, ChatDict] = {}
+    waiting: dict[str, Json] = {}
     for message in messages:
         if len(calls := message.get("tool_calls") or ()) > 1:
             for at, call in enumerate(calls):
@@ -143,7 +137,7 @@ def _one_call_a_turn(messages: list[ChatDict]) -> list[ChatDict]:
     return turns
 
 
-def _with_decoded_arguments(message: ChatDict) -> ChatDict:
+def _with_decoded_arguments(message: Json) -> Json:
     """Chat templates take a call's arguments as an object, not as JSON text."""
     if not message.get("tool_calls"):
         return message

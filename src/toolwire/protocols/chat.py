@@ -33,6 +33,7 @@ from toolwire.protocols.base import (
     token_cap,
 )
 from toolwire.providers import UNKNOWN, Provider
+from toolwire.tools import choice_dict, tool_dict
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _COMMON_KEYS = frozenset({"role", "content", "tool_calls"})
@@ -80,9 +81,9 @@ def encode(request: Request, provider: Provider) -> Json:
     if body.get("stream") and provider.ask_for_usage:
         body.setdefault("stream_options", {"include_usage": True})
     if request.tools:
-        body["tools"] = request.tools
+        body["tools"] = list(map(tool_dict, request.tools))
         if request.tool_choice:
-            body["tool_choice"] = request.tool_choice
+            body["tool_choice"] = choice_dict(request.tool_choice)
     else:
         body.pop("parallel_tool_calls", None)  # Refused without tools.
     return body

@@ -15,6 +15,7 @@ from toolwire.conversation import (
     Request,
     Text,
     Thinking,
+    Tool,
     ToolCall,
     to_json,
 )
@@ -33,6 +34,7 @@ from toolwire.finish import ended_normally, finish_meaning
 from toolwire.protocols.base import Decoder, Protocol, ReportedError, as_text, call_id, read_usage, token_cap
 from toolwire.providers import Provider
 from toolwire.providers.schemas import closed_schema
+from toolwire.tools import function_dict, tool_dict
 
 # The protocol needs a cap. A budget for thinking comes on top of it.
 _DEFAULT_MAX_TOKENS = 8192
@@ -74,14 +76,11 @@ def encode(request: Request, provider: Provider) -> Json:
     one_call = {"disable_parallel_tool_use": True} if body.pop("parallel_tool_calls", None) is False else {}
     if request.tools:
         body["tools"] = [_tool(tool) for tool in request.tools]
-        choice = request.tool_choice
-        if isinstance(choice, dict):
-            body["tool_choice"] = {"type": "tool", "name": choice["function"]["name"], **one_call}
-        elif choice or one_call:
-            body["tool_choice"] = {
-                "type": _CHOICES[choice or "auto"],
-                **({} if choice == "none" else one_call),
-            }
+        mode, name = request.tool_choice or ("auto", None)
+        if name:
+            body["tool_choice"] = {"type": "tool", "name": name, **one_call}
+        elif request.tool_choice or one_call:
+            body["tool_choice"] = {"type": _CHOICES[mode], **({} if mode == "none" else one_call)}
     return body
 
 
@@ -178,16 +177,12 @@ def _result(message: Message) -> Json:
     return block
 
 
-def _tool(tool: Json) -> Json:
-    if "function" not in tool:
-        return tool
-    flat = {**tool, **tool["function"]}
-    declared = {
-        key: flat[key]
-        for key in flat
-        if key not in ("type", "function", "parameters") and flat[key] is not None
-    }
-    return {**declared, "input_schema": flat.get("parameters") or {"type": "object", "properties": {}}}
+def _tool(tool: Tool) -> Json:
+    if not tool.is_function:
+        return tool_dict(tool)
+    flat = {**(tool.marks or {}), **function_dict(tool)}
+    schema = flat.pop("parameters", None) or {"type": "object", "properties": {}}
+    return {**{key: flat[key] for key in flat if flat[key] is not None}, "input_schema": schema}
 
 
 def _decoded_text(data: str) -> str:

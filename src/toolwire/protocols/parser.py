@@ -12,8 +12,8 @@ from toolwire.formats import Format
 from toolwire.formats.registry import resolve_format
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.protocols.events import MISSHAPEN, AnyDecoder, as_chunks, misshapen
-from toolwire.providers.tools import function_tools
 from toolwire.reply import Reply
+from toolwire.tools import read_tools
 
 
 class StreamParser:
@@ -41,7 +41,8 @@ class StreamParser:
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         text_format = TextFormat(resolve_format(format) if format else None, prompt_tail, leaked)
-        self._assembler = Assembler(function_tools(tools), text_format, limits, attempt=self._attempt)
+        by_name = {tool.name: tool for tool in read_tools(tools) if tool.is_function}
+        self._assembler = Assembler(by_name, text_format, limits, attempt=self._attempt)
         self._decoder = AnyDecoder()
         self._ended = False
         self._failure: ToolwireError | None = None

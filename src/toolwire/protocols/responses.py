@@ -13,6 +13,7 @@ from toolwire.conversation import (
     Request,
     Text,
     Thinking,
+    Tool,
     ToolCall,
     to_json,
 )
@@ -40,6 +41,7 @@ from toolwire.protocols.base import (
     token_cap,
 )
 from toolwire.providers import Provider
+from toolwire.tools import function_dict, tool_dict
 
 _ENCRYPTED = "reasoning.encrypted_content"
 _ITEM_OF_DELTA = {
@@ -86,9 +88,7 @@ def encode(request: Request, provider: Provider) -> Json:
     if request.tools:
         body["tools"] = [_tool(tool) for tool in request.tools]
         if choice := request.tool_choice:
-            body["tool_choice"] = (
-                {"type": "function", **choice["function"]} if isinstance(choice, dict) else choice
-            )
+            body["tool_choice"] = {"type": "function", "name": choice.name} if choice.name else choice.mode
     else:
         body.pop("parallel_tool_calls", None)
     return body
@@ -191,12 +191,12 @@ def _part(part: Part) -> Json:
     return {"type": f"input_{part.kind}", **data, **part.fields}
 
 
-def _tool(tool: Json) -> Json:
-    if "function" not in tool:
-        return tool
+def _tool(tool: Tool) -> Json:
+    if not tool.is_function:
+        return tool_dict(tool)
     # Left out, `strict` is true here, and the server then makes each optional argument required.
-    flat = {"strict": False, "parameters": {"type": "object", "properties": {}}, **tool, **tool["function"]}
-    return {key: value for key, value in flat.items() if key != "function"}
+    defaults = {"type": "function", "strict": False, "parameters": {"type": "object", "properties": {}}}
+    return {**defaults, **(tool.marks or {}), **function_dict(tool)}
 
 
 @dataclass(slots=True)

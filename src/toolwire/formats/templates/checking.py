@@ -14,8 +14,8 @@ from toolwire.formats.templates.samples import (
     KEYS,
     NAME,
     NUMBER,
+    PARAMETERS,
     THOUGHT,
-    TOOLS,
     TWO_STRINGS,
     Arguments,
     Sample,
@@ -127,7 +127,7 @@ def _scan(format: Format, sample: Sample, finish_reason: str = "stop") -> _Scann
             tail = span.open
         elif tail.rstrip().endswith(span.open) and span.closers[0] not in sample.text:
             tail = span.closers[0]
-    scanner = TextScanner(format, TOOLS, tail)
+    scanner = TextScanner(format, {NAME: PARAMETERS}, tail)
     events = scanner.feed(sample.text) + scanner.end(finish_reason)
     content, reasoning = (
         "".join(e.text for e in events if isinstance(e, kind)) for kind in (TextDelta, ReasoningDelta)

@@ -24,9 +24,9 @@ _PROPERTIES["map"] = {
     "properties": {"count": _PROPERTIES["count"]},
     "additionalProperties": {"type": "integer"},
 }
-_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
+PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
 TOOLS = [
-    {"type": "function", "function": {"name": NAME, "description": DESCRIPTION, "parameters": _PARAMETERS}}
+    {"type": "function", "function": {"name": NAME, "description": DESCRIPTION, "parameters": PARAMETERS}}
 ]
 
 Arguments = dict[str, Any]

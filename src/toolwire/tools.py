@@ -1,0 +1,81 @@
+"""Tools and tool choices: read from any protocol's shape, and written as the dicts that LangChain binds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from toolwire.conversation import Json, Tool, ToolChoice
+from toolwire.errors import UsageError
+
+_CHOICES = {
+    "auto": ToolChoice("auto"),
+    "none": ToolChoice("none"),
+    "any": ToolChoice("required"),
+    "required": ToolChoice("required"),
+}
+_READ_KEYS = frozenset({"type", "name", "description", "parameters", "input_schema"})
+_OUTER_KEYS = frozenset({"type", "function"})
+
+
+def read_tools(tools: Iterable[Any] | None) -> list[Tool]:
+    return [_read_tool(tool) for tool in tools or ()]
+
+
+def read_choice(choice: Any, tools: Sequence[Tool]) -> ToolChoice | None:
+    """A choice in LangChain's spelling or in any protocol's."""
+    if choice is None or isinstance(choice, bool):
+        return _CHOICES["required"] if choice else None
+    name = choice.get("function", choice).get("name") if isinstance(choice, dict) else choice
+    word = choice.get("type") if isinstance(choice, dict) and not name else choice
+    if isinstance(word, str) and word in _CHOICES:
+        return _CHOICES[word]
+    names = [tool.name for tool in tools if tool.is_function]
+    if name not in names:
+        raise UsageError(f"tool_choice {choice!r} is none of 'auto', 'none', 'any' or the tools {names}.")
+    return ToolChoice("required", name)
+
+
+def function_dict(tool: Tool) -> Json:
+    """`{"name": ..., "description": ..., "parameters": ...}`, with what else describes the function."""
+    function: Json = {"name": tool.name}
+    if tool.description is not None:
+        function["description"] = tool.description
+    if tool.parameters is not None:
+        function["parameters"] = tool.parameters
+    return function | tool.fields if tool.fields else function
+
+
+def tool_dict(tool: Tool) -> Json:
+    """The shape of chat completions, which chat templates and users' functions read too."""
+    if not tool.is_function:
+        return tool.fields or {}
+    return {"type": "function", "function": function_dict(tool), **(tool.marks or {})}
+
+
+def choice_dict(choice: ToolChoice | None) -> str | Json | None:
+    if choice and choice.name:
+        return {"type": "function", "function": {"name": choice.name}}
+    return choice.mode if choice else None
+
+
+def _read_tool(tool: Any) -> Tool:
+    if not isinstance(tool, dict | Mapping):
+        raise UsageError(
+            f"tools must be OpenAI function schemas (dicts), not {type(tool).__name__}. "
+            "langchain_core.utils.function_calling.convert_to_openai_tool makes one."
+        )
+    if "input_schema" not in tool and tool.get("type", "function") != "function":
+        return Tool(str(tool["type"]), fields=dict(tool), is_function=False)
+    function = tool.get("function", tool)
+    if not (isinstance(function, dict | Mapping) and isinstance(function.get("name"), str)):
+        raise UsageError(f"A tool's schema has no name: {repr(tool)[:200]}")
+    return Tool(
+        function["name"],
+        function.get("description"),
+        function.get("parameters", function.get("input_schema")),
+        _other_fields(function, _READ_KEYS),
+        None if function is tool else _other_fields(tool, _OUTER_KEYS),
+    )
+
+
+def _other_fields(given: Mapping[str, Any], read: frozenset[str]) -> Json | None:
+    return None if read.issuperset(given) else {key: given[key] for key in given if key not in read}
