@@ -23,13 +23,16 @@ with atheris.instrument_imports(include=["toolwire"]):
     from toolwire.gateway import create_app
     from toolwire.gateway.incoming import envelope_of
     from toolwire.protocols.parser import parse_stream
+    from toolwire.reply import as_message
 
 from tests.support.gateway import PATHS, SCHEMA
 from tests.support.protocols import APIS, EVENTS, document, stream
 
 API = os.environ.get("FUZZ_API", "chat")
 PARTS = [("thinking", "Hm", "signed"), ("text", "Hi"), ("call", "c1", "book", '{"room": "a"}')]
-ENVELOPE = envelope_of(parse_stream(EVENTS["responses" if API == "messages" else "messages"](PARTS)))
+ENVELOPE = envelope_of(
+    as_message(parse_stream(EVENTS["responses" if API == "messages" else "messages"](PARTS)))
+)
 IMAGE = "data:image/png;base64,AA"
 FUNCTION = {"name": "book", "description": "Book.", "parameters": SCHEMA}
 REQUESTS = {

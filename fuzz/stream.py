@@ -14,7 +14,6 @@ from fuzz.values import damage
 
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import Limits, ToolwireError, parse_stream, to_openai
-    from toolwire.langchain.messages import reply_to_message
 
 KEYS = [
     "choices",
@@ -133,7 +132,7 @@ def check(raw):
     ids = [call.id for call in (*reply.tool_calls, *reply.invalid_tool_calls)]
     assert all(ids) and len(set(ids)) == len(ids), chunks
     json.dumps([call.args for call in reply.tool_calls], allow_nan=False)
-    message = reply_to_message(reply)
+    message = reply.to_message()
     assert len(message.tool_calls) == len(reply.tool_calls), chunks
     for stored in (message, reply.to_dict()):
         json.dumps(to_openai([stored]), ensure_ascii=False).encode()

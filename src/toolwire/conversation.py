@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from toolwire.finish import finish_reason_in
 from toolwire.limits import DEFAULT_LIMITS, Limits
 
 Api = Literal["chat", "responses", "messages"]
@@ -126,6 +127,8 @@ class Message:
         reasoning_field: The field of chat completions that the reasoning came in.
         provider_fields: What else the provider or the caller put on the message.
         position: Its place in the caller's history, for reports.
+        metadata: What describes a model's reply, by the names of LangChain's `response_metadata`.
+        usage: A reply's token counts, in the shape of LangChain's `usage_metadata`.
     """
 
     role: str
@@ -138,6 +141,13 @@ class Message:
     provider_fields: Json = field(default_factory=dict)
     origin: Origin | None = None
     position: int = 0
+    metadata: Json = field(default_factory=dict)
+    usage: Json | None = None
+
+    @property
+    def finish_reason(self) -> str | None:
+        """The server's own word for why the reply ended. A message that no server wrote has none."""
+        return finish_reason_in(self.metadata)
 
     @property
     def text(self) -> str:
@@ -150,6 +160,14 @@ class Message:
     @property
     def calls(self) -> list[Call]:
         return [part for part in self.parts if isinstance(part, (ToolCall, InvalidToolCall))]
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def invalid_calls(self) -> list[InvalidToolCall]:
+        return [part for part in self.parts if type(part) is InvalidToolCall]
 
 
 def says(role: str, text: str, **fields: Any) -> Message:

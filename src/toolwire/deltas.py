@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from toolwire.conversation import Json, Origin
+from toolwire.events import Event
 from toolwire.formats import Format
 
 
@@ -97,7 +98,7 @@ class Ending:
     """The last delta, with what describes the whole reply.
 
     Attributes:
-        layout: As in `Reply`, but a call is named by its `index`.
+        layout: As in `history.layout`, but a call is named by its `index`.
         reasoning_field: Where the reasoning goes back, if that is not the field that it came in.
         has_completion: Some event was a reply's, and not only metadata.
         signals_finish: The source always gives a finish reason, so a reply without one was truncated.
@@ -118,3 +119,6 @@ class Ending:
 Delta = (
     TextPiece | ThinkingPiece | CallPiece | CallEnd | FieldPiece | KeptSize | NativePart | TextFormat | Ending
 )
+
+TurnEvent = Event | NativePart
+"""What a turn yields."""

@@ -5,7 +5,7 @@
     ├── HistoryError             a message cannot be read
     ├── StreamError              a stream carried an error, was malformed or stopped short
     ├── LimitError               a reply passed one of the `Limits`
-    └── InvalidToolCallsError    the model kept sending calls that cannot run
+    └── InvalidToolCallsError    the model kept sending replies that cannot be used
 
 `ChatToolwire` raises errors that are also members of LangChain's `ModelError` family.
 """
@@ -32,4 +32,4 @@ class LimitError(ToolwireError):
 
 
 class InvalidToolCallsError(ToolwireError):
-    """The model sent several replies in a row whose calls could not run."""
+    """The model was asked again, and still sent neither a call that can run nor an answer."""

@@ -1,6 +1,6 @@
 """What a parser reports while a reply arrives. Nothing here can be executed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -49,10 +49,10 @@ class CallProgress:
     index: int
     name: str
     text: str
-    id: str = field(default="", compare=False)
-    attempt: int = field(default=1, compare=False)
-    arguments: str = field(default="", compare=False)
-    error: str = field(default="", compare=False)
+    id: str = ""
+    attempt: int = 1
+    arguments: str = ""
+    error: str = ""
 
     def __init__(
         self,

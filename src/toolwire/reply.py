@@ -13,7 +13,7 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.history.layout import NOTES, parts_in_order, with_thinking_part
+from toolwire.history.layout import NOTES, layout_notes, parts_in_order, with_thinking_part
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage
@@ -86,29 +86,46 @@ class Reply:
                 }
                 for call in self.invalid_tool_calls
             ]
-        if notes := layout_notes(self):
+        notes = {"layout": self.layout, "origin": list(self.origin or ())}
+        if notes := {name: value for name, value in notes.items() if value}:
             message[NOTES] = notes
         return message
 
     def to_message(self) -> "AIMessage":
         """A LangChain `AIMessage`, which `ToolNode` can run."""
         # The one way up from the core, by name, so that nothing else in it loads LangChain.
-        message: AIMessage = import_module("toolwire.langchain.messages").reply_to_message(self)
+        message: AIMessage = import_module("toolwire.langchain.messages").to_ai_message(as_message(self))
         return message
 
 
-def layout_notes(reply: Reply) -> Json:
-    notes = {"layout": reply.layout, "origin": list(reply.origin or ())}
-    return {name: value for name, value in notes.items() if value}
+def as_reply(message: Message) -> Reply:
+    metadata = dict(message.metadata)
+    return Reply(
+        message.text,
+        message.reasoning,
+        message.tool_calls,
+        message.invalid_calls,
+        metadata.pop("finish_reason", None),
+        message.usage,
+        metadata.pop("model_name", ""),
+        message.reasoning_field,
+        message.provider_fields,
+        metadata.pop("id", ""),
+        metadata,
+        layout_notes(message).get("layout", []),
+        message.origin,
+    )
 
 
 def as_message(reply: Reply) -> Message:
-    """The reply as an assistant's turn of a history."""
     calls: list[Call] = [*reply.tool_calls, *reply.invalid_tool_calls]
+    named = {"id": reply.id, "model_name": reply.model, "finish_reason": reply.finish_reason}
     return Message(
         "assistant",
         parts_in_order(reply.layout, reply.content, reply.reasoning, calls),
         reasoning_field=reply.reasoning_field,
         provider_fields=reply.provider_fields,
         origin=reply.origin,
+        metadata={name: value for name, value in named.items() if value} | reply.metadata,
+        usage=reply.usage,
     )

@@ -2,11 +2,11 @@ import json
 
 import httpx2
 import pytest
-from langchain_core.exceptions import ModelError, OutputParserException
+from langchain_core.exceptions import OutputParserException
 from pydantic import BaseModel
 
 from tests.support.streams import TOOLS, call_reply, delta, made, mock_model, text_reply
-from toolwire import UsageError
+from toolwire import InvalidToolCallsError, UsageError
 
 CALL = call_reply("book", {"room": "a"})
 
@@ -32,7 +32,9 @@ def sent(requests):
 )
 def test_a_choice_goes_out_as_the_provider_takes_it(provider, choice, sent_choice, tools):
     requests = []
-    mock_model(CALL, requests=requests, provider=provider).bind_tools(TOOLS, tool_choice=choice).invoke("Go")
+    mock_model(CALL, requests=requests, provider=provider, reask=0).bind_tools(
+        TOOLS, tool_choice=choice
+    ).invoke("Go")
     [body] = sent(requests)
     assert body.get("tool_choice") == sent_choice
     assert len(body.get("tools", ())) == tools
@@ -58,7 +60,7 @@ def test_an_emulated_choice_is_insisted_on_and_the_ignored_text_is_not_streamed(
 
 
 def test_a_model_that_never_obeys_raises():
-    with pytest.raises(ModelError, match=r"3 times.*'No\.'"):
+    with pytest.raises(InvalidToolCallsError, match=r"3 replies.*'No\.'"):
         mock_model(text_reply("No."), provider="ollama").bind_tools(TOOLS, tool_choice="any").invoke("Go")
 
 
@@ -99,7 +101,7 @@ def test_structured_output_is_whole_or_an_error(provider, method, reply, reason)
 
 @pytest.mark.parametrize("choice", ["none", "cancel"])
 def test_a_call_that_the_choice_rules_out_is_invalid(choice):
-    reply = mock_model(CALL).bind_tools(TOOLS, tool_choice=choice).invoke("Go")
+    reply = mock_model(CALL, reask=0).bind_tools(TOOLS, tool_choice=choice).invoke("Go")
     assert reply.tool_calls == []
     assert "may be called now" in reply.invalid_tool_calls[0]["error"]
 

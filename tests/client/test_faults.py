@@ -207,7 +207,9 @@ def test_a_call_that_groq_could_not_read_is_an_invalid_call(server):
         "failed_generation": "<function=bo",
     }
     server.replies = [json_answer({"error": error}, 400)]
-    assert [call["args"] for call in model_on(server).invoke("Go").invalid_tool_calls] == ["<function=bo"]
+    assert [call["args"] for call in model_on(server, reask=0).invoke("Go").invalid_tool_calls] == [
+        "<function=bo"
+    ]
 
 
 def test_text_that_cannot_be_encoded_is_named():

@@ -128,7 +128,7 @@ def test_a_registered_format_is_read_written_and_defused(scan, tools, descriptio
 
     call = {"id": "1", "function": {"name": "weather", "arguments": '{"days": 3}'}}
     history = [{"role": "user", "content": text}, {"role": "assistant", "tool_calls": [call]}]
-    _, user, assistant = prompted("acme", history, tools)
+    _, user, assistant, _ = prompted("acme", history, tools)
     assert assistant["content"] == text
     assert scan("acme", user["content"]).all_calls == []
 

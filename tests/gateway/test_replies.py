@@ -86,14 +86,14 @@ def test_text_streams_live_and_pings_come_while_a_call_is_held_back(gateway, ser
 
 @both_ways
 @pytest.mark.parametrize(
-    ("parts", "words"), [([], "neither text"), ([(*BOOK[:3], '{"room": "/da')], "invalid")]
+    ("parts", "words", "tries"), [([], "neither text", 2), ([(*BOOK[:3], '{"room": "/da')], "invalid", 3)]
 )
-def test_after_asking_twice_more_the_client_gets_an_error(gateway, server, api, is_streamed, parts, words):
+def test_spent_tries_give_the_client_an_error(gateway, server, api, is_streamed, parts, words, tries):
     server.respond = lambda body: Answer([stream("chat", parts)])
     response = post(gateway(), api, stream=is_streamed)
     assert response.status_code == 502
     assert response.headers["x-should-retry"] == "false"
-    assert len(server.bodies) == 3
+    assert len(server.bodies) == tries
     assert words in response.json()["error"]["message"]
 
 

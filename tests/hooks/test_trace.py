@@ -99,7 +99,7 @@ async def test_runs_arrive_live(build):
     heard = []
     config = {"callbacks": [Trace(heard.append, stream=True)]}
     parts = [part async for part in agent(build).astream(HELLO, config, stream_mode=["custom", "updates"])]
-    assert [data["hook_run"] for mode, data in parts if mode == "custom"] == heard
+    assert [data["hook_run"] for _, data in parts if "hook_run" in data] == heard
     assert [mode for mode, _ in parts[:3]] == ["custom", "custom", "updates"]
 
 

@@ -92,7 +92,7 @@ ARGUMENTS = json.dumps({"room": 'a\\"}', "nights": 12})
 async def test_no_cut_is_runnable(way):
     for end in range(len(ARGUMENTS)):
         message = await consume(
-            way, mock_model(call_reply("book", ARGUMENTS[:end], "length")).bind_tools(TOOLS)
+            way, mock_model(call_reply("book", ARGUMENTS[:end], "length"), reask=0).bind_tools(TOOLS)
         )
         assert message.tool_calls == []
         assert len(message.invalid_tool_calls) == 1
@@ -127,7 +127,11 @@ def test_listeners_hear_text_and_provisional_progress_during_invoke():
 
     mock_model(MIXED, streaming=True, on_progress=progress.append).invoke("Go", {"callbacks": [Listener()]})
     assert "".join(tokens) == "One moment."
-    assert [(event.index, event.name) for event in progress] == [(0, "book"), (0, "book"), (1, "cancel")]
+    assert [(event.index, event.name) for event in progress if not event.error] == [
+        (0, "book"),
+        (0, "book"),
+        (1, "cancel"),
+    ]
 
 
 def test_it_drives_stock_create_agent_and_sends_reasoning_back():

@@ -54,7 +54,7 @@ async def test_an_async_on_progress_is_awaited():
         await asyncio.sleep(0)
         heard.append(event.text)
 
-    model = model_speaking("chat", CUT, on_progress=on_progress).bind_tools(TOOLS)
+    model = model_speaking("chat", CUT, on_progress=on_progress, reask=0).bind_tools(TOOLS)
     await model.ainvoke("Go")
     model.invoke("Go")
     assert "".join(heard) == CUT[0][3] * 2

@@ -206,7 +206,9 @@ async def test_a_reply_is_read_by_its_content_type(server, streaming):
 @pytest.mark.parametrize("raw", [None, "", "{}", '{"room": "a"}', '{"room": "a",}', '{"room": "a'])
 def test_a_call_that_a_functions_message_calls_invalid_stays_invalid(raw):
     invalid = {"id": "1", "name": "rooms", "args": raw, "error": "cut off"}
-    model = ChatToolwire.from_stream(lambda messages, tools: AIMessage("", invalid_tool_calls=[invalid]))
+    model = ChatToolwire.from_stream(
+        lambda messages, tools: AIMessage("", invalid_tool_calls=[invalid]), reask=0
+    )
     reply = model.bind_tools(TOOLS).invoke("Go")
     assert made(reply) == []
     assert [call["name"] for call in reply.invalid_tool_calls] == ["rooms"]

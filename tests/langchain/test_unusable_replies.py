@@ -45,11 +45,11 @@ def test_reask_gets_past_a_cut_call_and_never_streams_it(api):
     assert (b"cut off" in requests[1].content) is True
 
 
-def test_reask_is_bounded_and_off_by_default():
+def test_asking_again_is_bounded_and_on_by_default():
     requests = []
-    assert model_speaking("chat", CUT).invoke("Go").invalid_tool_calls
+    assert model_speaking("chat", CUT, reask=0).invoke("Go").invalid_tool_calls
     with pytest.raises(InvalidToolCallsError, match="3 replies"):
-        model_speaking("chat", CUT, requests=requests, reask=2).invoke("Go")
+        model_speaking("chat", CUT, requests=requests).invoke("Go")
     assert len(requests) == 3
 
 
@@ -85,12 +85,11 @@ def test_an_empty_reply_is_asked_for_again(agent_on):
 
 
 @pytest.mark.parametrize("reask", [0, 3])
-def test_a_second_empty_reply_is_marked_and_warned_of(agent_on, reask):
+def test_a_second_empty_reply_ends_the_run_in_an_error(agent_on, reask):
     requests = []
-    with pytest.warns(UserWarning, match="neither text nor a tool call"):
-        state = agent_on(mock_model(EMPTY, requests=requests, reask=reask), [booking_tool([])]).invoke(GO)
+    with pytest.raises(InvalidToolCallsError, match="neither text nor a tool call"):
+        agent_on(mock_model(EMPTY, requests=requests, reask=reask), [booking_tool([])]).invoke(GO)
     assert len(requests) == 2
-    assert state["messages"][-1].response_metadata["empty_reply"] is True
 
 
 def test_a_doubles_empty_reply_stands(agent_on):
@@ -119,7 +118,7 @@ UNPARSED = {"message": "Failed to call a function", "code": "tool_use_failed", "
     ],
 )
 def test_a_call_that_the_server_dropped_is_an_invalid_call(reply, reason):
-    message = mock_model(reply, model="qwen3").bind_tools(TOOLS).invoke("Go")
+    message = mock_model(reply, model="qwen3", reask=0).bind_tools(TOOLS).invoke("Go")
     assert message.tool_calls == []
     assert (reason in message.invalid_tool_calls[0]["error"]) is True
 
@@ -248,4 +247,4 @@ def test_another_models_earlier_call_is_refused_if_it_may_be_the_cut_one(server)
 
 def test_cut_arguments_inside_a_wrapper_do_not_run():
     wrapped = {"arguments": '{"nights": 1', "room": "a"}
-    assert mock_model(call_reply("book", wrapped)).bind_tools(TOOLS).invoke("Go").tool_calls == []
+    assert mock_model(call_reply("book", wrapped), reask=0).bind_tools(TOOLS).invoke("Go").tool_calls == []

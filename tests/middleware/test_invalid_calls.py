@@ -80,7 +80,7 @@ def test_a_streamed_call_that_was_cut_off_never_runs(build):
         }
         yield {"choices": [{"delta": delta, "finish_reason": "length"}]}
 
-    agent = build(ChatToolwire.from_stream(stream), [echo], middleware=[AnswerInvalidCalls()])
+    agent = build(ChatToolwire.from_stream(stream, reask=0), [echo], middleware=[AnswerInvalidCalls()])
     *_, (_, streamed) = agent.stream(HELLO, stream_mode=["messages", "values"])
     assert answers(streamed) == [("c", "error")]
     assert texts(streamed) == texts(agent.invoke(HELLO))

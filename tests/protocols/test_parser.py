@@ -28,7 +28,7 @@ from toolwire import (
 def test_events_come_as_chunks_do():
     parser = StreamParser(TOOLS)
     assert parser.feed(delta(reasoning_content="hm", content="Hi")) == [ReasoningDelta("hm"), TextDelta("Hi")]
-    assert parser.feed(part(5, "1", "book", '{"ro')) == [CallProgress(0, "book", '{"ro')]
+    assert parser.feed(part(5, "1", "book", '{"ro')) == [CallProgress(0, "book", '{"ro', "1", 1, '{"ro')]
     with pytest.raises(UsageError, match="end"):
         _ = parser.reply
 

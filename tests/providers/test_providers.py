@@ -58,7 +58,7 @@ def test_forced_choices_and_structured_output_work_everywhere(provider):
         model = model_on(server)
         for choice in ("any", "book"):
             assert model.bind_tools([book], tool_choice=choice).invoke("Go").tool_calls
-        model.bind_tools([book], tool_choice="none").invoke("Go")
+        model.model_copy(update={"reask": 0}).bind_tools([book], tool_choice="none").invoke("Go")
         assert model.with_structured_output(book.args_schema).invoke("Go").room == f"{provider} 0.0"
 
 

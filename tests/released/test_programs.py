@@ -1,4 +1,4 @@
-"""The samples and examples of release 0.1.0 run unchanged."""
+"""The samples and examples of release 0.1.0 run, with no change but the changelog's upgrade steps."""
 
 import json
 import os
@@ -13,6 +13,9 @@ import pytest
 from tests.support.streams import call_reply, text_reply
 
 RELEASE = Path(__file__).with_name("0.1.0")
+UPGRADE_STEPS = {
+    "samples/models.py": ("from_stream(stream).bind_tools", "from_stream(stream, reask=0).bind_tools")
+}
 
 
 @pytest.fixture(autouse=True)
@@ -29,8 +32,12 @@ def calls_the_first_tool_once(body):
 
 
 @pytest.mark.parametrize("page", sorted(RELEASE.glob("samples/*.py")), ids=lambda page: page.stem)
-def test_the_samples_pass_their_own_assertions(page, server):
+def test_the_samples_pass_their_own_assertions(page, server, tmp_path):
     server.respond = calls_the_first_tool_once
+    if step := UPGRADE_STEPS.get(f"samples/{page.name}"):
+        upgraded = page.read_text().replace(*step)
+        page = tmp_path / page.name
+        page.write_text(upgraded)
     runpy.run_path(str(page), run_name="sample")
 
 

@@ -1,1 +1,1 @@
-"""Deltas to events and one `Reply`, and the verdict on a reply."""
+"""Deltas to events and one `Message`."""

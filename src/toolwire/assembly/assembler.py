@@ -1,15 +1,15 @@
-"""Deltas in; events and one `Reply` out. No I/O, and no protocol."""
+"""Deltas in; events and one `Message` out. No I/O, and no protocol."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
-from toolwire.arguments import Unreadable, bound_name, fit_call
+from toolwire.arguments import bound_name
 from toolwire.assembly.calls import CallSorter
-from toolwire.assembly.fields import ProviderFields
+from toolwire.assembly.fields import FieldDeltas, keep_field, merged_fields
 from toolwire.assembly.surrogates import HalfHolder, has_surrogate, join_halves, join_halves_within
-from toolwire.conversation import Call, InvalidToolCall, Tool, ToolCall
+from toolwire.conversation import Call, InvalidToolCall, Message, Text, Thinking, Tool, ToolCall
 from toolwire.deltas import (
     CallEnd,
     CallPiece,
@@ -21,15 +21,16 @@ from toolwire.deltas import (
     TextFormat,
     TextPiece,
     ThinkingPiece,
+    TurnEvent,
 )
 from toolwire.events import CallProgress, Event, ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
+from toolwire.formats import Format
 from toolwire.formats.scanner import TextScanner
 from toolwire.history.calls import checked, invalidated
 from toolwire.history.ids import fresh_id
-from toolwire.history.layout import layout_of
+from toolwire.history.layout import parts_in_order
 from toolwire.limits import Limits
-from toolwire.reply import Reply
 
 LEAKED = "read a call that the server left in the text"
 _IN_REASONING = "the call is written inside the reasoning, where no call runs"
@@ -44,7 +45,7 @@ class Assembler:
         attempt: The number that events of progress carry. With 0 none is made, which is quicker.
 
     Attributes:
-        reply: Whole once an `Ending` has been added.
+        reply: Whole once an `Ending` has been added. Its calls are whole, and not yet checked.
         has_output: Text, reasoning or arguments have arrived, so a listener may have seen them.
         has_calls: The start of a call has arrived.
         passes_native_parts: Each `NativePart` comes out among the events.
@@ -58,7 +59,7 @@ class Assembler:
         self._limits = limits
         self._attempt = attempt
         self._calls = CallSorter(self._schemas, limits)
-        self._fields = ProviderFields()
+        self._fields: FieldDeltas = []
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._text_half, self._reasoning_half = HalfHolder(), HalfHolder()
@@ -66,8 +67,9 @@ class Assembler:
         self._written: dict[int, tuple[str, list[str]]] = {}
         self._shown: dict[str, CallProgress] = {}
         self._size = 0
-        self._read_text_as(text_format)
-        self.reply = Reply()
+        self._format = text_format
+        self._scanner: TextScanner | None = None
+        self.reply = Message("assistant", [])
         self.has_output = self.has_calls = False
         self.passes_native_parts = False
 
@@ -76,8 +78,8 @@ class Assembler:
         """The answer so far."""
         return "".join(self._text)
 
-    def add(self, deltas: Iterable[Delta]) -> list[Event]:
-        events: list[Event] = []
+    def add(self, deltas: Iterable[Delta]) -> list[TurnEvent]:
+        events: list[TurnEvent] = []
         for delta in deltas:
             if type(delta) is TextPiece:
                 events += self._add_text(delta.text)
@@ -95,15 +97,15 @@ class Assembler:
                     self.reply.reasoning_field = delta.field
                 events += self._add_reasoning(delta.text)
             elif type(delta) is FieldPiece:
-                self._size += self._fields.add(delta.name, delta.value)
+                self._size += keep_field(self._fields, delta.name, delta.value)
             elif type(delta) is KeptSize:
                 self._size += delta.size
             elif type(delta) is NativePart and self.passes_native_parts:
-                events.append(cast("Event", delta))
+                events.append(delta)
             elif type(delta) is CallEnd:
                 self._calls.close(delta)
             elif type(delta) is TextFormat:
-                self._read_text_as(delta)
+                self._format = delta
             elif type(delta) is Ending:
                 events += self._end(delta)
         if self._size + self._calls.size > self._limits.reply_chars:
@@ -116,12 +118,11 @@ class Assembler:
         The server does not say which call it means, so every call of the reply becomes invalid.
         """
         events = self._end(Ending("stop"))
-        reply = self.reply
-        calls: list[Call] = [*reply.tool_calls, *reply.invalid_tool_calls]
+        parts, calls = self.reply.parts, self.reply.calls
         unread = [invalidated(call, reason) for call in calls] or [
             InvalidToolCall(fresh_id(), "", raw, reason)
         ]
-        reply.tool_calls, reply.invalid_tool_calls = [], unread
+        parts[:] = [*(part for part in parts if part not in calls), *unread]
         return events
 
     def rejections(self) -> list[Event]:
@@ -134,17 +135,20 @@ class Assembler:
             for call_id, event in self._shown.items()
             if call_id not in whole
         }
-        for at, call in enumerate(self.reply.invalid_tool_calls, len(self.reply.tool_calls)):
+        for at, call in enumerate(self.reply.invalid_calls, len(self.reply.tool_calls)):
             index = events[call.id].index if call.id in events else at
             events[call.id] = CallProgress(
                 index, call.name, "", call.id, self._attempt, call.raw, call.reason
             )
         return list(events.values())
 
-    def _read_text_as(self, text_format: TextFormat) -> None:
-        self._format = text_format
-        format, tail, leaked = text_format.format, text_format.prompt_tail, text_format.leaked
-        self._scanner = TextScanner(format, self._schemas, tail, self._limits, leaked) if format else None
+    def _new_scanner(self, format: Format) -> TextScanner:
+        scanner = TextScanner(
+            format, self._schemas, self._format.prompt_tail, self._limits, self._format.leaked
+        )
+        if self._reasoning:
+            scanner.reasoning_came_separately()
+        return scanner
 
     def _add_text(self, text: str) -> list[Event]:
         self._size += len(text)
@@ -152,6 +156,8 @@ class Assembler:
             text = self._text_half.join_next(text)
         if not text:
             return []
+        if self._scanner is None and self._format.format:
+            self._scanner = self._new_scanner(self._format.format)
         return self._keep(self._scanner.feed(text) if self._scanner else [TextDelta(text)])
 
     def _add_reasoning(self, text: str) -> list[Event]:
@@ -210,30 +216,25 @@ class Assembler:
             events += self._reconcile(calls)
         elif self._scanner:
             calls = {-1 - at: self._scanned(call) for at, call in enumerate(self._scanner.calls)}
-        reply.content, reply.reasoning, reply.finish_reason = (
-            "".join(self._text),
-            "".join(self._reasoning),
-            finish,
-        )
-        ordered = [
-            self._fitted(place, call) for place, call in (calls or dict(enumerate(self._lost()))).items()
-        ]
-        reply.tool_calls = [call for call in ordered if isinstance(call, ToolCall)]
-        reply.invalid_tool_calls = [call for call in ordered if isinstance(call, InvalidToolCall)]
-        reply.id, reply.model = join_halves(ending.id), join_halves(ending.model)
-        reply.usage, reply.metadata = ending.usage, join_halves_within(ending.metadata)
-        reply.provider_fields, reply.origin = self._fields.merged(), ending.origin
-        reply.reasoning_field = ending.reasoning_field or reply.reasoning_field
-        ids = {
-            pending.index: self._ids.of(pending.position, calls[pending.position].id)
-            for pending in structured
-        }
-        reply.layout = [
+        text, reasoning = self.text, "".join(self._reasoning)
+        calls = calls or dict(enumerate(self._lost(text, reasoning, finish)))
+        for place, call in calls.items():
+            call.id = self._ids.of(place, call.id)
+        ids = {pending.index: calls[pending.position].id for pending in structured}
+        layout = [
             {"type": "call", "id": ids.get(entry["index"], "")} if entry["type"] == "call" else entry
             for entry in join_halves_within(ending.layout)
         ]
-        if not reply.layout and ordered[: len(reply.tool_calls)] != reply.tool_calls:
-            reply.layout = layout_of(list(ordered))
+        if layout:
+            reply.parts = parts_in_order(layout, text, reasoning, list(calls.values()))
+        else:
+            words = (kind(said) for kind, said in ((Thinking, reasoning), (Text, text)) if said)
+            reply.parts = [*words, *calls.values()]
+        named = {"id": ending.id, "model_name": ending.model, "finish_reason": finish}
+        reply.metadata = join_halves_within({k: v for k, v in named.items() if v} | ending.metadata)
+        reply.usage, reply.origin = ending.usage, ending.origin
+        reply.provider_fields = merged_fields(self._fields) if self._fields else {}
+        reply.reasoning_field = ending.reasoning_field or reply.reasoning_field
         return events
 
     def _scanned(self, call: Any) -> Call:
@@ -274,38 +275,25 @@ class Assembler:
             calls[place] = found
         return self._keep(texts)
 
-    def _lost(self) -> list[Call]:
+    def _lost(self, text: str, reasoning: str, finish: str | None) -> list[Call]:
         """An invalid call for a reply that has no call but shows that one was meant.
 
         For example, its finish reason is "tool_calls", or it has only reasoning with a call written in it.
         """
-        reply, meaning = self.reply, finish_meaning(self.reply.finish_reason)
+        meaning = finish_meaning(finish)
         if meaning == "dropped_call":
-            return [
-                InvalidToolCall("", "", "", f"the server could not read the call ({reply.finish_reason})")
-            ]
-        if reply.content.strip():
+            return [InvalidToolCall("", "", "", f"the server could not read the call ({finish})")]
+        if text.strip():
             return []
-        if reply.reasoning and self._schemas and self._format.format:
+        if reasoning and self._schemas and self._format.format:
             scanner = TextScanner(self._format.format, self._schemas, "", self._limits, True)
-            scanner.feed(reply.reasoning)
-            scanner.end(reply.finish_reason)
+            scanner.feed(reasoning)
+            scanner.end(finish)
             if scanner.calls:  # The last is the model's conclusion, and earlier ones its drafts.
                 return [InvalidToolCall("", scanner.calls[-1].name, scanner.calls[-1].raw, _IN_REASONING)]
         if meaning == "tool_call":
             return [InvalidToolCall("", "", "", "the server announced a call and sent none")]
         return []
-
-    def _fitted(self, place: int, call: Call) -> Call:
-        call.id = self._ids.of(place, call.id)
-        if isinstance(call, ToolCall):
-            try:
-                call.name, call.args, repairs = fit_call(call.name, call.args, self._schemas)
-                call.repairs += tuple(repairs)
-            except Unreadable as reason:
-                call = invalidated(call, str(reason))
-        call.name = self._real_names.get(call.name, call.name)
-        return call
 
 
 class _CallIds:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolwire.arguments import bound_name
+from toolwire.assembly.fields import keep_field
 from toolwire.assembly.pending import PendingCall
 from toolwire.assembly.surrogates import join_halves
 from toolwire.conversation import Call, InvalidToolCall, ToolCall
@@ -41,7 +42,7 @@ class CallSorter:
         self._latest = call
         if piece.fields:
             for key, value in piece.fields.items():
-                self.size += call.fields.add(key, value)
+                self.size += keep_field(call.fields, key, value)
         if piece.arguments:
             arguments = call.arguments
             self.size -= arguments.size

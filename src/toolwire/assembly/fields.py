@@ -6,19 +6,18 @@ from typing import Any
 from toolwire.assembly.surrogates import join_halves_within
 from toolwire.history.content import DETAIL_TEXTS
 
+FieldDeltas = list[dict[str, Any]]
 
-class ProviderFields:
-    def __init__(self) -> None:
-        self._deltas: defaultdict[str, list[Any]] = defaultdict(list)
 
-    def add(self, name: str, value: Any) -> int:
-        """Keep one delta, and return about how many characters it holds."""
-        self._deltas[name].append(value)
-        return len(value if isinstance(value, str) else repr(value))
+def keep_field(deltas: FieldDeltas, name: str, value: Any) -> int:
+    """Keep one delta, and return about how many characters it holds."""
+    deltas.append({name: value})
+    return len(value if isinstance(value, str) else repr(value))
 
-    def merged(self) -> dict[str, Any]:
-        fields = {name: _MERGERS.get(name, _merge)(deltas) for name, deltas in self._deltas.items()}
-        return {**join_halves_within(fields)}
+
+def merged_fields(deltas: FieldDeltas) -> dict[str, Any]:
+    fields = {name: _MERGERS.get(name, _merge)(values) for name, values in _by_key(deltas).items()}
+    return {**join_halves_within(fields)}
 
 
 def _merge(deltas: list[Any]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolwire.arguments import CutOff, Unreadable, read_value, schema_types
-from toolwire.assembly.fields import ProviderFields
+from toolwire.assembly.fields import FieldDeltas, merged_fields
 from toolwire.assembly.surrogates import join_halves
 from toolwire.conversation import Call, InvalidToolCall, ToolCall
 from toolwire.finish import ended_normally
@@ -43,7 +43,7 @@ class PendingCall:
         self.name = ""
         self.problem = ""
         self.arguments = Fragments(limits)
-        self.fields = ProviderFields()
+        self.fields: FieldDeltas = []
         self._limits = limits
 
     def restart(self, arguments: str) -> None:
@@ -65,7 +65,7 @@ class PendingCall:
             call.raw = join_halves(call.raw)
             if last and finish_reason and not ended_normally(finish_reason):
                 call.reason += f" (the reply was stopped early: {finish_reason})"
-        call.provider_fields = self.fields.merged()
+        call.provider_fields = merged_fields(self.fields) if self.fields else {}
         return call
 
     def may_complete(self, earlier: "PendingCall") -> bool:

@@ -6,7 +6,6 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from toolwire.assembly.verdict import EMPTY_MARK, EMPTY_WARNING
 from toolwire.cli.approval import ask, decide_all, waiting_calls
 from toolwire.cli.conversation import Conversation, open_conversation
 from toolwire.cli.files import read_text
@@ -66,8 +65,6 @@ def _report(conversation: Conversation) -> dict[str, Any]:
         )
     if replies and (refusal := replies[-1].additional_kwargs.get("refusal")):
         raise ToolwireError(f"The model refused: {refusal}")
-    if replies and replies[-1].response_metadata.get(EMPTY_MARK):
-        raise ToolwireError(EMPTY_WARNING)
     answers = [last.text for last in conversation.messages[-1:] if last.type != "human"]
     counts: list[Any] = [reply.usage_metadata for reply in replies if reply.usage_metadata]
     return {

@@ -1,21 +1,20 @@
 """One request to a source, and the reading of its reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from toolwire.assembly.assembler import Assembler
-from toolwire.client.choice import invalidate_unchosen
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.source import Source
-from toolwire.conversation import Opaque, Origin, Request, Text, Thinking, ToolChoice
-from toolwire.deltas import Delta, Ending, NativePart, TextFormat
+from toolwire.conversation import Message, Opaque, Origin, Request, Text, Thinking, ToolChoice
+from toolwire.deltas import Delta, Ending, NativePart, TextFormat, TurnEvent
 from toolwire.errors import StreamError
-from toolwire.events import Event, ReasoningDelta, TextDelta
+from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
 from toolwire.history.repair import Report
 from toolwire.providers import Provider
-from toolwire.reply import Reply, as_message
+from toolwire.rules.calls import check_calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,48 +33,49 @@ class Attempt:
 
     Attributes:
         sent: The request, fitted to the provider.
-        demands_in_words: A call is forced, and only the prompt says so.
     """
 
     def __init__(self, source: Source, request: Request, setup: Setup, report: Report, number: int) -> None:
         self.request = request
         self.provider = setup.provider
-        self.sent, tools = fit_request(
+        self.sent, self._tools = fit_request(
             request, setup.provider, setup.text_format, report, writes_tools=source.writes_tools
         )
-        self.demands_in_words = request.must_call and (self.sent.tool_choice is None or source.writes_tools)
-        self.assembler = Assembler(tools, self._allowed(setup.text_format), request.limits, number)
+        allowed = {tool.name for tool in request.allowed_tools}
+        readable = {name: tool for name, tool in self._tools.items() if tool.name in allowed}
+        self.assembler = Assembler(readable, self._allowed(setup.text_format), request.limits, number)
         # The words of a reply that ignores a forced choice are not shown, so they wait for its end.
-        self._withheld: tuple[type, ...] = (
-            (TextDelta,) if request.must_call and not source.is_scripted else ()
-        )
-        self._withheld += (ReasoningDelta, NativePart) if self.demands_in_words else ()
+        self._withheld: tuple[type, ...] = (TextDelta,) if request.must_call else ()
+        if request.must_call and (self.sent.tool_choice is None or source.writes_tools):
+            self._withheld += (ReasoningDelta, NativePart)  # Only the prompt forces the call.
 
-    def add(self, deltas: list[Delta]) -> list[Event]:
+    def add(self, deltas: list[Delta]) -> list[TurnEvent]:
         if deltas and type(last := deltas[-1]) is Ending:
             _check(last)
         elif deltas and type(last) is TextFormat:
             deltas = [self._allowed(last)]
         return self._shown(self.assembler.add(deltas))
 
-    def reject(self, fault: Fault) -> list[Event]:
+    def reject(self, fault: Fault) -> list[TurnEvent]:
         """End the reply with the call that the server could not parse."""
         return self._shown(self.assembler.reject(*unparsed_call(fault)))
 
-    def finish(self) -> Reply:
+    def finish(self) -> Message:
         reply = self.assembler.reply
-        invalidate_unchosen(reply, self.request)
-        reply.model = reply.model or self.request.model
+        if reply.calls:
+            check_calls(reply, self._tools, self.request.tool_choice)
+        if self.request.model:
+            reply.metadata.setdefault("model_name", self.request.model)
         if reply.origin:
             reply.origin = Origin(reply.origin.api, self.provider.name)
         return reply
 
-    def withheld(self) -> list[Event]:
+    def withheld(self) -> list[TurnEvent]:
         """The events that waited for the end of the reply."""
         if not self._withheld:
             return []
-        events: list[Any] = []
-        for part in as_message(self.assembler.reply).parts:
+        events: list[TurnEvent] = []
+        for part in self.assembler.reply.parts:
             if isinstance(part, (Text, Thinking)) and part.text:
                 events.append(TextDelta(part.text) if isinstance(part, Text) else ReasoningDelta(part.text))
             native = part.value if isinstance(part, Opaque) else isinstance(part, Thinking) and part.native
@@ -83,9 +83,11 @@ class Attempt:
                 events.append(NativePart(native))
         return [event for event in events if type(event) in self._withheld]
 
-    def _shown(self, events: list[Event]) -> list[Event]:
+    def _shown(self, events: Sequence[TurnEvent]) -> list[TurnEvent]:
         return (
-            [event for event in events if not isinstance(event, self._withheld)] if self._withheld else events
+            [event for event in events if not isinstance(event, self._withheld)]
+            if self._withheld
+            else list(events)
         )
 
     def _allowed(self, text_format: TextFormat) -> TextFormat:

@@ -4,21 +4,7 @@ from dataclasses import replace
 
 from toolwire.conversation import Request, ToolChoice, says
 from toolwire.formats.prompts import demand_for_a_call
-from toolwire.history.calls import invalidated
 from toolwire.history.repair import joined
-from toolwire.reply import Reply
-
-
-def invalidate_unchosen(reply: Reply, request: Request) -> None:
-    """Make invalid the calls that the choice rules out: servers and models do not all obey it."""
-    if request.allowed_tools is request.tools:
-        return
-    allowed = [tool.name for tool in request.allowed_tools]
-    reason = f"only {allowed[0]} may be called now" if allowed else "no tool may be called now"
-    reply.invalid_tool_calls += [
-        invalidated(call, reason) for call in reply.tool_calls if call.name not in allowed
-    ]
-    reply.tool_calls = [call for call in reply.tool_calls if call.name in allowed]
 
 
 def honoured_by(request: Request, tool_choices: tuple[str, ...]) -> Request:

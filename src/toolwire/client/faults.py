@@ -27,7 +27,6 @@ FaultKind = Literal[
     "malformed",
     "incomplete",
     "limit",
-    "no_call",
     "unparsed_call",
 ]
 _TEMPORARY = ("rate_limit", "server", "connection", "timeout", "malformed", "incomplete")

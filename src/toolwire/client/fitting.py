@@ -22,7 +22,7 @@ _NOT_IN_BODY = ("extra_headers", "extra_query", "timeout", "extra_body")
 def fit_request(
     request: Request, provider: Provider, text_format: TextFormat, report: Report, *, writes_tools: bool
 ) -> tuple[Request, dict[str, Tool]]:
-    """The request to send, and the allowed functions under each name that the model may use for them.
+    """The request to send, and the functions under each name that the model may use for them.
 
     Args:
         writes_tools: The source puts the tools into the prompt itself.
@@ -32,7 +32,7 @@ def fit_request(
     _report_tools(request.tools, tools, report)
     names = {given.name: sent.name for given, sent in zip(request.tools, tools, strict=True)}
     # A model may also use the real name, which it can have from a system prompt.
-    functions = (tool for tool in request.allowed_tools if tool.is_function)
+    functions = (tool for tool in request.tools if tool.is_function)
     by_name = {name: tool for tool in functions for name in (names[tool.name], tool.name)}
     choice = request.tool_choice
     if choice and choice.name:

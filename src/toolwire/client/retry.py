@@ -26,21 +26,15 @@ _ABOUT_SIGNATURES = re.compile(
     r"invalid\W+signature|signature.{0,20}invalid|encrypted[ _]content", re.IGNORECASE
 )
 # Another request may hold media that the server takes, or signatures that it wrote.
-_FOR_ONE_TURN = ("media_kinds", "name")
+_FOR_ONE_TURN = ("media_kinds",)
 
 
-class RetryBudget:
-    def __init__(self, retries: int) -> None:
-        self._left = retries
-        self._wait = _FIRST_WAIT_SECONDS
-
-    def wait_after(self, fault: Fault) -> float | None:
-        """The seconds to wait before the next attempt, or None if there is to be none."""
-        if not (self._left and fault.is_retryable) or (fault.retry_after or 0) > _LONGEST_STATED_SECONDS:
-            return None
-        self._left -= 1
-        wait, self._wait = self._wait, min(2 * self._wait, _LONGEST_WAIT_SECONDS)
-        return wait * random.uniform(0.75, 1) if fault.retry_after is None else fault.retry_after
+def wait_after(fault: Fault, retried: int) -> float | None:
+    """The seconds to wait before the request is sent again, or None if that is of no use."""
+    if not fault.is_retryable or (fault.retry_after or 0) > _LONGEST_STATED_SECONDS:
+        return None
+    wait = min(_FIRST_WAIT_SECONDS * (1 << min(retried, 16)), _LONGEST_WAIT_SECONDS)
+    return wait * random.uniform(0.75, 1) if fault.retry_after is None else fault.retry_after
 
 
 def applied(setup: Setup, workaround: Workaround) -> Setup:
@@ -52,7 +46,8 @@ def applied(setup: Setup, workaround: Workaround) -> Setup:
 
 def lasting(workaround: Workaround) -> Workaround:
     """The part that also holds for later requests."""
-    return replace(workaround, rules={k: v for k, v in workaround.rules.items() if k not in _FOR_ONE_TURN})
+    rules = {name: value for name, value in workaround.rules.items() if name not in _FOR_ONE_TURN}
+    return replace(workaround, rules=rules, drops_signatures=False)
 
 
 def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workaround) -> Workaround | None:
@@ -80,7 +75,7 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
     elif _ABOUT_MEDIA.search(complaint) and _has_result_media(attempt.request) and provider.media_kinds != ():
         rules = {"media_in_results": False} if provider.media_in_results else {"media_kinds": ()}
     elif _ABOUT_SIGNATURES.search(complaint) and any(message.origin for message in sent.messages):
-        rules = {"name": f"{provider.name} elsewhere"}  # Signatures go back only to the name that wrote them.
+        return None if so_far.drops_signatures else replace(so_far, drops_signatures=True)
     is_new = any(so_far.rules.keys().isdisjoint([name]) for name in rules)
     return replace(so_far, rules=so_far.rules | rules) if is_new else None
 

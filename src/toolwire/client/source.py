@@ -26,10 +26,12 @@ class Workaround:
     Attributes:
         rules: Fields of `Provider` to override.
         format: The server takes no tools, so they go into the prompt in this format.
+        drops_signatures: The server does not know the signatures in the history, so they are left out.
     """
 
     rules: Json = field(default_factory=dict)
     format: Format | None = None
+    drops_signatures: bool = False
 
 
 class Source(ABC):
@@ -41,14 +43,12 @@ class Source(ABC):
         guesses_api: Its protocol was chosen by the model's name, for a server that may lack it.
         takes_thinking: It can act on `thinking=`.
         workarounds: For each model, what its server was found to need.
-        is_scripted: It is a test double, whose reply stands even if it ignores a forced choice.
     """
 
     provider: Provider = UNKNOWN
     writes_tools = False
     guesses_api = False
     takes_thinking = True
-    is_scripted = False
 
     def __init__(self) -> None:
         self.workarounds: dict[str, Workaround] = {}

@@ -6,24 +6,24 @@ import warnings
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
 from dataclasses import replace
+from typing import Any
 
-from toolwire.assembly.verdict import EMPTY_FEEDBACK, PAUSED, failed_in_a_row
 from toolwire.client.attempt import Attempt, Setup
 from toolwire.client.faults import Fault, as_fault
-from toolwire.client.reasking import Reasking
-from toolwire.client.retry import RetryBudget, applied, lasting, work_around
+from toolwire.client.retry import applied, lasting, wait_after, work_around
 from toolwire.client.source import Source, Workaround, remember
-from toolwire.conversation import Request, says
+from toolwire.conversation import Message, Request, says
+from toolwire.deltas import TurnEvent
 from toolwire.errors import LimitError, StreamError
-from toolwire.events import Event, ReasoningDelta, TextDelta
-from toolwire.history.repair import Repair, Report, unreported
-from toolwire.reply import Reply
+from toolwire.events import ReasoningDelta, TextDelta
+from toolwire.history.repair import Repair, Report, unreported, unsigned
+from toolwire.rules.asking import ASKED_AGAIN, AskingPolicy, Flaw, failed_in_a_row, follow_up, gave_up, judge
 
 _NONE = Workaround()
 
 
 class Turn:
-    """Drives a source to one `Reply`. `events` and `aevents` differ only in how they wait.
+    """Drives a source to one reply. `events` and `aevents` differ only in how they wait.
 
     Attributes:
         report: Is told of each repair to the request.
@@ -32,32 +32,38 @@ class Turn:
     """
 
     def __init__(
-        self, source: Source, request: Request, setup: Setup, retries: int, reasking: Reasking
+        self, source: Source, request: Request, setup: Setup, retries: int, asking: AskingPolicy
     ) -> None:
         failed = failed_in_a_row(reversed(request.messages))
-        if failed and failed[0].problem == "empty" and request.messages[-1].role == "assistant":
-            # `route_tools` has sent an empty reply back.
-            request = replace(request, messages=[*request.messages, says("user", EMPTY_FEEDBACK)])
+        if failed and failed[0].feedback and request.messages[-1].role == "assistant":
+            # A graph has sent an empty reply back, and has no way to say why.
+            request = replace(request, messages=[*request.messages, says("user", failed[0].feedback)])
         self._source = source
-        self._request = request
+        self._asked = self._request = request
         self._setup = setup
-        self._budget = RetryBudget(retries)
+        self._asking = asking
+        self._retries, self._retried = retries, 0
         self._workaround = source.workarounds.get(request.model, _NONE)
-        self._number = len(failed) + 1
+        self._first_number = len(failed) + 1
+        self._earlier: list[tuple[Message, Flaw]] = []
         self._has_streamed: set[type] = set()
         self._needs_gap: set[type] = set()
         self._reported: set[Repair] = set()
-        self._reply: Reply | None = None
-        self.reasking = reasking
+        self._reply: Message | None = None
         self.report: Report = unreported
-        self.wants_progress = self.wants_native_parts = False
+        self.wants_progress = self.wants_native_parts = self.asks_after_breaks = False
 
     @property
-    def reply(self) -> Reply:
+    def reply(self) -> Message:
         assert self._reply is not None
         return self._reply
 
-    def events(self) -> Generator[list[Event], None, None]:
+    @property
+    def causes(self) -> list[str]:
+        """Why the model was asked again, each time."""
+        return [flaw.cause for _, flaw in self._earlier]
+
+    def events(self) -> Generator[list[TurnEvent], None, None]:
         """The events, in the batches in which they arrive."""
         while self._reply is None:
             attempt = self._begin()
@@ -73,7 +79,7 @@ class Turn:
                 yield attempt.reject(fault)
             yield from self._end(attempt)
 
-    async def aevents(self) -> AsyncGenerator[list[Event], None]:
+    async def aevents(self) -> AsyncGenerator[list[TurnEvent], None]:
         while self._reply is None:
             attempt = self._begin()
             try:
@@ -90,12 +96,16 @@ class Turn:
                 yield events
 
     def _begin(self) -> Attempt:
-        setup, number = applied(self._setup, self._workaround), self._number if self.wants_progress else 0
+        setup = self._setup if self._workaround is _NONE else applied(self._setup, self._workaround)
+        number = self._first_number + len(self._earlier) if self.wants_progress else 0
         repairs: list[Repair] = []
-        attempt = Attempt(self._source, self._request, setup, repairs.append, number)
+        request = self._request
+        if self._workaround.drops_signatures:
+            request = replace(request, messages=list(map(unsigned, request.messages)))
+        attempt = Attempt(self._source, request, setup, repairs.append, number)
         attempt.assembler.passes_native_parts = self.wants_native_parts
         # Later attempts repeat the repairs of the first, and add some to messages that the caller never saw.
-        for repair in repairs if not self.reasking.causes else ():
+        for repair in () if self._earlier else repairs:
             if repair not in self._reported:
                 self.report(repair)
         self._reported.update(repairs)
@@ -103,38 +113,52 @@ class Turn:
 
     def _recover(self, fault: Fault, attempt: Attempt) -> float:
         """The seconds to wait before the next attempt. Raises if there is to be none."""
-        if not attempt.assembler.has_output:
+        arrived = attempt.assembler
+        if not arrived.has_output:
             if workaround := work_around(fault, attempt, self._source, self._workaround):
                 self._workaround = workaround
                 return 0
-            if (wait := self._budget.wait_after(fault)) is not None:
+            if self._retried < self._retries and (wait := wait_after(fault, self._retried)) is not None:
+                self._retried += 1
                 return wait
-        if not self.reasking.after_break(fault, attempt):
+        is_break = fault.kind == "incomplete" or (
+            fault.kind in ("connection", "malformed") and arrived.has_output
+        )
+        is_mid_answer = self._request.live and arrived.text and not arrived.has_calls  # It would start twice.
+        flaw = Flaw("broken", str(fault))
+        may_ask = self.asks_after_breaks and self._asking.next_step(flaw, self.causes) == "ask"
+        if not (is_break and may_ask) or is_mid_answer:
             raise fault from None
+        self._earlier.append((arrived.reply, flaw))
         self._needs_gap = set(self._has_streamed)
         return 0
 
-    def _end(self, attempt: Attempt) -> Generator[list[Event], None, None]:
+    def _end(self, attempt: Attempt) -> Generator[list[TurnEvent], None, None]:
         reply = attempt.finish()
         self._remember_workaround()
-        yield attempt.assembler.rejections()
-        if added := self.reasking.follow_up(reply, attempt, is_scripted=self._source.is_scripted):
-            self._request = replace(self._request, messages=[*self._request.messages, *added])
-            self._number += 1
-            self._needs_gap = set() if reply.finish_reason == PAUSED else set(self._has_streamed)
+        yield [*attempt.assembler.rejections()]
+        flaw = judge(reply, self._asked)
+        step = self._asking.next_step(flaw, self.causes)
+        if flaw and step == "give_up":
+            raise gave_up(flaw, self.causes)
+        if flaw and step == "ask":
+            self._earlier.append((reply, flaw))
+            self._request = replace(
+                self._request, messages=[*self._request.messages, *follow_up(reply, flaw)]
+            )
+            self._needs_gap = set() if flaw.cause == "paused" else set(self._has_streamed)
             return
-        self.reasking.complete(reply)
         yield self._spaced(attempt.withheld())
-        self._reply = reply
+        self._reply = _with_earlier(reply, self._earlier) if self._earlier else reply
 
-    def _spaced(self, events: list[Event]) -> list[Event]:
+    def _spaced(self, events: list[TurnEvent]) -> list[TurnEvent]:
         """The words of a discarded reply have been streamed, so the next ones start a new paragraph."""
         for at, event in enumerate(events):
-            if (kind := type(event)) in self._needs_gap:
-                self._needs_gap.remove(kind)
-                events[at] = replace(event, text=f"\n\n{event.text}")
-            elif kind is TextDelta or kind is ReasoningDelta:
-                self._has_streamed.add(kind)
+            if type(event) is TextDelta or type(event) is ReasoningDelta:
+                if type(event) in self._needs_gap:
+                    self._needs_gap.remove(type(event))
+                    events[at] = replace(event, text=f"\n\n{event.text}")
+                self._has_streamed.add(type(event))
         return events
 
     def _remember_workaround(self) -> None:
@@ -148,3 +172,20 @@ class Turn:
                 f"{self._workaround.format.name!r}. Pass format= to choose one yourself.",
                 stacklevel=1,
             )
+
+
+def _with_earlier(reply: Message, earlier: list[tuple[Message, Flaw]]) -> Message:
+    """The reply behind its paused parts, with the record and the cost of every try."""
+    reply.parts[:0] = [part for start, flaw in earlier if flaw.cause == "paused" for part in start.parts]
+    reply.metadata[ASKED_AGAIN] = [flaw.record() for _, flaw in earlier]
+    for tried, _ in earlier:
+        reply.usage = _summed(reply.usage, tried.usage)
+        if "cost" in tried.metadata:
+            reply.metadata["cost"] = reply.metadata.get("cost", 0) + tried.metadata["cost"]
+    return reply
+
+
+def _summed(first: Any, second: Any) -> Any:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return first + second if first and second else first or second
+    return {name: _summed(first.get(name, 0), second.get(name, 0)) for name in first | second}

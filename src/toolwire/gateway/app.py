@@ -15,10 +15,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from toolwire.assembly.verdict import judge
 from toolwire.client.endpoint import Endpoint
-from toolwire.client.reasking import Reasking
-from toolwire.conversation import Api, Json, Request
+from toolwire.conversation import Api, Json, Message, Request
 from toolwire.errors import UsageError
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
@@ -26,11 +24,12 @@ from toolwire.gateway.delivery import Delivery, send_json
 from toolwire.gateway.incoming import Incoming, checked, picked
 from toolwire.gateway.messages import MessagesWriter, drop_own_marks, read_messages
 from toolwire.gateway.middleware import HookedModel
-from toolwire.gateway.problems import NO_RETRY, Problem, as_problem
+from toolwire.gateway.problems import Problem, as_problem
 from toolwire.gateway.record import Record, Recorder, logger
 from toolwire.gateway.responses_reply import ResponsesWriter
 from toolwire.gateway.responses_request import read_responses
 from toolwire.gateway.writer import UNNAMED, Writer
+from toolwire.history.repair import unsigned
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.faults import model_errors
@@ -38,9 +37,8 @@ from toolwire.langchain.settings import source_of, turn_of
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.providers.thinking import EFFORTS, thinking_fields
-from toolwire.reply import Reply, as_message
+from toolwire.rules.asking import AskingPolicy, gave_up, judge
 
-DEFAULT_REASKS = 2
 _CLIENT_LEFT = 499
 _SIDES: dict[Api, tuple[Callable[[Json], Incoming], Callable[[Incoming], Writer]]] = {
     "chat": (read_chat, ChatWriter),
@@ -60,7 +58,7 @@ def create_app(
     """An ASGI app that serves `model` in chat completions, Responses and Messages.
 
     Args:
-        model: Its `reask` is how often it is asked again after an unusable reply; 2 if that is left out.
+        model: Its `reask` is how often it is asked again after an unusable reply.
         middleware: Its model hooks run on each request.
         any_model: Pass each request's model name on to the server, in place of `model`'s own.
         key: What callers have to send as their API key.
@@ -96,7 +94,6 @@ class _Gateway:
     ) -> None:
         # A server's status and retry delay go to the client, which has retries of its own.
         self._model = model if model.max_retries is not None else model.model_copy(update={"max_retries": 0})
-        self._reasks = model.reask if "reask" in model.model_fields_set else DEFAULT_REASKS
         self._hooked = HookedModel(self._model, middleware) if middleware else None
         self._any_model = any_model
         self._key = key
@@ -185,9 +182,11 @@ class _Gateway:
         _require_usable(reply, delivery.writer)  # A hook may have changed or replaced the model's reply.
         return delivery.writer.finish(reply)
 
-    async def _ask(self, delivery: Delivery, record: Record, model: ChatToolwire, request: Request) -> Reply:
-        reasking = Reasking(self._reasks, self._reasks, after_breaks=True)
-        turn, writer = turn_of(model, request, reasking), delivery.writer
+    async def _ask(
+        self, delivery: Delivery, record: Record, model: ChatToolwire, request: Request
+    ) -> Message:
+        turn, writer = turn_of(model, request, AskingPolicy(self._model.reask)), delivery.writer
+        turn.asks_after_breaks = True
         turn.report = record.add_repair
         turn.wants_native_parts = request.live and _api_of(model, request.model) == writer.incoming.api
         try:
@@ -198,11 +197,11 @@ class _Gateway:
                             writer.add(events)
                             await delivery.flush()
         finally:
-            record.faults.update({f"asked_again_{cause}": count for cause, count in reasking.causes.items()})
+            record.faults.update(f"asked_again_{cause}" for cause in turn.causes)
         reply = turn.reply
         _require_usable(reply, writer)
         record.add_reply(reply)
-        return replace(reply, invalid_tool_calls=[])
+        return replace(reply, parts=[part for part in reply.parts if part not in reply.invalid_calls])
 
 
 @dataclass
@@ -233,16 +232,12 @@ def _can_think_so(model: ChatToolwire, name: str, thinking: Any) -> bool:
     return True
 
 
-def _require_usable(reply: Reply, writer: Writer) -> None:
+def _require_usable(reply: Message, writer: Writer) -> None:
     if not writer.speaks_like(reply):  # A server's own items, or a picture, do not reach this client.
-        reply = replace(reply, layout=[], provider_fields=picked(reply.provider_fields, ["refusal"]))
-    verdict = judge(as_message(reply))
-    if verdict.problem == "empty":
-        message = f"The model's reply has neither text nor a tool call (finish reason {reply.finish_reason})."
-        raise Problem(502, message, "empty", headers=NO_RETRY)
-    if verdict.problem:
-        message = f"The model's tool call is invalid: {verdict.invalid_calls[0].reason}."
-        raise Problem(502, message, "invalid_calls", headers=NO_RETRY)
+        reply = replace(unsigned(reply), provider_fields=picked(reply.provider_fields, ["refusal"]))
+    reply = replace(reply, metadata={"finish_reason": "stop", **reply.metadata})  # A hook's reply has none.
+    if (flaw := judge(reply, writer.incoming.request)) and flaw.cause in ("empty", "invalid_calls"):
+        raise gave_up(flaw, [])
 
 
 async def _refuse(http: HttpRequest, error: Exception) -> Response:

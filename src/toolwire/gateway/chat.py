@@ -11,7 +11,6 @@ from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelo
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, new_id, openai_usage
 from toolwire.history.reading import read_history
-from toolwire.reply import Reply
 from toolwire.tools import read_tools
 
 _HINTS = ("store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier", "n")
@@ -141,7 +140,7 @@ class ChatWriter(Writer):
     def _envelope(self, text: str) -> None:
         self._fields["reasoning_details"] = [{"type": "reasoning.encrypted", "index": 0, "data": text}]
 
-    def _end(self, reply: Reply, meaning: str, is_native: bool) -> Json:
+    def _end(self, reply: Message, meaning: str, is_native: bool) -> Json:
         fields = {
             **(reply.provider_fields if is_native else picked(reply.provider_fields, ["refusal"])),
             **self._fields,

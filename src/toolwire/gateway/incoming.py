@@ -10,10 +10,10 @@ import msgspec
 
 from toolwire.conversation import Api, Json, Message, Request, Tool
 from toolwire.errors import UsageError
+from toolwire.history.layout import layout_notes
 from toolwire.history.reading import apply_notes
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
-from toolwire.reply import Reply, layout_notes
 from toolwire.tools import read_choice
 
 _Shape = TypeVar("_Shape")
@@ -95,19 +95,19 @@ def picked(body: Json, names: Iterable[str]) -> Json:
     return {name: body[name] for name in names if body.get(name) is not None}
 
 
-def envelope_of(reply: Reply) -> str | None:
+def envelope_of(reply: Message) -> str | None:
     """What the server wants back and the client's protocol has no place for, as one opaque text.
 
     The client returns it as it would a signature, so the gateway keeps no state.
     """
-    notes = {
+    notes: Json = {
         **layout_notes(reply),
         "fields": picked(reply.provider_fields, ["reasoning_details"]),
         "call_fields": {
             call.id: dict(call.provider_fields) for call in reply.tool_calls if call.provider_fields
         },
     }
-    is_signed = any(entry.get("native") and entry["type"] != "text" for entry in reply.layout)
+    is_signed = any(entry.get("native") and entry["type"] != "text" for entry in notes.get("layout", ()))
     if not (is_signed or notes["fields"] or (notes["call_fields"] and not reply.origin)):
         return None
     return _ENVELOPE + base64.urlsafe_b64encode(json.dumps(notes).encode()).decode()

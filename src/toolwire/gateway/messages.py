@@ -10,7 +10,6 @@ from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelo
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
 from toolwire.history.reading import read_history
-from toolwire.reply import Reply
 from toolwire.tools import read_tools
 
 _HINTS = ("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed")
@@ -190,7 +189,7 @@ class MessagesWriter(Writer):
     def _envelope(self, text: str) -> None:
         self._whole({"type": "redacted_thinking", "data": text})
 
-    def _end(self, reply: Reply, meaning: str, is_native: bool) -> Json:
+    def _end(self, reply: Message, meaning: str, is_native: bool) -> Json:
         if (refusal := reply.provider_fields.get("refusal")) and not is_native:
             self._text(str(refusal))
             meaning = "refusal"

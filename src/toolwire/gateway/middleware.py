@@ -17,22 +17,19 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from toolwire.conversation import InvalidToolCall, Request, Thinking, ToolCall
+from toolwire.conversation import Message, Request, Thinking
 from toolwire.errors import UsageError
-from toolwire.finish import finish_reason_in
-from toolwire.history.content import read_part
-from toolwire.history.layout import layout_of
+from toolwire.history.content import detail_text, read_part
 from toolwire.history.reading import read_history, read_message
 from toolwire.hooks import create_agent
 from toolwire.hooks.plan import Hook, Middleware, Plan
 from toolwire.langchain.chat import ChatToolwire
-from toolwire.langchain.messages import from_core
+from toolwire.langchain.messages import from_core, to_ai_message
 from toolwire.middleware import Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit, WordGuard
 from toolwire.middleware.guard import checks_output
-from toolwire.reply import Reply
 from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
-Ask = Callable[[ChatToolwire, Request], Awaitable[Reply]]
+Ask = Callable[[ChatToolwire, Request], Awaitable[Message]]
 _Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
 _PASS_REPLIES_ON = (Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit)
 
@@ -63,7 +60,7 @@ class HookedModel:
             warnings.filterwarnings("ignore", "_ToModel")  # It is inside any cache, and changes no request.
             self._agent = create_agent(model, middleware=[_FromClient(), *middleware, _ToModel(model)])
 
-    async def reply_to(self, request: Request, ask: Ask) -> Reply:
+    async def reply_to(self, request: Request, ask: Ask) -> Message:
         messages = [from_core(message) for message in request.messages]
         for redactor in self._redactors:
             _redact_results(redactor, messages)
@@ -72,7 +69,7 @@ class HookedModel:
         state = await self._agent.ainvoke({"messages": cast("Any", messages)}, context=context)
         last = state["messages"][-1] if state["messages"] else None
         is_new = isinstance(last, AIMessage) and all(last is not message for message in messages)
-        return _as_reply(last) if is_new and last else Reply()
+        return _as_reply(last) if is_new and last else Message("assistant", [])
 
 
 class _FromClient(AgentMiddleware[Any, Any, Any]):
@@ -112,7 +109,7 @@ class _ToModel(AgentMiddleware[Any, Any, Any]):
         history = read_history([*filter(None, [request.system_message]), *request.messages])
         choice = read_choice(request.tool_choice, tools)
         changed = replace(context.request, messages=history, tools=tools, tool_choice=choice, options=options)
-        return ModelResponse([(await context.ask(request.model, changed)).to_message()])
+        return ModelResponse([to_ai_message(await context.ask(request.model, changed))])
 
 
 def _unmet_need(middleware: Middleware, hooks: list[Hook]) -> str:
@@ -149,25 +146,17 @@ def _may_change_reply(hook: Hook) -> bool:
     return middleware.apply_to_output if type(middleware) is PIIMiddleware else True
 
 
-def _letters(part: Any) -> str:
-    return "".join(part.text.split())
-
-
-def _as_reply(original: AIMessage) -> Reply:
-    message, metadata = read_message(original), original.response_metadata
-    for part in message.parts:  # A hook may have masked words that the server's own block still holds.
-        if isinstance(part, Thinking) and part.native and _letters(read_part(part.native)) != _letters(part):
+def _as_reply(original: AIMessage) -> Message:
+    """A hook may have edited the reasoning, and the server's copies of it still hold the old words."""
+    reply = read_message(original)
+    for part in reply.parts:
+        if isinstance(part, Thinking) and part.native and _differ(read_part(part.native), part):
             part.native = None
-    return Reply(
-        message.text,
-        message.reasoning,
-        [call for call in message.calls if isinstance(call, ToolCall)],
-        [call for call in message.calls if isinstance(call, InvalidToolCall)],
-        finish_reason_in(metadata),
-        dict(original.usage_metadata or {}),
-        metadata.get("model_name", ""),
-        provider_fields=message.provider_fields,
-        metadata=metadata,
-        layout=layout_of(message.parts) if message.origin else [],
-        origin=message.origin,
-    )
+    details = detail_text(reply.provider_fields.get("reasoning_details"))
+    if details and _differ(Thinking(details), Thinking(reply.reasoning)):
+        del reply.provider_fields["reasoning_details"]
+    return reply
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return "".join(first.text.split()) != "".join(second.text.split())

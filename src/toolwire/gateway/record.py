@@ -10,8 +10,8 @@ import prometheus_client as prometheus
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from toolwire.assembly.assembler import LEAKED
+from toolwire.conversation import Message
 from toolwire.history.repair import Repair
-from toolwire.reply import Reply
 
 logger = logging.getLogger("toolwire.gateway")
 _MOST_MODELS = 100
@@ -31,11 +31,11 @@ class Record:
     def add_repair(self, repair: Repair) -> None:
         self.faults[f"repaired_{repair.kind}"] += 1
 
-    def add_reply(self, reply: Reply) -> None:
+    def add_reply(self, reply: Message) -> None:
         for call in reply.tool_calls:
             self.faults["leaked_call"] += LEAKED in call.repairs
             self.faults["repaired_call"] += bool(set(call.repairs) - {LEAKED})
-        self.faults["dropped_invalid_call"] += len(reply.invalid_tool_calls)
+        self.faults["dropped_invalid_call"] += len(reply.invalid_calls)
 
 
 class Recorder:

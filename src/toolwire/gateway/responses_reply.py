@@ -3,11 +3,10 @@
 import time
 from typing import Any
 
-from toolwire.conversation import Json, ToolCall, to_json
+from toolwire.conversation import Json, Message, ToolCall, to_json
 from toolwire.gateway.incoming import picked
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, new_id, openai_usage
-from toolwire.reply import Reply
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
@@ -140,7 +139,7 @@ class ResponsesWriter(Writer):
         self._open({"type": "reasoning", "id": new_id("rs"), "summary": []})
         self._close({"encrypted_content": text})
 
-    def _end(self, reply: Reply, meaning: str, is_native: bool) -> Json:
+    def _end(self, reply: Message, meaning: str, is_native: bool) -> Json:
         if refusal := reply.provider_fields.get("refusal"):
             self._open(
                 {

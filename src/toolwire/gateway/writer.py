@@ -8,14 +8,13 @@ from typing import Any
 
 import msgspec
 
-from toolwire.conversation import Json, Opaque, Text, Thinking, ToolCall
+from toolwire.conversation import Json, Message, Opaque, Text, Thinking, ToolCall
 from toolwire.deltas import NativePart
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
 from toolwire.gateway.incoming import Incoming, envelope_of
 from toolwire.gateway.problems import Problem
 from toolwire.history.ids import fresh_id
-from toolwire.reply import Reply, as_message
 
 encode = msgspec.json.Encoder().encode
 UNNAMED = "toolwire"
@@ -64,17 +63,17 @@ class Writer(ABC):
                 self._native(event.fields, is_whole=event.is_whole)
                 self.has_written = True
 
-    def speaks_like(self, reply: Reply) -> bool:
+    def speaks_like(self, reply: Message) -> bool:
         """Whether the client's protocol is the one that the reply came in."""
         return (reply.origin.api if reply.origin else "chat") == self.incoming.api
 
-    def finish(self, reply: Reply) -> Json:
+    def finish(self, reply: Message) -> Json:
         """Write the rest, and return the whole reply as a document. Invalid calls are never written."""
         is_native = self.speaks_like(reply)
         envelope = None if is_native else envelope_of(reply)
         earlier_ids = {call.id for message in self.incoming.request.messages for call in message.calls}
-        self.model = reply.model or self.model
-        for part in as_message(reply).parts:
+        self.model = reply.metadata.get("model_name") or self.model
+        for part in reply.parts:
             if isinstance(part, ToolCall):
                 # Some servers number calls from 0 in each reply, and clients take a known id for a repeat.
                 is_repeated = part.id in earlier_ids and not (envelope or reply.provider_fields)
@@ -137,11 +136,11 @@ class Writer(ABC):
     def _envelope(self, text: str) -> None: ...
 
     @abstractmethod
-    def _end(self, reply: Reply, meaning: str, is_native: bool) -> Json:
+    def _end(self, reply: Message, meaning: str, is_native: bool) -> Json:
         """`meaning` is that of the finish reason."""
 
 
-def counts(reply: Reply) -> tuple[int, int, int, int, int]:
+def counts(reply: Message) -> tuple[int, int, int, int, int]:
     """Tokens: all input, all output, input read from a cache, input written to it, and reasoning."""
     usage = reply.usage or {}
     cache, output = usage.get("input_token_details", {}), usage.get("output_token_details", {})
@@ -149,7 +148,7 @@ def counts(reply: Reply) -> tuple[int, int, int, int, int]:
     return (*totals, cache.get("cache_read", 0), cache.get("cache_creation", 0), output.get("reasoning", 0))
 
 
-def openai_usage(reply: Reply, is_native: bool, read_as: str, written_as: str) -> Json:
+def openai_usage(reply: Message, is_native: bool, read_as: str, written_as: str) -> Json:
     """OpenAI's two protocols differ only in their names for input and output, such as "prompt_tokens"."""
     read, written, cached, _, reasoning = counts(reply)
     counted = {
@@ -162,7 +161,7 @@ def openai_usage(reply: Reply, is_native: bool, read_as: str, written_as: str) -
     return usage_with(reply, is_native, counted)
 
 
-def usage_with(reply: Reply, is_native: bool, counted: Json) -> Json:
+def usage_with(reply: Message, is_native: bool, counted: Json) -> Json:
     """`counted`, over whatever else the server reported."""
     own = reply.metadata.get("token_usage", {}) if is_native else {}
     merged = {**own, **counted, **({"cost": reply.metadata["cost"]} if "cost" in reply.metadata else {})}

@@ -21,6 +21,8 @@ _UNSENT = frozenset({"type", "id", "index", "extras", "annotations", "citations"
 # When LangChain sums chunks, it merges a call into the text block that has the same index.
 _NOT_OF_TEXT = _UNSENT | {"text", "mime_type", "title", "name", "args"}
 _READ_OF_MEDIA = _UNSENT | _DATA_KEYS | _MEDIA_TYPES | {*_DETAILS, "mime_type", "source_type", "metadata"}
+# Blocks that only Messages has in a result, each with the field that tells it from a tool's own record.
+_RESULT_BLOCKS = {"tool_reference": ("tool_name", str), "search_result": ("content", list)}
 _STREAM_KEYS = ("index", "partial_json")
 
 
@@ -66,6 +68,8 @@ def is_part(item: Any) -> bool:
     kind = str(item.get("type"))
     if kind in _TEXT_TYPES:
         return isinstance(item.get("text"), str)
+    if kind in _RESULT_BLOCKS:
+        return isinstance(item.get(_RESULT_BLOCKS[kind][0]), _RESULT_BLOCKS[kind][1])
     has_data = not (_DATA_KEYS | {kind, "text"}).isdisjoint(item)
     return has_data and (kind in _MEDIA_TYPES or kind == "text-plain")
 

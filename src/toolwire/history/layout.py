@@ -11,16 +11,26 @@ they were interleaved, and holds what the server wants back:
 
 from collections.abc import Iterator
 
-from toolwire.conversation import Call, InvalidToolCall, Json, Opaque, Part, Text, Thinking, ToolCall
+from toolwire.conversation import Call, InvalidToolCall, Json, Message, Opaque, Part, Text, Thinking, ToolCall
 
 NOTES = "toolwire"
 """The key under which a dict or `additional_kwargs` keeps what it has no field for."""
+_RANKS: dict[type, int] = {Thinking: 0, Text: 1, InvalidToolCall: 3}
 
 
 def with_thinking_part(reasoning: str, content: str | list[Json]) -> list[Json]:
     """Content with its reasoning in front, as Mistral writes it."""
     rest = content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
     return [{"type": "thinking", "thinking": [{"type": "text", "text": reasoning}]}, *rest]
+
+
+def layout_notes(message: Message) -> Json:
+    """The layout and the origin, unless the flat fields say all: reasoning, text, calls, invalid calls."""
+    ranks = [_RANKS.get(type(part), 2) for part in message.parts]
+    is_usual = ranks == sorted(ranks) and ranks.count(0) < 2 and ranks.count(1) < 2
+    if message.origin is None:
+        return {} if is_usual else {"layout": layout_of(message.parts)}
+    return {"layout": layout_of(message.parts), "origin": list(message.origin)}
 
 
 def layout_of(parts: list[Part]) -> list[Json]:

@@ -29,7 +29,6 @@ from toolwire.history.content import (
     without_stream_keys,
 )
 from toolwire.history.layout import NOTES, parts_in_order
-from toolwire.reply import Reply
 
 _ROLES = {
     "user": ("user", "human", "HumanMessageChunk"),
@@ -50,7 +49,6 @@ _CALL_KEYS = frozenset(
     {"id", "type", "index", "function", "name", "args", "arguments", "input", "error", "extras"}
 )
 _PLAIN_ROLES: dict[Any, str] = {"human": "user", "ai": "assistant", "tool": "tool"}
-_RESULT_BLOCKS = ("tool_reference", "search_result")  # Only Messages has them.
 _NO_FIELDS: Json = {}
 _MISSHAPEN = (AttributeError, TypeError, ValueError, KeyError, RecursionError)
 
@@ -128,7 +126,7 @@ def _plain(original: Any, position: int) -> Message | None:
             role, parts, fields.get("name"), _id(fields.get("tool_call_id")), fields.get("status") == "error"
         )
     else:
-        message = Message(role, parts, fields.get("name"))
+        message = Message(role, parts, fields.get("name"), metadata=fields.get("response_metadata") or {})
         for call in fields.get("tool_calls", ()):
             if not (
                 _CALL_KEYS.issuperset(call)
@@ -200,25 +198,16 @@ def _is_result(part: Part) -> bool:
     return isinstance(part, Opaque) and part.value.get("type") == "tool_result"
 
 
-def _read_result(part: Part, position: int) -> Message:
-    fields = _as_result(part)
-    result, content = read_message(fields, position), fields["content"]
-    blocks = content if isinstance(content, list) else ()
-    if not result.as_list and any(isinstance(b, Mapping) and b.get("type") in _RESULT_BLOCKS for b in blocks):
-        result.parts, result.as_list = read_message(("user", content), position).parts, True
-    return result
-
-
-def _as_result(part: Any) -> Json:
+def _read_result(part: Any, position: int) -> Message:
     block = part.value
-    mark = {"cache_control": block["cache_control"]} if block.get("cache_control") else {}
-    return {
-        **mark,
+    result = {
         "role": "tool",
         "tool_call_id": block.get("tool_use_id"),
         "content": block.get("content") or "",
         "status": "error" if block.get("is_error") else "success",
+        "cache_control": block.get("cache_control"),
     }
+    return read_message(result, position)
 
 
 def _fields(message: Any) -> Mapping[str, Any]:
@@ -232,10 +221,10 @@ def _fields(message: Any) -> Mapping[str, Any]:
         return {"role": "user", "content": message}
     if isinstance(message, (tuple, list)) and len(message) == 2:
         return {"role": message[0], "content": message[1]}
-    if isinstance(message, Reply):
-        return message.to_dict()
     if isinstance(message, Mapping) or hasattr(message, "role"):
         return cast("Mapping[str, Any]", as_plain(message))
+    if hasattr(message, "invalid_tool_calls"):  # A `Reply`.
+        return cast("Mapping[str, Any]", message.to_dict())
     raise HistoryError(
         f"A {type(message).__name__} is no message. Use a dict, a tuple or a LangChain message."
     )
@@ -263,9 +252,12 @@ def _read(fields: Mapping[str, Any]) -> Message:
         message.parts.append(Text(content))
     if role == "assistant":
         _read_assistant(message, fields)
-    elif role == "tool":
+        return message
+    kwargs = fields.get("additional_kwargs") or {}
+    message.provider_fields |= kwargs.get(NOTES, {}).get("fields", {})
+    if role == "tool":
         message.call_id, message.is_error = _id(fields.get("tool_call_id")), fields.get("status") == "error"
-    elif role == "system" and (fields.get("additional_kwargs") or {}).get("__openai_role__") == "developer":
+    elif role == "system" and kwargs.get("__openai_role__") == "developer":
         message.role = "developer"
     return message
 
@@ -285,19 +277,18 @@ def _read_content(message: Message, content: Any) -> None:
     parts = [read_part(part) for part in content if isinstance(part, str) or part["type"] not in CALL_TYPES]
     message.parts = [part for part in parts if not isinstance(part, Thinking)]
     message.as_list = bool(message.parts)
-    texts = [part.text for part in message.parts if isinstance(part, Text) and not part.fields]
-    if message.role != "user" and texts and len(texts) == len(message.parts):
-        # Outside user turns, many servers take only a string.
-        message.parts, message.as_list = [Text("\n".join(texts))], False
 
 
 def _read_assistant(message: Message, fields: Mapping[str, Any]) -> None:
     kwargs = fields.get("additional_kwargs") or {}
     notes = kwargs.get(NOTES) or fields.get(NOTES) or {}
+    message.metadata, message.usage = fields.get("response_metadata") or {}, fields.get("usage_metadata")
     calls = [read_entry(as_plain(e) if type(e) is not dict else e) for e in fields.get("tool_calls") or ()]
     # LangGraph's own reducer moves a dict's invalid calls into additional_kwargs.
     for entry in fields.get("invalid_tool_calls") or kwargs.get("invalid_tool_calls") or ():
         calls.append(_invalid_call(entry, notes.get("reasons", {})))
+    if written := notes.get("arguments"):
+        calls = [_as_written(call, written.get(call.id)) for call in calls]
     if kwargs or notes:
         _read_notes(message, kwargs, notes, calls)
     if isinstance(fields.get("content"), list):
@@ -308,6 +299,13 @@ def _read_assistant(message: Message, fields: Mapping[str, Any]) -> None:
         _read_reasoning(message, fields, kwargs)
     if notes:
         _restore_order(message, notes)
+
+
+def _as_written(call: Call, text: str | None) -> Call:
+    """The call with the very text that its arguments came in, unless they have been edited since."""
+    written = read_entry({"id": call.id, "name": call.name, "arguments": text}) if text else call
+    is_same = isinstance(call, ToolCall) and isinstance(written, ToolCall) and written.args == call.args
+    return written if is_same else call
 
 
 def apply_notes(message: Message, notes: Json) -> None:
@@ -372,11 +370,14 @@ def _restore_order(message: Message, notes: Json) -> None:
     if origin := notes.get("origin"):
         message.origin = Origin(*origin)
     if layout := notes.get("layout"):
-        marks = [part.fields for part in message.parts if isinstance(part, Text) and part.fields]
+        marks: list[Json | None] = [part.fields for part in message.parts if isinstance(part, Text)]
         added = [part for part in message.parts if isinstance(part, (Media, Opaque))]
         message.parts = [*parts_in_order(layout, message.text, message.reasoning, message.calls), *added]
-        if marks and (texts := [part for part in message.parts if isinstance(part, Text)]):
-            texts[-1].fields = marks[-1]  # A cache mark that middleware put on the stored text.
+        texts = [part for part in message.parts if isinstance(part, Text)]
+        if len(marks) != len(texts):  # Middleware has put a cache mark on the stored text as a whole.
+            texts, marks = texts[-1:], [next(filter(None, reversed(marks)), None)]
+        for text, mark in zip(texts, marks, strict=False):
+            text.fields = mark
 
 
 def _invalid_call(entry: Mapping[str, Any], reasons: Mapping[str, str]) -> InvalidToolCall:

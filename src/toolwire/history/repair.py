@@ -19,6 +19,7 @@ from toolwire.conversation import (
     Thinking,
     ToolCall,
     says,
+    to_json,
 )
 from toolwire.history.calls import REPLAY_KEY
 from toolwire.history.ids import IdRewriter
@@ -98,6 +99,8 @@ def repair_history(
     if not takes_legacy_calls:
         messages = [_modernised(m) if m.provider_fields or m.role == "function" else m for m in messages]
     messages = [_portable(message, provider) if message.origin else message for message in messages]
+    if provider.text_parts != "anywhere":
+        messages = [_flattened(message, provider) if message.as_list else message for message in messages]
     exchanges = [each for each in _paired(messages, report) if each.calls or _has_content(each, report)]
     if provider.system_rule == "first":
         exchanges = _system_first(exchanges, report)
@@ -152,6 +155,12 @@ def _portable(message: Message, provider: Provider) -> Message:
         api == provider.api and writer in ("", FUNCTION, provider.name)
     ):
         return message
+    return unsigned(message)
+
+
+def unsigned(message: Message) -> Message:
+    if message.origin is None:
+        return message
     parts: list[Part] = []
     for part in message.parts:
         if isinstance(part, (Text, Thinking)):
@@ -161,6 +170,21 @@ def _portable(message: Message, provider: Provider) -> Message:
         elif not isinstance(part, Opaque):
             parts.append(replace(part, provider_fields={}))
     return replace(message, parts=parts, origin=None)
+
+
+def _flattened(message: Message, provider: Provider) -> Message:
+    """The message with its parts as one text, unless the provider takes them or they are more than text."""
+    if provider.text_parts in ("anywhere", message.role):
+        return message
+    parts = message.parts
+    if message.role == "tool":  # Only Messages has blocks of its own in a result.
+        parts = [Text(to_json(part.value)) if isinstance(part, Opaque) else part for part in parts]
+    texts = [
+        part.text for part in parts if isinstance(part, Text) and "cache_control" not in (part.fields or ())
+    ]
+    if len(texts) < len(parts):
+        return replace(message, parts=parts)
+    return replace(message, parts=[Text("\n".join(texts))], as_list=False)
 
 
 def _paired(messages: list[Message], report: Report) -> list[_Exchange]:
@@ -247,13 +271,7 @@ def _without_media(
             kept[at] = Text(f"[The {part.kind} of this result is in the next user message.]")
             moved += [Text(f"The {part.kind} that the tool {tool} returned:"), part]
             report(Repair("media", result.position, f"{part.kind} moved to a user turn behind the results"))
-    # Many of these providers take only a string, so the list stays only for a cache mark.
-    texts = [
-        part.text for part in kept if isinstance(part, Text) and "cache_control" not in (part.fields or ())
-    ]
-    if len(texts) == len(kept):
-        return replace(result, parts=[Text("\n".join(texts))], as_list=False)
-    return replace(result, parts=kept)
+    return _flattened(replace(result, parts=kept), provider)
 
 
 def _bridged(exchanges: list[_Exchange], report: Report) -> list[_Exchange]:

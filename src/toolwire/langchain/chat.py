@@ -1,6 +1,5 @@
 """`ChatToolwire`: a LangChain chat model on any source."""
 
-import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
 from itertools import chain
@@ -16,10 +15,9 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from toolwire.assembly.verdict import EMPTY_MARK, EMPTY_WARNING
-from toolwire.client.reasking import Reasking
 from toolwire.client.turn import Turn
 from toolwire.conversation import Request
+from toolwire.deltas import NativePart
 from toolwire.errors import UsageError
 from toolwire.events import CallProgress
 from toolwire.formats import Format
@@ -27,11 +25,12 @@ from toolwire.history.reading import read_history
 from toolwire.history.repair import HISTORY_REPLACED, unreported
 from toolwire.langchain.chunks import closing_chunks, live_chunk, restore_invalid_calls
 from toolwire.langchain.faults import model_errors
-from toolwire.langchain.messages import convert_history
+from toolwire.langchain.messages import convert_history, to_ai_message
 from toolwire.langchain.progress import ProgressReporter
 from toolwire.langchain.settings import Settings
 from toolwire.langchain.sources import StreamFunction, WrappedModel
 from toolwire.langchain.structured import structured_output
+from toolwire.rules.asking import AskingPolicy
 from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
 DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
@@ -163,7 +162,7 @@ class ChatToolwire(Settings):
             for chunk in chunks:
                 assert listener
                 listener.on_llm_new_token(chunk.text, chunk=chunk)
-        return ChatResult(generations=[ChatGeneration(message=_message(turn))])
+        return ChatResult(generations=[ChatGeneration(message=to_ai_message(turn.reply))])
 
     async def _agenerate(
         self,
@@ -178,7 +177,7 @@ class ChatToolwire(Settings):
             async for chunk in chunks:
                 assert listener
                 await listener.on_llm_new_token(chunk.text, chunk=chunk)
-        return ChatResult(generations=[ChatGeneration(message=_message(turn))])
+        return ChatResult(generations=[ChatGeneration(message=to_ai_message(turn.reply))])
 
     def _stream(
         self,
@@ -189,7 +188,7 @@ class ChatToolwire(Settings):
     ) -> Iterator[ChatGenerationChunk]:
         turn = self._turn(messages, stop, kwargs, live=True)
         yield from self._chunks(turn, heard=True)
-        yield from closing_chunks(_message(turn))
+        yield from closing_chunks(to_ai_message(turn.reply))
 
     async def _astream(
         self,
@@ -202,7 +201,7 @@ class ChatToolwire(Settings):
         async with aclosing(self._achunks(turn, heard=True)) as chunks:
             async for chunk in chunks:
                 yield chunk
-        for chunk in closing_chunks(_message(turn)):
+        for chunk in closing_chunks(to_ai_message(turn.reply)):
             yield chunk
 
     def _chunks(self, turn: Turn, *, heard: bool) -> Generator[ChatGenerationChunk, None, None]:
@@ -212,7 +211,7 @@ class ChatToolwire(Settings):
             for event in chain.from_iterable(batches):
                 if isinstance(event, CallProgress):
                     progress.report(event)
-                elif heard:
+                elif heard and not isinstance(event, NativePart):
                     yield live_chunk(event)
         progress.report(None)
 
@@ -224,12 +223,12 @@ class ChatToolwire(Settings):
                     for event in events:
                         if isinstance(event, CallProgress):
                             await progress.areport(event)
-                        elif heard:
+                        elif heard and not isinstance(event, NativePart):
                             yield live_chunk(event)
         await progress.areport(None)
 
     def _reporter(self, turn: Turn) -> ProgressReporter:
-        reporter = ProgressReporter(self.on_progress, hears_rejections=self.reask > 0)
+        reporter = ProgressReporter(self.on_progress)
         turn.wants_progress = reporter.is_heard
         return reporter
 
@@ -245,9 +244,9 @@ class ChatToolwire(Settings):
             tool if isinstance(tool, dict) else _schema(tool) for tool in given.pop("tools", ())
         )
         choice = read_choice(given.pop("tool_choice", None), tools)
-        reasking = Reasking(self.reask, raise_if_no_call=given.pop("raise_if_no_call", True))
+        asking = AskingPolicy(self.reask, hands_back=given.pop("hands_back", False) or not self.reask)
         request = Request(read_history(messages), tools, choice, given, self.limits, live)
-        turn = self._turn_for(request, reasking)
+        turn = self._turn_for(request, asking)
         turn.report = self.on_repair or unreported
         return turn
 
@@ -256,12 +255,6 @@ def _schema(tool: Any, strict: bool | None = None) -> dict[str, Any]:
     """A server's own tool, such as `{"type": "web_search"}`, stays as it is."""
     is_servers = isinstance(tool, dict) and tool.get("type") not in (None, "function", "object")
     return tool if is_servers and "input_schema" not in tool else convert_to_openai_tool(tool, strict=strict)
-
-
-def _message(turn: Turn) -> AIMessage:
-    if turn.reply.metadata.get(EMPTY_MARK):
-        warnings.warn(EMPTY_WARNING, stacklevel=1)
-    return turn.reply.to_message()
 
 
 def _lossless(input: LanguageModelInput) -> LanguageModelInput:

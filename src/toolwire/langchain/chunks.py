@@ -5,12 +5,12 @@ from typing import Any
 from langchain_core.messages import AIMessage, AIMessageChunk, ToolCall
 from langchain_core.messages.tool import ToolCallChunk, tool_call_chunk
 from langchain_core.outputs import ChatGenerationChunk, LLMResult
-from langchain_core.runnables import ensure_config
 
 from toolwire.conversation import to_json
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.history.calls import UNRUNNABLE_PREFIX
 from toolwire.history.reading import invalid_calls
+from toolwire.langchain.progress import is_in_graph
 
 _BLANK_MESSAGE = AIMessageChunk(content="")
 _BLANK_CHUNK = ChatGenerationChunk(message=_BLANK_MESSAGE)
@@ -54,10 +54,6 @@ def closing_chunks(message: AIMessage) -> list[ChatGenerationChunk]:
         chunk_position="last",
     )
     return [ChatGenerationChunk(message=chunk) for chunk in (*chunks, last)]
-
-
-def is_in_graph() -> bool:
-    return "langgraph_node" in ensure_config()["metadata"]
 
 
 def _split(call: ToolCallChunk, runnable: list[ToolCall]) -> list[AIMessageChunk]:

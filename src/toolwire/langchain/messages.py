@@ -10,13 +10,15 @@ Threads store these keys, so only ever add to them:
         "fields"            other fields of the provider's on the message
         "call_fields"       {call id: the provider's fields on that call}
         "reasons"           {call id: why that call is invalid}
-        "layout", "origin"  the order and signatures of the parts, and who wrote them (see `toolwire.reply`)
+        "layout", "origin"  the order and signatures of the parts, and who wrote them (see `history.layout`)
+        "arguments"         {call id: the text that a gateway's client wrote its arguments in}
         "checked"           the reply was truncated, and its `tool_calls` are whole all the same
     response_metadata["repairs"]             {call id: [each mistake that was repaired]}
+    response_metadata["asked_again"]         [{"cause": ..., "reason": ...} for each new try]
 """
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from langchain_core.messages import (
     AIMessage,
@@ -26,66 +28,62 @@ from langchain_core.messages import (
     RemoveMessage,
     SystemMessage,
     ToolMessage,
-    UsageMetadata,
 )
 
-from toolwire.conversation import Call, InvalidToolCall, Json, Message, ToolCall
+from toolwire.conversation import Json, Media, Message, Opaque, Text, to_json
 from toolwire.errors import HistoryError
 from toolwire.finish import finish_meaning, was_truncated
+from toolwire.history.calls import VerbatimCall
 from toolwire.history.ids import IdRewriter, fresh_id
-from toolwire.history.layout import NOTES, layout_of
+from toolwire.history.layout import NOTES, layout_notes
 from toolwire.history.reading import as_history, message_field, read_message, split_results
 from toolwire.langchain.guard import CHECKED
-from toolwire.protocols.chat import encode_content
-from toolwire.reply import Reply, layout_notes
+from toolwire.protocols.chat import encode_part
+from toolwire.reply import Reply
 
 
-def reply_to_message(reply: Reply) -> AIMessage:
-    refusal = reply.provider_fields.get("refusal")
-    text: list[Any] = [{"type": "text", "text": reply.content}] if reply.content else []
-    return AIMessage(
-        content=[*text, {"type": "refusal", "refusal": refusal}] if refusal else reply.content,
-        additional_kwargs=_additional_kwargs(reply),
-        response_metadata=_response_metadata(reply),
-        usage_metadata=cast("UsageMetadata | None", reply.usage),
-        tool_calls=[{"id": call.id, "name": call.name, "args": call.args} for call in reply.tool_calls],
-        invalid_tool_calls=[
-            {"id": call.id, "name": call.name, "args": call.raw, "error": call.reason}
-            for call in reply.invalid_tool_calls
-        ],
-    )
+def to_ai_message(reply: Message) -> AIMessage:
+    """A model's reply. Its content is plain text, and the layout has the rest."""
+    metadata, whole = dict(reply.metadata), reply.tool_calls
+    if finish_reason := reply.finish_reason:
+        meaning = finish_meaning(finish_reason).replace("dropped_call", "error")
+        metadata["normalized_finish_reason"] = "tool_call" if meaning == "stop" and whole else meaning
+    content: Any = reply.text
+    if refusal := reply.provider_fields.get("refusal"):
+        content = [{"type": "text", "text": content}] * bool(content) + [
+            {"type": "refusal", "refusal": refusal}
+        ]
+    fields = _assistant_fields(reply, metadata, {CHECKED: bool(whole) and was_truncated(finish_reason)})
+    return AIMessage(content, **fields)
 
 
-def _additional_kwargs(reply: Reply) -> Json:
-    fields = dict(reply.provider_fields)
-    calls: list[Call] = [*reply.tool_calls, *reply.invalid_tool_calls]
+def _assistant_fields(message: Message, metadata: Json, notes: Json) -> Json:
+    fields, whole, invalid = dict(message.provider_fields), message.tool_calls, message.invalid_calls
     kwargs = {
-        "reasoning_content": reply.reasoning,
+        "reasoning_content": message.reasoning,
         "reasoning_details": fields.pop("reasoning_details", None),
         "refusal": fields.pop("refusal", None),
     }
     notes = {
-        "reasoning_field": reply.reasoning_field != "reasoning_content" and reply.reasoning_field,
+        "reasoning_field": message.reasoning_field != "reasoning_content" and message.reasoning_field,
         "fields": fields,
-        "call_fields": {call.id: dict(call.provider_fields) for call in calls if call.provider_fields},
-        "reasons": {call.id: call.reason for call in reply.invalid_tool_calls},
-        CHECKED: bool(reply.tool_calls) and was_truncated(reply.finish_reason),
-        **layout_notes(reply),
+        "call_fields": {
+            call.id: dict(call.provider_fields) for call in message.calls if call.provider_fields
+        },
+        "reasons": {call.id: call.reason for call in invalid},
+        **notes,
+        **(layout_notes(message) if message.origin or len(message.parts) > 1 else {}),
     }
-    return _filled({**kwargs, NOTES: _filled(notes)})
-
-
-def _response_metadata(reply: Reply) -> Json:
-    metadata = _filled({"id": reply.id, "model_name": reply.model}) | reply.metadata
-    if reply.finish_reason:
-        meaning = finish_meaning(reply.finish_reason).replace("dropped_call", "error")
-        metadata["finish_reason"] = reply.finish_reason
-        metadata["normalized_finish_reason"] = (
-            "tool_call" if meaning == "stop" and reply.tool_calls else meaning
-        )
-    if repairs := {call.id: list(call.repairs) for call in reply.tool_calls if call.repairs}:
-        metadata["repairs"] = repairs
-    return metadata
+    repairs = {call.id: list(call.repairs) for call in whole if call.repairs}
+    return {
+        "additional_kwargs": _filled({**kwargs, NOTES: _filled(notes)}),
+        "response_metadata": _filled({"repairs": repairs}) | metadata,
+        "usage_metadata": message.usage,
+        "tool_calls": [{"id": call.id, "name": call.name, "args": call.args} for call in whole],
+        "invalid_tool_calls": [
+            {"id": call.id, "name": call.name, "args": call.raw, "error": call.reason} for call in invalid
+        ],
+    }
 
 
 def _filled(fields: Mapping[str, Any]) -> Json:
@@ -121,7 +119,9 @@ def convert_history(messages: Any, *, stable_ids: bool) -> list[BaseMessage]:
             for message in split_results(whole):
                 blank_ids.fill(message)
                 try:
-                    converted.append(_build(message, original if message is whole else {}))
+                    converted.append(
+                        _build(message, original if message is whole else {}, _cache_mark(message))
+                    )
                 except (TypeError, ValueError) as error:
                     raise HistoryError(
                         f"Message {position} is not a valid {message.role} message: {error}"
@@ -147,46 +147,43 @@ class _BlankIds:
 
 
 def from_core(message: Message) -> BaseMessage:
-    return _build(message, {})
+    """A message that `read_message` turns into the same one again, for a request that is only passed on."""
+    if message.role != "assistant":
+        return _build(message, {}, {"fields": message.provider_fields})
+    written = (call for call in message.parts if isinstance(call, VerbatimCall))
+    return _build(message, {}, {"arguments": {c.id: c.text for c in written if c.text != to_json(c.args)}})
 
 
-def _build(message: Message, original: Any) -> BaseMessage:
-    common: Json = {"content": encode_content(message), "name": message.name}
-    for key in ("id", "response_metadata"):
-        if (value := message_field(original, key)) is not None:
-            common[key] = value
+def _cache_mark(message: Message) -> Json:
+    """Of a dict's unknown keys only this one is sent. The others may be the caller's own bookkeeping."""
+    mark = message.role != "assistant" and message.provider_fields.get("cache_control")
+    return {"fields": {"cache_control": mark}} if mark else {}
+
+
+def _build(message: Message, original: Any, notes: Json) -> BaseMessage:
+    fields: Json = {"name": message.name, "id": message_field(original, "id")}
     kwargs = dict(message_field(original, "additional_kwargs", {}))
     if message.role == "assistant":
-        built = _assistant(message, original).__dict__
-        common["response_metadata"] = {**built["response_metadata"], **common.get("response_metadata", {})}
-        return AIMessage(**{**built, **common, "additional_kwargs": kwargs | built["additional_kwargs"]})
-    common["additional_kwargs"] = kwargs | message.provider_fields
+        fields |= _assistant_fields(message, message.metadata, notes)
+        fields["additional_kwargs"] = kwargs = kwargs | fields["additional_kwargs"]
+        return AIMessage(_content(message, has_layout="layout" in kwargs.get(NOTES, ())), **fields)
+    fields["content"] = _content(message, has_layout=False)
+    fields["additional_kwargs"] = kwargs | message.provider_fields | _filled({NOTES: _filled(notes)})
+    fields["response_metadata"] = message_field(original, "response_metadata", {})
     if message.role == "tool":
-        status = "error" if message.is_error else "success"
-        return ToolMessage(
-            **common,
-            tool_call_id=message.call_id,
-            status=status,
-            artifact=message_field(original, "artifact"),
-        )
+        status, artifact = "error" if message.is_error else "success", message_field(original, "artifact")
+        return ToolMessage(**fields, tool_call_id=message.call_id, status=status, artifact=artifact)
     if message.role == "developer":
-        common["additional_kwargs"]["__openai_role__"] = "developer"
+        fields["additional_kwargs"]["__openai_role__"] = "developer"
     kinds: dict[str, type[BaseMessage]] = {"user": HumanMessage, "function": FunctionMessage}
-    return kinds.get(message.role, SystemMessage)(**common)
+    return kinds.get(message.role, SystemMessage)(**fields)
 
 
-def _assistant(message: Message, original: Any) -> AIMessage:
-    calls = message.calls
-    whole = [call for call in calls if isinstance(call, ToolCall)]
-    is_usual_order = message.origin is None and calls[: len(whole)] == whole
-    reply = Reply(
-        reasoning=message.reasoning,
-        tool_calls=whole,
-        invalid_tool_calls=[call for call in calls if isinstance(call, InvalidToolCall)],
-        usage=message_field(original, "usage_metadata"),
-        reasoning_field=message.reasoning_field,
-        provider_fields=message.provider_fields,
-        layout=[] if is_usual_order else layout_of(message.parts if message.origin else list(calls)),
-        origin=message.origin,
-    )
-    return reply_to_message(reply)
+def _content(message: Message, *, has_layout: bool) -> Any:
+    """All but calls and reasoning. Media stay in the protocol that they were written for."""
+    shown = [part for part in message.parts if type(part) in (Text, Media, None if has_layout else Opaque)]
+    if not message.as_list and all(isinstance(part, Text) and not part.fields for part in shown):
+        return message.text
+    return [
+        part.written[1] if isinstance(part, Media) and part.written else encode_part(part) for part in shown
+    ]

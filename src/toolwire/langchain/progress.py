@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from langchain_core.callbacks import BaseCallbackManager, adispatch_custom_event, dispatch_custom_event
-from langchain_core.runnables import ensure_config
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.config import get_stream_writer
 
 from toolwire.client.bridge import wait_for
 from toolwire.events import CallProgress
-from toolwire.langchain.chunks import is_in_graph
 
 EVENT_NAME = "call_progress"
 # An event holds all the arguments so far, so one for each delta would make a long call cost quadratic time.
@@ -20,27 +19,21 @@ _GROWTH = 1 / 32
 _LONGEST_PAUSE_SECONDS = 0.2
 
 
+def is_in_graph(config: RunnableConfig | None = None) -> bool:
+    return "langgraph_node" in (config or ensure_config())["metadata"]
+
+
 class ProgressReporter:
-    """`on_progress` gets every piece. The run's streams get pieces joined, as a call grows long.
+    """`on_progress` gets every piece. The run's streams get pieces joined, as a call grows long."""
 
-    Args:
-        hears_rejections: `on_progress` also gets the events that say why a call will not run.
-    """
-
-    def __init__(
-        self, on_progress: Callable[[CallProgress], object] | None, *, hears_rejections: bool
-    ) -> None:
+    def __init__(self, on_progress: Callable[[CallProgress], object] | None) -> None:
         self._on_progress = on_progress
-        self._hears_rejections = hears_rejections
         self._config = ensure_config()
         callbacks = self._config.get("callbacks")
         is_nested = isinstance(callbacks, BaseCallbackManager) and callbacks.parent_run_id
-        handlers = getattr(callbacks, "handlers", []) if is_nested else []
-        self._has_callbacks = bool(handlers)
-        # With `on_progress` or `Trace(stream=True)`, a program expects only its own items in that stream.
-        is_taken = on_progress or any(getattr(handler, "stream", None) is True for handler in handlers)
+        self._has_callbacks = bool(is_nested and getattr(callbacks, "handlers", None))
         self._write: Callable[[object], None] | None = None
-        if not is_taken and is_in_graph():
+        if is_in_graph(self._config):
             with suppress(KeyError, RuntimeError):
                 self._write = get_stream_writer()
         self._latest: CallProgress | None = None
@@ -66,8 +59,7 @@ class ProgressReporter:
             await adispatch_custom_event(EVENT_NAME, asdict(due), config=self._config)
 
     def _call_back(self, event: CallProgress | None) -> object:
-        is_wanted = event and (self._hears_rejections or not event.error)
-        return self._on_progress(event) if self._on_progress and event and is_wanted else None
+        return self._on_progress(event) if self._on_progress and event else None
 
     def _written(self, event: CallProgress | None) -> list[CallProgress]:
         """Write what is due to the custom stream, and return it if callbacks want it too."""

@@ -9,15 +9,14 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Tool
 from langgraph.graph import add_messages as add_langchain_messages
 from langgraph.graph.message import push_message
 
-from toolwire.assembly.verdict import EMPTY_MARK, EMPTY_WARNING, failed_in_a_row, gave_up
 from toolwire.errors import UsageError
-from toolwire.finish import finish_reason_in
 from toolwire.history.layout import NOTES
 from toolwire.history.reading import invalid_calls, is_langchain, message_field, read_message
 from toolwire.history.repair import HISTORY_REPLACED
-from toolwire.langchain.chunks import is_in_graph
 from toolwire.langchain.guard import invalidate_cut_calls
 from toolwire.langchain.messages import to_langchain
+from toolwire.langchain.progress import is_in_graph
+from toolwire.rules.asking import AskingPolicy, causes_behind, failed_in_a_row, gave_up, is_prefill
 
 _UNSEEN_DICT = (
     "The assistant's message is a plain dict, which ToolNode cannot see. Return `reply.to_message()`, "
@@ -37,10 +36,10 @@ def route_tools(
     Args:
         state: A dict or an object with the messages, or the messages themselves.
         messages_key: Where the state keeps them.
-        max_invalid: This many replies in a row with only invalid calls raise.
+        max_invalid: This many unusable replies in a row raise.
 
     Raises:
-        InvalidToolCallsError: The model keeps sending calls that cannot run.
+        InvalidToolCallsError: The model keeps sending invalid calls, or empty replies.
         UsageError: The graph would lose its history, or run an earlier call again.
     """
     messages = _messages(state, messages_key)
@@ -49,11 +48,10 @@ def route_tools(
     last, in_graph = messages[-1], is_in_graph()
     if isinstance(last, AIMessage):
         _guard(last, messages, messages_key if in_graph and not isinstance(state, list) else None)
-    failed = failed_in_a_row(read_message(messages[at], at) for at in reversed(range(len(messages))))
-    if not read_message(last, len(messages) - 1).calls:
-        return _after_empty(last, len(failed)) if failed and isinstance(last, AIMessage) else "__end__"
-    if failed and (count := sum(verdict.problem == "invalid_calls" for verdict in failed)) >= max_invalid:
-        raise gave_up(failed[0].invalid_calls, count)
+    if not (
+        _asks_again(messages, AskingPolicy(max_invalid - 1)) or read_message(last, len(messages) - 1).calls
+    ):
+        return "__end__"
     if not is_langchain(last) and in_graph:
         # ToolNode would take the last AIMessage instead. A tool node of the user's own may read dicts.
         if any(isinstance(message, AIMessage) and message.tool_calls for message in messages):
@@ -119,11 +117,14 @@ def _guard(reply: AIMessage, messages: Sequence[Any], state_key: str | None) -> 
             push_message(answer, state_key=state_key)
 
 
-def _after_empty(reply: AIMessage, failures: int) -> Literal["tools", "__end__"]:
-    if not finish_reason_in(reply.response_metadata) or EMPTY_MARK in reply.response_metadata:
-        return "__end__"  # A test double's reply, or one that the model has already asked again for.
-    if failures == 1:
-        return "tools"
-    reply.response_metadata[EMPTY_MARK] = True
-    warnings.warn(EMPTY_WARNING, stacklevel=3)
-    return "__end__"
+def _asks_again(messages: Sequence[Any], policy: AskingPolicy) -> bool:
+    """Whether the last reply is unusable, and goes back to the model by way of the tools node."""
+    failed = failed_in_a_row(read_message(messages[at], at) for at in reversed(range(len(messages))))
+    if not failed or message_field(messages[-1], "role") != "assistant":
+        return False
+    if failed[0].cause == "empty" and len(messages) > 1 and is_prefill(read_message(messages[-2])):
+        return False
+    earlier = [*(flaw.cause for flaw in failed[1:]), *causes_behind(read_message(messages[-1]).metadata)]
+    if (step := policy.next_step(failed[0], earlier)) == "give_up":
+        raise gave_up(failed[0], earlier)
+    return step == "ask"

@@ -20,7 +20,6 @@ from pydantic import (
 
 from toolwire.client.attempt import Setup
 from toolwire.client.endpoint import Endpoint
-from toolwire.client.reasking import Reasking
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.source import Source
 from toolwire.client.target import ambient_address, locate
@@ -39,6 +38,7 @@ from toolwire.protocols.base import for_protocol
 from toolwire.providers import Provider
 from toolwire.providers.profiles import media_kinds, profile_of
 from toolwire.providers.thinking import EFFORTS, thinking_fields, with_thinking
+from toolwire.rules.asking import AskingPolicy
 
 _SAMPLING = (
     "temperature",
@@ -93,8 +93,8 @@ class Settings(BaseChatModel):
     """Seconds that may pass while nothing is added to the reply. Left out, it is 600."""
     max_retries: int | None = Field(default=None, ge=0)
     """Further attempts while nothing has been delivered. Left out, it is 2, or that of your `client`."""
-    reask: int = Field(default=0, ge=0)
-    """How often the model is asked again after a reply that is empty or has only invalid calls."""
+    reask: int = Field(default=2, ge=0)
+    """How often the model is asked again after an unusable reply. 0 hands back the first as it is."""
     streaming: bool = True
     """Whether the server is asked for a stream."""
     client: Any = _unshown()
@@ -219,7 +219,7 @@ class Settings(BaseChatModel):
             return 0
         return getattr(self.client or self.async_client, "max_retries", _DEFAULT_RETRIES)
 
-    def _turn_for(self, request: Request, reasking: Reasking) -> Turn:
+    def _turn_for(self, request: Request, asking: AskingPolicy) -> Turn:
         """The turn for a request, whose options win over this model's settings."""
         source, given = self._source(), request.options
         options = {**({"model": self.model} if self.model else {}), **self._options(), **given}
@@ -228,7 +228,7 @@ class Settings(BaseChatModel):
         if not self.source:
             options.setdefault("stream", self.streaming)
         setup = self._setup(options.get("model", ""), options.get("thinking"))
-        return Turn(source, replace(request, options=options), setup, self._retries(), reasking)
+        return Turn(source, replace(request, options=options), setup, self._retries(), asking)
 
     def _setup(self, model: str, thinking: Any) -> Setup:
         source = self._source()
@@ -305,5 +305,5 @@ def source_of(model: Settings) -> Source:
     return model._source()
 
 
-def turn_of(model: Settings, request: Request, reasking: Reasking) -> Turn:
-    return model._turn_for(request, reasking)
+def turn_of(model: Settings, request: Request, asking: AskingPolicy) -> Turn:
+    return model._turn_for(request, asking)

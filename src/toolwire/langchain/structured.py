@@ -37,10 +37,11 @@ def structured_output(
     tool = convert_to_openai_tool(schema, strict=strict) if schema is not None else {"function": {}}
     function = dict(tool["function"])
     kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}
+    kwargs["hands_back"] = True  # A reply that stays unusable is a parsing error, not the model's.
     read: Callable[[AIMessage, dict[str, Any]], dict[str, Any]] = _from_content
     if method == "function_calling":
         choice: Any = {"type": "function", "function": {"name": function["name"]}}
-        bound = model.bind_tools([tool], tool_choice=choice, raise_if_no_call=False, **kwargs)
+        bound = model.bind_tools([tool], tool_choice=choice, **kwargs)
         read = _from_call
     elif method == "json_mode":
         bound = model.bind(response_format={"type": "json_object"}, **kwargs)

@@ -1,6 +1,5 @@
 """Tells the model about calls that could not run, or about an empty reply, and asks it again."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,15 +11,6 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.messages.ai import add_usage
 from langgraph.graph.message import push_message
 
-from toolwire.assembly.verdict import (
-    EMPTY_FEEDBACK,
-    EMPTY_MARK,
-    EMPTY_WARNING,
-    MOST_PAUSES,
-    PAUSED,
-    gave_up,
-    judge,
-)
 from toolwire.errors import UsageError
 from toolwire.finish import finish_meaning, finish_reason_in
 from toolwire.history.ids import fresh_id
@@ -28,6 +18,7 @@ from toolwire.history.reading import invalid_calls, read_message
 from toolwire.langchain.guard import invalidate_cut_calls
 from toolwire.middleware.messages import answered_ids, last_reply, not_run
 from toolwire.middleware.steps import ModelWrapper, Steps
+from toolwire.rules.asking import ASKED_AGAIN, AskingPolicy, Flaw, causes_behind, gave_up, is_prefill, judge
 
 
 class AnswerInvalidCalls(ModelWrapper):
@@ -39,8 +30,8 @@ class AnswerInvalidCalls(ModelWrapper):
     toolwire's agents have this middleware unless you list one yourself.
 
     Args:
-        max_attempts: The number of replies in a row with only invalid calls that raises
-            `InvalidToolCallsError`.
+        max_attempts: The number of unusable replies in a row that raises `InvalidToolCallsError`. A
+            `ChatToolwire` asks again itself, by its own `reask`, before a reply gets here.
     """
 
     def __init__(self, max_attempts: int = 3) -> None:
@@ -50,45 +41,45 @@ class AnswerInvalidCalls(ModelWrapper):
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         _explain_mixed_reply(request)
-        earlier: list[Any] = []
-        empty: AIMessage | None = None
+        policy = AskingPolicy(self.max_attempts - 1)
+        kept: list[Any] = []  # The failed replies that the thread stores, and their answers.
         nudge: list[Any] = []
-        attempts = 0
+        tries: list[dict[str, Any]] = []
+        unstored_usage = None
         while True:
-            added, nudge = [*earlier, *nudge], []
+            added = [*kept, *nudge]
             response = _guarded(
                 (yield request.override(messages=[*request.messages, *added]) if added else request)
             )
             reply, answered = last_reply(response.result)
             if reply is None:
+                return (
+                    ModelResponse([*kept, *response.result], response.structured_response)
+                    if kept
+                    else response
+                )
+            flaw = None if response.structured_response is not None else _flaw_of(reply, request)
+            earlier = [*(tried["cause"] for tried in tries), *causes_behind(reply.response_metadata)]
+            answers = _answers(reply, answered) if reply.invalid_tool_calls else []
+            if not flaw or (step := policy.next_step(flaw, earlier)) == "accept":
                 break
-            if _is_paused(reply) and sum(map(_is_paused, earlier)) < MOST_PAUSES:
-                earlier += response.result
-                continue
-            if not reply.invalid_tool_calls:
-                if response.structured_response is not None or not _is_empty(reply):
-                    break
-                if empty:
-                    reply.response_metadata[EMPTY_MARK] = True
-                    warnings.warn(EMPTY_WARNING, stacklevel=1)
-                    break
-                empty, nudge = reply, [HumanMessage(EMPTY_FEEDBACK)]
-                continue
-            answers = _answers(reply, answered)
-            if reply.tool_calls:
-                if answered:  # structured output, so there may be no next request
-                    response = ModelResponse([*response.result, *answers], response.structured_response)
-                break
-            attempts += 1
-            if attempts == self.max_attempts:
-                raise gave_up(invalid_calls(reply), attempts)
-            _stream_now(answers)
-            earlier += [*response.result, *answers]
-        if reply and empty and empty.usage_metadata:  # The empty reply is not stored, and was paid for.
-            reply.usage_metadata = add_usage(reply.usage_metadata, empty.usage_metadata)
-        return (
-            ModelResponse([*earlier, *response.result], response.structured_response) if earlier else response
-        )
+            if step == "give_up":
+                raise gave_up(flaw, earlier)
+            tries.append(flaw.record())
+            nudge = [HumanMessage(flaw.feedback)] if flaw.feedback else []
+            if nudge:  # An empty reply is not stored, and was paid for.
+                unstored_usage = reply.usage_metadata
+            else:
+                _stream_now(answers)
+                kept += [*response.result, *answers]
+        if tries:
+            reply.response_metadata[ASKED_AGAIN] = [*tries, *reply.response_metadata.get(ASKED_AGAIN, ())]
+        if unstored_usage:
+            reply.usage_metadata = add_usage(reply.usage_metadata, unstored_usage)
+        answers = answers if answered else []  # After structured output there may be no next request.
+        if not (kept or answers):
+            return response
+        return ModelResponse([*kept, *response.result, *answers], response.structured_response)
 
 
 def _guarded(response: ModelResponse[Any]) -> ModelResponse[Any]:
@@ -103,19 +94,14 @@ def _guarded(response: ModelResponse[Any]) -> ModelResponse[Any]:
     return ModelResponse([m for m in response.result if getattr(m, "tool_call_id", None) not in cut])
 
 
-def _is_paused(message: Any) -> bool:
-    return finish_reason_in(message.response_metadata) == PAUSED and not message.tool_calls
-
-
-def _is_empty(reply: AIMessage) -> bool:
-    """A test double's reply has no finish reason, and stands. So does one that `reask` has dealt with."""
-    if (
-        reply.tool_calls
-        or EMPTY_MARK in reply.response_metadata
-        or not finish_reason_in(reply.response_metadata)
-    ):
-        return False
-    return judge(read_message(reply)).problem == "empty"
+def _flaw_of(reply: AIMessage, request: ModelRequest[Any]) -> Flaw | None:
+    if reply.tool_calls:
+        return None
+    flaw = judge(read_message(reply))
+    may_be_empty = (
+        flaw and flaw.cause == "empty" and any(is_prefill(read_message(m)) for m in request.messages[-1:])
+    )
+    return None if may_be_empty else flaw
 
 
 def _stream_now(answers: list[ToolMessage]) -> None:

@@ -95,7 +95,7 @@ def encode_messages(messages: list[Message], provider: Provider) -> list[Json]:
         role, parts = message.role, message.parts
         only = parts[0] if len(parts) == 1 and not message.as_list else None
         text = only.text if type(only) is Text and not only.fields else None
-        turn: Json = {"role": role, "content": encode_content(message) if text is None else text}
+        turn: Json = {"role": role, "content": _content(message) if text is None else text}
         if role == "developer" and not provider.developer_role:
             turn["role"] = "system"
         if message.provider_fields:
@@ -110,17 +110,19 @@ def encode_messages(messages: list[Message], provider: Provider) -> list[Json]:
     return turns
 
 
-def encode_content(message: Message) -> str | list[Json]:
+def _content(message: Message) -> str | list[Json]:
     """All of a message but its calls and its reasoning."""
     parts = message.parts
     kinds = (Text, Media) if message.origin else (Text, Media, Opaque)
     if not (shown := [part for part in parts if type(part) in kinds]):
         return [] if message.as_list else ""
     texts = [part.text for part in shown if isinstance(part, Text) and not part.fields]
-    return "".join(texts) if len(texts) == len(shown) and not message.as_list else list(map(_part, shown))
+    return (
+        "".join(texts) if len(texts) == len(shown) and not message.as_list else list(map(encode_part, shown))
+    )
 
 
-def _part(part: Part) -> Json:
+def encode_part(part: Part) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text, **(part.fields or {})}
     if isinstance(part, Opaque):
@@ -178,7 +180,7 @@ def _add_signed_parts(turn: Json, message: Message) -> bool:
     natives = [part.native if isinstance(part, Thinking) else None for part in message.parts]
     if message.reasoning_field == IN_CONTENT:
         blocks = (
-            native or (_part(part) if isinstance(part, (Text, Opaque)) else None)
+            native or (encode_part(part) if isinstance(part, (Text, Opaque)) else None)
             for native, part in zip(natives, message.parts, strict=True)
         )
         turn["content"] = list(filter(None, blocks)) or turn["content"]

@@ -382,6 +382,7 @@ def _rules(provider: Provider) -> Json:
     keeps_ids = provider.id_rule == "nine" or (provider.id_rule == "kimi" and provider.self_hosted)
     return {
         "system_rule": "first",
+        "text_parts": "anywhere",
         "id_rule": provider.id_rule if keeps_ids else "short",
         "media_in_results": provider.media_in_results or not provider.self_hosted,
     }

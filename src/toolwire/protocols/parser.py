@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from toolwire.assembly.assembler import Assembler
 from toolwire.deltas import Delta, TextFormat
@@ -12,7 +12,8 @@ from toolwire.formats import Format
 from toolwire.formats.registry import resolve_format
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.protocols.events import MISSHAPEN, AnyDecoder, as_chunks, misshapen
-from toolwire.reply import Reply
+from toolwire.reply import Reply, as_reply
+from toolwire.rules.calls import check_calls
 from toolwire.tools import read_tools
 
 
@@ -41,10 +42,10 @@ class StreamParser:
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         text_format = TextFormat(resolve_format(format) if format else None, prompt_tail, leaked)
-        by_name = {tool.name: tool for tool in read_tools(tools) if tool.is_function}
-        self._assembler = Assembler(by_name, text_format, limits, attempt=self._attempt)
+        self._tools = {tool.name: tool for tool in read_tools(tools) if tool.is_function}
+        self._assembler = Assembler(self._tools, text_format, limits, attempt=self._attempt)
         self._decoder = AnyDecoder()
-        self._ended = False
+        self._reply: Reply | None = None
         self._failure: ToolwireError | None = None
 
     @property
@@ -52,9 +53,9 @@ class StreamParser:
         """The whole reply, once `end` has been called."""
         if self._failure:
             raise self._failure
-        if not self._ended:
+        if self._reply is None:
             raise UsageError("The reply is not whole yet: call end() first.")
-        return self._assembler.reply
+        return self._reply
 
     def feed(self, chunk: Any) -> list[Event]:
         """Take a chunk or event (a dict or an SDK object), or a string; return what is new.
@@ -68,17 +69,18 @@ class StreamParser:
     def end(self, finish_reason: str | None = None) -> list[Event]:
         """End the reply and return the last events. `finish_reason` counts if the chunks gave none."""
         events = self._add(lambda reason: self._decoder.end(finish_reason=reason), finish_reason)
-        self._ended = True
+        check_calls(self._assembler.reply, self._tools)
+        self._reply = as_reply(self._assembler.reply)
         return events
 
     def _add(self, decode: Callable[[Any], list[Delta]], value: Any) -> list[Event]:
-        if self._ended:
+        if self._reply or self._failure:
             raise self._failure or UsageError("This parser has ended; make a new one for each reply.")
         try:
-            return self._assembler.add(decode(value))
+            return cast("list[Event]", self._assembler.add(decode(value)))
         except (ToolwireError, *MISSHAPEN) as error:
             # A parser that has failed stays failed, so that no call outlives the error.
-            self._ended, self._failure = True, error if isinstance(error, ToolwireError) else misshapen(error)
+            self._failure = error if isinstance(error, ToolwireError) else misshapen(error)
             raise self._failure from None
 
 

@@ -11,6 +11,7 @@ from toolwire.providers.schemas import SCHEMA_RULES
 IdRule = Literal["any", "short", "nine", "kimi"]
 ThinkingWords = Literal["effort", "switch", "adaptive", "enable_thinking", "reasoning", "template"]
 SystemRule = Literal["anywhere", "first"]
+TextParts = Literal["anywhere", "user", "nowhere"]
 ALL_CHOICES = ("none", "required", "named")
 FUNCTION = "function"
 """The name of the provider behind `from_stream`, unless one is given."""
@@ -58,6 +59,7 @@ class Provider:
         assistant_last: A history may end in an assistant's turn.
         strict_names: A tool's name is at most 64 of `a-zA-Z0-9_-`.
         schema_rules: How tools' schemas are rewritten, by the names in the providers page.
+        text_parts: The turns whose text may be a list of parts: "anywhere", only a "user"'s, or "nowhere".
         media_in_results: A tool's result may hold media. Otherwise they move to a user turn.
         media_kinds: Which of "image", "audio", "video" and "file" the model reads; None for all.
         renamed_options: Its own name for a setting, or None for one that it refuses.
@@ -102,6 +104,7 @@ class Provider:
     assistant_last: bool = True
     strict_names: bool = False
     schema_rules: tuple[str, ...] = ()
+    text_parts: TextParts = "user"
     media_in_results: bool = True
     media_kinds: tuple[str, ...] | None = None
     renamed_options: Mapping[str, str | None] = field(default_factory=dict, hash=False)
@@ -126,6 +129,7 @@ class Provider:
         for name, values, allowed in (
             ("id_rule", [self.id_rule], get_args(IdRule)),
             ("system_rule", [self.system_rule], get_args(SystemRule)),
+            ("text_parts", [self.text_parts], get_args(TextParts)),
             ("tool_choices", self.tool_choices, ALL_CHOICES),
             ("api", [self.api], get_args(Api)),
             ("schema_rules", self.schema_rules, tuple(SCHEMA_RULES)),

@@ -28,6 +28,8 @@ def call(name: str, /, **args: Any) -> ToolCall:
 class ScriptedModel(ChatToolwire):
     """A `ChatToolwire` that gives set replies in order, and records its requests.
 
+    Unless `reask=` is given, each call of it takes exactly one reply, also an unusable one.
+
     Args:
         replies: Each is a string, a `call(...)`, a list of those for one reply, an `AIMessage`
             or an assistant dict (whose broken arguments make an invalid call), or an exception to raise.
@@ -35,7 +37,7 @@ class ScriptedModel(ChatToolwire):
 
     def __init__(self, replies: Iterable[Any] = (), **settings: Any) -> None:
         script = _Script([replies] if isinstance(replies, str) else list(replies))
-        super().__init__(**{"source": script, "model": "scripted", **settings})
+        super().__init__(**{"source": script, "model": "scripted", "reask": 0, **settings})
 
     @property
     def requests(self) -> list[ChatRequest]:
@@ -46,7 +48,6 @@ class ScriptedModel(ChatToolwire):
 
 class _Script(Source):
     provider = replace(UNKNOWN, schema_rules=())
-    is_scripted = True
 
     def __init__(self, replies: list[Any]) -> None:
         super().__init__()
