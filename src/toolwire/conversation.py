@@ -1,7 +1,7 @@
 """The words that all protocols are translated to: messages as ordered parts, and a request."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -203,6 +203,24 @@ class ToolChoice(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Relayed:
+    """How a gateway's client wrote a request. Each attempt goes by it, since a fallback changes the protocol.
+
+    Attributes:
+        own_options: The options that only `api` has, such as `store`. Another protocol does without.
+        thinking: What stands for some of those in another protocol.
+        needs: The fields that another protocol can neither carry nor do without.
+        portable: Takes out of the messages and the tools what only `api` has.
+    """
+
+    api: Api
+    own_options: tuple[str, ...] = ()
+    thinking: bool | str | None = None
+    needs: tuple[str, ...] = ()
+    portable: "Callable[[Request], Request] | None" = None
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """What a model is asked.
 
@@ -217,6 +235,7 @@ class Request:
     options: Json = field(default_factory=dict)
     limits: Limits = DEFAULT_LIMITS
     live: bool = False
+    relayed: Relayed | None = None
 
     @property
     def model(self) -> str:

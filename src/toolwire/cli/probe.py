@@ -16,7 +16,7 @@ from toolwire.client.target import locate
 from toolwire.formats import format_for
 from toolwire.formats.detection import detect_format
 from toolwire.history.reading import read_message
-from toolwire.langchain.settings import source_of
+from toolwire.langchain.settings import core_of
 from toolwire.providers import for_model
 from toolwire.providers.profiles import profile_of
 
@@ -171,7 +171,7 @@ class Probe:
         model = self._choice.build(
             provider=provider, max_tokens=self._max_tokens, max_retries=1, **self.settings | settings
         )
-        endpoint = source_of(model)
+        endpoint = core_of(model).source
         assert isinstance(endpoint, Endpoint)
         if self._endpoint:  # What an earlier request found out holds for this one.
             endpoint.workarounds = self._endpoint.workarounds

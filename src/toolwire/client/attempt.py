@@ -1,11 +1,12 @@
 """One request to a source, and the reading of its reply."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from toolwire.assembly.assembler import Assembler
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
+from toolwire.client.model import Setup
 from toolwire.client.source import Source
 from toolwire.conversation import Message, Opaque, Origin, Request, Text, Thinking, ToolChoice
 from toolwire.deltas import Delta, Ending, NativePart, TextFormat, TurnEvent
@@ -13,16 +14,7 @@ from toolwire.errors import StreamError
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
 from toolwire.history.repair import Report
-from toolwire.providers import Provider
 from toolwire.rules.calls import check_calls
-
-
-@dataclass(frozen=True, slots=True)
-class Setup:
-    """How a model is asked and read."""
-
-    provider: Provider
-    text_format: TextFormat
 
 
 class Attempt:
@@ -44,6 +36,8 @@ class Attempt:
         allowed = {tool.name for tool in request.allowed_tools}
         readable = {name: tool for name, tool in self._tools.items() if tool.name in allowed}
         self.assembler = Assembler(readable, self._allowed(setup.text_format), request.limits, number)
+        is_same_protocol = source.is_server and request.relayed and request.relayed.api == setup.provider.api
+        self.assembler.passes_native_parts = bool(request.live and is_same_protocol)
         # The words of a reply that ignores a forced choice are not shown, so they wait for its end.
         self._withheld: tuple[type, ...] = (TextDelta,) if request.must_call else ()
         if request.must_call and (self.sent.tool_choice is None or source.writes_tools):

@@ -17,7 +17,7 @@ from toolwire.client.faults import Fault, advised, reported
 from toolwire.client.fitting import is_omitted, request_body
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.server_facts import ServerFacts, read_facts
-from toolwire.client.source import AsyncDeltas, Deltas, Source, remember
+from toolwire.client.source import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.target import Target, public, without_secrets
 from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest, Transport, is_sdk
 from toolwire.conversation import Api, Json, Request
@@ -38,6 +38,8 @@ class Endpoint(Source):
         key: Left out, it is read from the provider's variable at the first request.
         own: The user's clients. Those of an SDK bring their own key.
     """
+
+    is_server = True
 
     def __init__(
         self,
@@ -66,6 +68,9 @@ class Endpoint(Source):
             listed = json.dumps(sorted(self._headers.items()))
             described["default_headers"] = hashlib.sha256(listed.encode()).hexdigest()[:16]
         return described
+
+    def rules(self, model: str, workaround: Workaround) -> Provider:
+        return self.target.rules(model, workaround.api)
 
     def chat_template(self, model: str) -> str:
         return self._facts.get(model, ServerFacts()).template

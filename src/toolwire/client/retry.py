@@ -5,11 +5,10 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 
-from toolwire.client.attempt import Attempt, Setup
+from toolwire.client.attempt import Attempt
 from toolwire.client.faults import Fault
 from toolwire.client.source import Source, Workaround
 from toolwire.conversation import Media, Request
-from toolwire.deltas import TextFormat
 from toolwire.errors import UsageError
 from toolwire.formats import Format, format_for, format_from_template
 from toolwire.formats.registry import resolve_format
@@ -37,13 +36,6 @@ def wait_after(fault: Fault, retried: int) -> float | None:
     return wait * random.uniform(0.75, 1) if fault.retry_after is None else fault.retry_after
 
 
-def applied(setup: Setup, workaround: Workaround) -> Setup:
-    provider = replace(setup.provider, **workaround.rules) if workaround.rules else setup.provider
-    if workaround.format is None:
-        return Setup(provider, setup.text_format)
-    return Setup(provider, TextFormat(workaround.format, setup.text_format.prompt_tail))
-
-
 def lasting(workaround: Workaround) -> Workaround:
     """The part that also holds for later requests."""
     rules = {name: value for name, value in workaround.rules.items() if name not in _FOR_ONE_TURN}
@@ -60,7 +52,7 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
             replace(so_far, format=_format_of(source, sent.model)) if can_be_prompted or has_calls else None
         )
     if fault.status_code in (404, 405) and provider.api == "responses" and source.guesses_api:
-        return replace(so_far, rules=so_far.rules | {"api": "chat", "media_in_results": False})
+        return replace(so_far, api="chat")
     # OpenRouter refuses with a 404 what none of its routes takes, and llama-server an image with a 500.
     if fault.kind not in ("invalid_request", "not_found", "server") or fault.detail is None:
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from toolwire.client.bridge import in_thread
-from toolwire.conversation import Json, Request
+from toolwire.conversation import Api, Json, Request
 from toolwire.deltas import Delta
 from toolwire.formats import Format
 from toolwire.protocols.chat import encode_messages
@@ -24,11 +24,13 @@ class Workaround:
     """What a server needs beyond its provider's description.
 
     Attributes:
+        api: The protocol to speak in place of the usual one.
         rules: Fields of `Provider` to override.
         format: The server takes no tools, so they go into the prompt in this format.
         drops_signatures: The server does not know the signatures in the history, so they are left out.
     """
 
+    api: Api | None = None
     rules: Json = field(default_factory=dict)
     format: Format | None = None
     drops_signatures: bool = False
@@ -39,6 +41,7 @@ class Source(ABC):
 
     Attributes:
         provider: The rules that its requests follow.
+        is_server: Its requests go out in one of the protocols.
         writes_tools: It puts tools into the prompt itself, and so yields a `TextFormat` first.
         guesses_api: Its protocol was chosen by the model's name, for a server that may lack it.
         takes_thinking: It can act on `thinking=`.
@@ -46,6 +49,7 @@ class Source(ABC):
     """
 
     provider: Provider = UNKNOWN
+    is_server = False
     writes_tools = False
     guesses_api = False
     takes_thinking = True
@@ -63,6 +67,10 @@ class Source(ABC):
 
     def astream(self, request: Request, provider: Provider) -> AsyncDeltas:
         return in_thread(self.stream(request, provider))
+
+    def rules(self, model: str, workaround: Workaround) -> Provider:
+        """The provider's rules for one model."""
+        return self.provider
 
     def chat_template(self, model: str) -> str:
         """The model's chat template, if its server has reported one."""

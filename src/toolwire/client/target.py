@@ -34,10 +34,10 @@ class Target:
     api: Api | None
     is_exact: bool
 
-    def rules(self, model: str) -> Provider:
+    def rules(self, model: str, api: Api | None = None) -> Provider:
         """The provider with the rules of the model's family and of the protocol."""
         provider = for_model(self.provider, model)
-        return for_protocol(provider, PROTOCOLS[self.api or provider.api])
+        return for_protocol(provider, PROTOCOLS[api or self.api or provider.api])
 
     def origins(self) -> list[str]:
         """The scheme and host to connect to, and then those to try if nothing listens there."""

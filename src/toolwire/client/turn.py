@@ -8,50 +8,53 @@ from contextlib import aclosing, closing
 from dataclasses import replace
 from typing import Any
 
-from toolwire.client.attempt import Attempt, Setup
+from toolwire.client.attempt import Attempt
 from toolwire.client.faults import Fault, as_fault
-from toolwire.client.retry import applied, lasting, wait_after, work_around
-from toolwire.client.source import Source, Workaround, remember
+from toolwire.client.model import NO_WORKAROUND, Model
+from toolwire.client.retry import lasting, wait_after, work_around
+from toolwire.client.source import remember
 from toolwire.conversation import Message, Request, says
 from toolwire.deltas import TurnEvent
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import ReasoningDelta, TextDelta
-from toolwire.history.repair import Repair, Report, unreported, unsigned
+from toolwire.history.repair import Repair, Report, unreported
 from toolwire.rules.asking import ASKED_AGAIN, AskingPolicy, Flaw, failed_in_a_row, follow_up, gave_up, judge
-
-_NONE = Workaround()
 
 
 class Turn:
-    """Drives a source to one reply. `events` and `aevents` differ only in how they wait.
+    """Drives a model to one reply. `events` and `aevents` differ only in how they wait.
 
-    Attributes:
+    Args:
         report: Is told of each repair to the request.
         wants_progress: `CallProgress` events are made.
-        wants_native_parts: Each `NativePart` comes out among the events.
+        hands_back: An unusable reply is returned once the tries are spent, and raises nothing.
     """
 
     def __init__(
-        self, source: Source, request: Request, setup: Setup, retries: int, asking: AskingPolicy
+        self,
+        model: Model,
+        request: Request,
+        *,
+        report: Report = unreported,
+        wants_progress: bool = False,
+        hands_back: bool = False,
     ) -> None:
         failed = failed_in_a_row(reversed(request.messages))
         if failed and failed[0].feedback and request.messages[-1].role == "assistant":
             # A graph has sent an empty reply back, and has no way to say why.
             request = replace(request, messages=[*request.messages, says("user", failed[0].feedback)])
-        self._source = source
+        self._model, self._source, self._name = model, model.source, request.model or model.name
         self._asked = self._request = request
-        self._setup = setup
-        self._asking = asking
-        self._retries, self._retried = retries, 0
-        self._workaround = source.workarounds.get(request.model, _NONE)
+        self._asking = AskingPolicy(model.reasks, hands_back)
+        self._retried = 0
+        self._workaround = model.source.workarounds.get(self._name, NO_WORKAROUND)
         self._first_number = len(failed) + 1
         self._earlier: list[tuple[Message, Flaw]] = []
         self._has_streamed: set[type] = set()
         self._needs_gap: set[type] = set()
         self._reported: set[Repair] = set()
         self._reply: Message | None = None
-        self.report: Report = unreported
-        self.wants_progress = self.wants_native_parts = self.asks_after_breaks = False
+        self._report, self._wants_progress = report, wants_progress
 
     @property
     def reply(self) -> Message:
@@ -96,18 +99,14 @@ class Turn:
                 yield events
 
     def _begin(self) -> Attempt:
-        setup = self._setup if self._workaround is _NONE else applied(self._setup, self._workaround)
-        number = self._first_number + len(self._earlier) if self.wants_progress else 0
+        request, setup = self._model.prepare(self._request, self._workaround)
+        number = self._first_number + len(self._earlier) if self._wants_progress else 0
         repairs: list[Repair] = []
-        request = self._request
-        if self._workaround.drops_signatures:
-            request = replace(request, messages=list(map(unsigned, request.messages)))
         attempt = Attempt(self._source, request, setup, repairs.append, number)
-        attempt.assembler.passes_native_parts = self.wants_native_parts
         # Later attempts repeat the repairs of the first, and add some to messages that the caller never saw.
         for repair in () if self._earlier else repairs:
             if repair not in self._reported:
-                self.report(repair)
+                self._report(repair)
         self._reported.update(repairs)
         return attempt
 
@@ -118,7 +117,7 @@ class Turn:
             if workaround := work_around(fault, attempt, self._source, self._workaround):
                 self._workaround = workaround
                 return 0
-            if self._retried < self._retries and (wait := wait_after(fault, self._retried)) is not None:
+            if self._retried < self._model.retries and (wait := wait_after(fault, self._retried)) is not None:
                 self._retried += 1
                 return wait
         is_break = fault.kind == "incomplete" or (
@@ -126,7 +125,8 @@ class Turn:
         )
         is_mid_answer = self._request.live and arrived.text and not arrived.has_calls  # It would start twice.
         flaw = Flaw("broken", str(fault))
-        may_ask = self.asks_after_breaks and self._asking.next_step(flaw, self.causes) == "ask"
+        # A program can catch the fault, while a gateway's client would take half a reply for all of it.
+        may_ask = self._request.relayed and self._asking.next_step(flaw, self.causes) == "ask"
         if not (is_break and may_ask) or is_mid_answer:
             raise fault from None
         self._earlier.append((arrived.reply, flaw))
@@ -162,7 +162,7 @@ class Turn:
         return events
 
     def _remember_workaround(self) -> None:
-        model, known = self._request.model, self._source.workarounds.get(self._request.model, _NONE)
+        model, known = self._name, self._source.workarounds.get(self._name, NO_WORKAROUND)
         if self._workaround is known:
             return
         remember(self._source.workarounds, model, lasting(self._workaround))

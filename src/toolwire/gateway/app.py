@@ -16,13 +16,15 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from toolwire.client.endpoint import Endpoint
+from toolwire.client.model import Model
+from toolwire.client.turn import Turn
 from toolwire.conversation import Api, Json, Message, Request
 from toolwire.errors import UsageError
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
 from toolwire.gateway.delivery import Delivery, send_json
 from toolwire.gateway.incoming import Incoming, checked, picked
-from toolwire.gateway.messages import MessagesWriter, drop_own_marks, read_messages
+from toolwire.gateway.messages import MessagesWriter, read_messages
 from toolwire.gateway.middleware import HookedModel
 from toolwire.gateway.problems import Problem, as_problem
 from toolwire.gateway.record import Record, Recorder, logger
@@ -33,11 +35,10 @@ from toolwire.history.repair import unsigned
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.faults import model_errors
-from toolwire.langchain.settings import source_of, turn_of
+from toolwire.langchain.settings import core_of
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
-from toolwire.providers.thinking import EFFORTS, thinking_fields
-from toolwire.rules.asking import AskingPolicy, gave_up, judge
+from toolwire.rules.asking import gave_up, judge
 
 _CLIENT_LEFT = 499
 _SIDES: dict[Api, tuple[Callable[[Json], Incoming], Callable[[Incoming], Writer]]] = {
@@ -111,7 +112,7 @@ class _Gateway:
     async def models(self, http: HttpRequest) -> Response:
         """In a shape that OpenAI's and Anthropic's SDKs and Codex all read."""
         self._admit(http)
-        names, source = [self._model.model or UNNAMED], source_of(self._model)
+        names, source = [self._model.model or UNNAMED], core_of(self._model).source
         if self._any_model and isinstance(source, Endpoint):
             listed = await asyncio.to_thread(source.listed_models, asyncio.get_running_loop())
             if not (isinstance(listed, dict) and "data" in listed):
@@ -126,10 +127,10 @@ class _Gateway:
     async def complete(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
         record, delivery = Record(api), None
         try:
-            incoming, request = await self._read(api, HttpRequest(scope, receive))
-            record.model = request.model
+            incoming = await self._read(api, HttpRequest(scope, receive))
+            record.model = incoming.request.model
             delivery = Delivery(_SIDES[api][1](incoming), receive, send)
-            if (document := await delivery.run(self._answer(request, delivery, record))) is None:
+            if (document := await delivery.run(self._answer(incoming.request, delivery, record))) is None:
                 raise ClientDisconnect
             await delivery.succeed(document)
         except ClientDisconnect:
@@ -150,7 +151,7 @@ class _Gateway:
         check_hosts(http.headers, self._hosts)
         check_key(http.headers, self._key)
 
-    async def _read(self, api: Api, http: HttpRequest) -> tuple[Incoming, Request]:
+    async def _read(self, api: Api, http: HttpRequest) -> Incoming:
         self._admit(http)
         body = checked(await read_body(http), dict[str, Any])
         try:
@@ -162,33 +163,22 @@ class _Gateway:
             incoming.request.options.update({"model": self._model.model} if self._model.model else {})
         elif not incoming.request.model:
             raise UsageError("`model` is missing.")
-        upstream = _api_of(self._model, incoming.request.model)
-        if api == "messages" != upstream:
-            drop_own_marks(incoming)
-        if not _can_think_so(self._model, incoming.request.model, incoming.translated.get("thinking")):
-            incoming.translated.pop("thinking", None)
-        request = incoming.request_for(upstream)
-        if api == upstream == "messages" and (betas := http.headers.get("anthropic-beta")):
-            request.options["extra_headers"] = {"anthropic-beta": betas}
-        return incoming, replace(request, limits=self._model.limits)
+        if api == "messages" and (betas := http.headers.get("anthropic-beta")):
+            incoming.add_own_option("extra_headers", {"anthropic-beta": betas})
+        return incoming
 
     async def _answer(self, request: Request, delivery: Delivery, record: Record) -> Json:
         is_live = request.live and not (self._hooked and self._hooked.holds_back)
         ask = partial(self._ask, delivery, record)
         request = replace(request, live=is_live)
         if not self._hooked:
-            return delivery.writer.finish(await ask(self._model, request))
+            return delivery.writer.finish(await ask(core_of(self._model), request))
         reply = await self._hooked.reply_to(request, ask)
         _require_usable(reply, delivery.writer)  # A hook may have changed or replaced the model's reply.
         return delivery.writer.finish(reply)
 
-    async def _ask(
-        self, delivery: Delivery, record: Record, model: ChatToolwire, request: Request
-    ) -> Message:
-        turn, writer = turn_of(model, request, AskingPolicy(self._model.reask)), delivery.writer
-        turn.asks_after_breaks = True
-        turn.report = record.add_repair
-        turn.wants_native_parts = request.live and _api_of(model, request.model) == writer.incoming.api
+    async def _ask(self, delivery: Delivery, record: Record, model: Model, request: Request) -> Message:
+        turn, writer = Turn(model, request, report=record.add_repair), delivery.writer
         try:
             with model_errors():
                 async with aclosing(turn.aevents()) as batches:
@@ -213,23 +203,6 @@ class _Route:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.gateway.complete(self.api, scope, receive, send)
-
-
-def _api_of(model: ChatToolwire, name: str) -> Api | None:
-    source = source_of(model)
-    return source.target.rules(name or model.model).api if isinstance(source, Endpoint) else None
-
-
-def _can_think_so(model: ChatToolwire, name: str, thinking: Any) -> bool:
-    """Clients send a setting for thinking whatever the model, so one that cannot be followed is dropped."""
-    source = source_of(model)
-    if not (isinstance(source, Endpoint) and thinking in (True, False, *EFFORTS)):
-        return False
-    try:
-        thinking_fields(source.target.rules(name), name, thinking)
-    except UsageError:
-        return False
-    return True
 
 
 def _require_usable(reply: Message, writer: Writer) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from toolwire.conversation import Json, Message, ToolCall, to_json
+from toolwire.conversation import Json, Message, Relayed, ToolCall, to_json
 from toolwire.errors import UsageError
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
@@ -75,16 +75,12 @@ def read_chat(body: Json) -> Incoming:
     for message in messages:
         _open_envelopes(message)
     tools = read_tools(body.get("tools"))
-    request = core_request(body, ("messages", *_HINTS, *_NEED_CHAT), messages, tools, shape.tool_choice)
+    needs = tuple(name for name in _NEED_CHAT if body.get(name) not in (None, ["text"]))
+    relayed = Relayed("chat", (*_HINTS, *_NEED_CHAT), needs=needs)
+    request = core_request(body, ["messages"], messages, tools, shape.tool_choice, relayed)
     if shape.response_format and shape.response_format.type == "text":
         del request.options["response_format"]
-    return Incoming(
-        "chat",
-        request,
-        wants_usage=bool((shape.stream_options or {}).get("include_usage")),
-        own_fields=picked(body, (*_HINTS, *_NEED_CHAT)),
-        needs_own_protocol=[name for name in _NEED_CHAT if body.get(name) not in (None, ["text"])],
-    )
+    return Incoming("chat", request, wants_usage=bool((shape.stream_options or {}).get("include_usage")))
 
 
 def _open_envelopes(message: Message) -> None:

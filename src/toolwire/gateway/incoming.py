@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from toolwire.conversation import Api, Json, Message, Request, Tool
+from toolwire.conversation import Api, Json, Message, Relayed, Request, Tool
 from toolwire.errors import UsageError
 from toolwire.history.layout import layout_notes
 from toolwire.history.reading import apply_notes
-from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.tools import read_choice
 
@@ -29,35 +28,19 @@ class Incoming:
     """One request.
 
     Attributes:
-        request: Its options are those that every protocol has, and those that toolwire does not know.
-        own_fields: Hints that only its own protocol has, such as `store`. Another protocol does without.
-        translated: What stands for some of `own_fields` in another protocol.
-        needs_own_protocol: The fields that another protocol can neither carry nor do without.
         tool_origins: For a function that stands for another kind of tool, how its call is written.
     """
 
     api: Api
     request: Request
     wants_usage: bool = True
-    own_fields: Json = field(default_factory=dict)
-    translated: Json = field(default_factory=dict)
-    needs_own_protocol: list[str] = field(default_factory=list)
     tool_origins: dict[str, Json] = field(default_factory=dict)
 
-    def request_for(self, upstream: Api | None) -> Request:
-        """The request for a server that speaks `upstream`. None is a model with no server."""
-        options = {**self.request.options, **(self.own_fields if upstream == self.api else self.translated)}
-        if upstream != self.api:
-            uncarried = PROTOCOLS[upstream].uncarried if upstream else ()
-            tools = (f"tools: {tool.name}" for tool in self.request.tools if not tool.is_function)
-            for name in (*self.needs_own_protocol, *tools, *filter(options.get, uncarried)):
-                raise UsageError(
-                    f"`{name}` cannot be carried to the model behind this gateway. Leave it out."
-                )
-            options = {name: value for name, value in options.items() if name not in uncarried}
-        if kept := {name: options.pop(name) for name in _SENT_AS_THEY_ARE if name in options}:
-            options["extra_body"] = kept
-        return replace(self.request, options=options)
+    def add_own_option(self, name: str, value: Any) -> None:
+        """An option that goes only to a server of the client's protocol."""
+        relayed = self.request.relayed or Relayed(self.api)
+        relayed = replace(relayed, own_options=(*relayed.own_options, name))
+        self.request = replace(self.request, options={**self.request.options, name: value}, relayed=relayed)
 
 
 def checked(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
@@ -72,7 +55,7 @@ def checked(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
 
 
 def core_request(
-    body: Json, read: Iterable[str], messages: list[Message], tools: list[Tool], choice: Any
+    body: Json, read: Iterable[str], messages: list[Message], tools: list[Tool], choice: Any, relayed: Relayed
 ) -> Request:
     """`read` names the fields of `body` that are not passed on as options."""
     if not any(message.role in ("user", "assistant", "system", "developer") for message in messages):
@@ -88,7 +71,10 @@ def core_request(
         if all(tool.is_function for tool in tools):
             raise
         chosen, options["tool_choice"] = None, choice  # It may force one of the server's own tools.
-    return Request(messages, tools, chosen, options, live=bool(body.get("stream")))
+    if kept := {name: options.pop(name) for name in _SENT_AS_THEY_ARE if name in options}:
+        options["extra_body"] = kept
+    relayed = replace(relayed, own_options=tuple(name for name in relayed.own_options if name in options))
+    return Request(messages, tools, chosen, options, live=bool(body.get("stream")), relayed=relayed)
 
 
 def picked(body: Json, names: Iterable[str]) -> Json:

@@ -1,10 +1,23 @@
 """Anthropic's Messages, from the server's side."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from toolwire.conversation import Json, Message, Opaque, Text, Thinking, ToolCall, to_json
+from toolwire.conversation import (
+    Json,
+    Media,
+    Message,
+    Opaque,
+    Part,
+    Relayed,
+    Request,
+    Text,
+    Thinking,
+    ToolCall,
+    to_json,
+)
 from toolwire.gateway.chat import SettingsShape
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
@@ -14,7 +27,7 @@ from toolwire.tools import read_tools
 
 _HINTS = ("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed")
 _NEED_MESSAGES = ("container", "mcp_servers")
-_READ = ("messages", "system", "stop_sequences", "output_config", "output_format")
+_READ = ("messages", "system", "stop_sequences", "output_format")
 _STOP_REASONS = {
     "tool_call": "tool_use",
     "length": "max_tokens",
@@ -62,7 +75,11 @@ def read_messages(body: Json) -> Incoming:
         _open_envelopes(message)
     system = read_history([{"role": "system", "content": shape.system}]) if shape.system else []
     tools, choice = read_tools(body.get("tools")), shape.tool_choice
-    request = core_request(body, (*_READ, *_HINTS, *_NEED_MESSAGES), [*system, *messages], tools, choice)
+    # "adaptive" leaves it to the model, which is also what no setting does.
+    thinking = {"enabled": True, "disabled": False}.get(str((shape.thinking or {}).get("type")))
+    own, needs = (*_HINTS, *_NEED_MESSAGES, "output_config"), tuple(filter(body.get, _NEED_MESSAGES))
+    relayed = Relayed("messages", own, thinking, needs, _portable)
+    request = core_request(body, _READ, [*system, *messages], tools, choice, relayed)
     if shape.stop_sequences:
         request.options["stop"] = shape.stop_sequences
     if isinstance(choice, dict) and choice.get("disable_parallel_tool_use"):
@@ -70,33 +87,46 @@ def read_messages(body: Json) -> Incoming:
     if wanted := shape.output_format or (shape.output_config and shape.output_config.format):
         described = {"name": "output", "schema": wanted.schema}
         request.options["response_format"] = {"type": "json_schema", "json_schema": described}
-    # "adaptive" leaves it to the model, which is also what no setting does.
-    switch = {"enabled": True, "disabled": False}.get(str((shape.thinking or {}).get("type")))
-    return Incoming(
-        "messages",
-        request,
-        own_fields=picked(body, (*_HINTS, *_NEED_MESSAGES, "output_config")),
-        translated={} if switch is None else {"thinking": switch},
-        needs_own_protocol=[name for name in _NEED_MESSAGES if body.get(name)],
+    return Incoming("messages", request)
+
+
+def _portable(request: Request) -> Request:
+    """Without what servers of other protocols refuse: cache marks, own blocks, the attribution line."""
+    tools = [
+        replace(tool, fields=picked(tool.fields, ["strict"])) if tool.fields else tool
+        for tool in request.tools
+    ]
+    return replace(request, messages=list(map(_unmarked, request.messages)), tools=tools)
+
+
+def _unmarked(message: Message) -> Message:
+    if not (message.as_list or message.provider_fields or message.role in ("assistant", "system")):
+        return message
+    parts = [_unmarked_part(part, message.role) for part in message.parts]
+    as_list = message.as_list
+    texts = [part.text for part in parts if isinstance(part, Text) and not part.fields]
+    if message.role != "user" and as_list and len(texts) == len(parts):
+        parts, as_list = [Text("\n".join(texts))], False
+    message = replace(
+        message, parts=parts, as_list=as_list, provider_fields=_without_mark(message.provider_fields)
+    )
+    if message.role == "system" and not as_list and message.text.startswith(_ATTRIBUTION):
+        message.parts = [Text(message.text.partition("\n")[2])]
+    return message
+
+
+def _unmarked_part(part: Part, role: str) -> Part:
+    if isinstance(part, Opaque) and role == "tool":
+        return Text(to_json(part.value))
+    return (
+        replace(part, fields=_without_mark(part.fields))
+        if isinstance(part, (Text, Media)) and part.fields
+        else part
     )
 
 
-def drop_own_marks(incoming: Incoming) -> None:
-    """Take out what servers of other protocols refuse: cache marks, own blocks, the attribution line."""
-    for message in incoming.request.messages:
-        message.provider_fields.pop("cache_control", None)
-        if message.role == "tool":
-            message.parts = [Text(to_json(p.value)) if isinstance(p, Opaque) else p for p in message.parts]
-        for part in message.parts:
-            (getattr(part, "fields", None) or {}).pop("cache_control", None)
-        texts = [part.text for part in message.parts if isinstance(part, Text) and not part.fields]
-        if message.role != "user" and message.as_list and len(texts) == len(message.parts):
-            message.parts, message.as_list = [Text("\n".join(texts))], False
-        if message.role == "system" and not message.as_list and message.text.startswith(_ATTRIBUTION):
-            message.parts = [Text(message.text.partition("\n")[2])]
-    for tool in incoming.request.tools:
-        if tool.is_function:
-            tool.fields = picked(tool.fields or {}, ["strict"])
+def _without_mark(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if name != "cache_control"}
 
 
 def _open_envelopes(message: Message) -> None:

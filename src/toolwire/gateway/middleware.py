@@ -17,6 +17,8 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from toolwire.client.model import Model
+from toolwire.client.relaying import for_server
 from toolwire.conversation import Message, Request, Thinking
 from toolwire.errors import UsageError
 from toolwire.history.content import detail_text, read_part
@@ -25,11 +27,12 @@ from toolwire.hooks import create_agent
 from toolwire.hooks.plan import Hook, Middleware, Plan
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.messages import from_core, to_ai_message
+from toolwire.langchain.settings import core_of
 from toolwire.middleware import Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit, WordGuard
 from toolwire.middleware.guard import checks_output
 from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
-Ask = Callable[[ChatToolwire, Request], Awaitable[Message]]
+Ask = Callable[[Model, Request], Awaitable[Message]]
 _Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
 _PASS_REPLIES_ON = (Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit)
 
@@ -104,12 +107,13 @@ class _ToModel(AgentMiddleware[Any, Any, Any]):
         if request.model is not self._model:  # A fallback has a name of its own.
             options.pop("model", None)
         if not isinstance(request.model, ChatToolwire):
-            return await handler(request.override(model_settings=options))
+            portable = for_server(replace(context.request, options=options), None, "")
+            return await handler(request.override(model_settings=portable.options))
         tools = read_tools(t if isinstance(t, dict) else convert_to_openai_tool(t) for t in request.tools)
         history = read_history([*filter(None, [request.system_message]), *request.messages])
         choice = read_choice(request.tool_choice, tools)
         changed = replace(context.request, messages=history, tools=tools, tool_choice=choice, options=options)
-        return ModelResponse([to_ai_message(await context.ask(request.model, changed))])
+        return ModelResponse([to_ai_message(await context.ask(core_of(request.model), changed))])
 
 
 def _unmet_need(middleware: Middleware, hooks: list[Hook]) -> str:

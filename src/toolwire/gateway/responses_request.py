@@ -4,7 +4,19 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from toolwire.conversation import Json, Message, Opaque, Origin, Part, Text, Thinking, Tool, ToolCall, says
+from toolwire.conversation import (
+    Json,
+    Message,
+    Opaque,
+    Origin,
+    Part,
+    Relayed,
+    Text,
+    Thinking,
+    Tool,
+    ToolCall,
+    says,
+)
 from toolwire.errors import UsageError
 from toolwire.gateway.chat import FunctionShape, SettingsShape, TokenCap
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
@@ -79,23 +91,18 @@ def read_responses(body: Json) -> Incoming:
     choice = shape.tool_choice
     if isinstance(choice, dict) and choice.get("namespace"):
         choice = {**choice, "name": _flat_name(choice["namespace"], choice.get("name"))}
-    read_fields = ("input", "instructions", "store", *_HINTS, *_NEED_STATE)
-    request = core_request(body, read_fields, [*system, *messages], tools, choice)
+    effort = shape.reasoning and shape.reasoning.effort
+    needs = tuple(f"input: {item.type}" for item, _ in items if _is_servers_own(item.type))
+    relayed = Relayed("responses", _HINTS, False if effort == "none" else effort or None, needs)
+    read_fields = ("input", "instructions", "store", *_NEED_STATE)
+    request = core_request(body, read_fields, [*system, *messages], tools, choice, relayed)
     if shape.text and shape.text.format and (kind := shape.text.format.type) != "text":
         described = {name: value for name, value in body["text"]["format"].items() if name != "type"}
         request.options["response_format"] = {
             "type": kind,
             **({"json_schema": described} if described else {}),
         }
-    effort = shape.reasoning and shape.reasoning.effort
-    return Incoming(
-        "responses",
-        request,
-        own_fields=picked(body, _HINTS),
-        translated={"thinking": effort != "none" and effort} if effort else {},
-        needs_own_protocol=[f"input: {item.type}" for item, _ in items if _is_servers_own(item.type)],
-        tool_origins=origins,
-    )
+    return Incoming("responses", request, tool_origins=origins)
 
 
 def _flat_name(namespace: str | None, name: str | None) -> str:

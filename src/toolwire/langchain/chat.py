@@ -30,7 +30,6 @@ from toolwire.langchain.progress import ProgressReporter
 from toolwire.langchain.settings import Settings
 from toolwire.langchain.sources import StreamFunction, WrappedModel
 from toolwire.langchain.structured import structured_output
-from toolwire.rules.asking import AskingPolicy
 from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
 DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
@@ -156,9 +155,9 @@ class ChatToolwire(Settings):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        turn = self._turn(messages, stop, kwargs, live=False)
+        turn, progress = self._turn(messages, stop, kwargs, live=False)
         listener = run_manager if run_manager and run_manager.handlers and self.streaming else None
-        with closing(self._chunks(turn, heard=listener is not None)) as chunks:
+        with closing(self._chunks(turn, progress, heard=listener is not None)) as chunks:
             for chunk in chunks:
                 assert listener
                 listener.on_llm_new_token(chunk.text, chunk=chunk)
@@ -171,9 +170,9 @@ class ChatToolwire(Settings):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        turn = self._turn(messages, stop, kwargs, live=False)
+        turn, progress = self._turn(messages, stop, kwargs, live=False)
         listener = run_manager if run_manager and run_manager.handlers and self.streaming else None
-        async with aclosing(self._achunks(turn, heard=listener is not None)) as chunks:
+        async with aclosing(self._achunks(turn, progress, heard=listener is not None)) as chunks:
             async for chunk in chunks:
                 assert listener
                 await listener.on_llm_new_token(chunk.text, chunk=chunk)
@@ -186,8 +185,8 @@ class ChatToolwire(Settings):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
-        turn = self._turn(messages, stop, kwargs, live=True)
-        yield from self._chunks(turn, heard=True)
+        turn, progress = self._turn(messages, stop, kwargs, live=True)
+        yield from self._chunks(turn, progress, heard=True)
         yield from closing_chunks(to_ai_message(turn.reply))
 
     async def _astream(
@@ -197,16 +196,17 @@ class ChatToolwire(Settings):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
-        turn = self._turn(messages, stop, kwargs, live=True)
-        async with aclosing(self._achunks(turn, heard=True)) as chunks:
+        turn, progress = self._turn(messages, stop, kwargs, live=True)
+        async with aclosing(self._achunks(turn, progress, heard=True)) as chunks:
             async for chunk in chunks:
                 yield chunk
         for chunk in closing_chunks(to_ai_message(turn.reply)):
             yield chunk
 
-    def _chunks(self, turn: Turn, *, heard: bool) -> Generator[ChatGenerationChunk, None, None]:
+    def _chunks(
+        self, turn: Turn, progress: ProgressReporter, *, heard: bool
+    ) -> Generator[ChatGenerationChunk, None, None]:
         """Run the turn. A chunk costs many times the decoding of its delta, so one is built only if heard."""
-        progress = self._reporter(turn)
         with model_errors(), closing(turn.events()) as batches:
             for event in chain.from_iterable(batches):
                 if isinstance(event, CallProgress):
@@ -215,8 +215,9 @@ class ChatToolwire(Settings):
                     yield live_chunk(event)
         progress.report(None)
 
-    async def _achunks(self, turn: Turn, *, heard: bool) -> AsyncGenerator[ChatGenerationChunk, None]:
-        progress = self._reporter(turn)
+    async def _achunks(
+        self, turn: Turn, progress: ProgressReporter, *, heard: bool
+    ) -> AsyncGenerator[ChatGenerationChunk, None]:
         with model_errors():
             async with aclosing(turn.aevents()) as batches:
                 async for events in batches:
@@ -227,14 +228,9 @@ class ChatToolwire(Settings):
                             yield live_chunk(event)
         await progress.areport(None)
 
-    def _reporter(self, turn: Turn) -> ProgressReporter:
-        reporter = ProgressReporter(self.on_progress)
-        turn.wants_progress = reporter.is_heard
-        return reporter
-
     def _turn(
         self, messages: list[BaseMessage], stop: list[str] | None, kwargs: dict[str, Any], live: bool
-    ) -> Turn:
+    ) -> tuple[Turn, ProgressReporter]:
         if messages and all(message.type == "tool" for message in messages):
             raise UsageError(HISTORY_REPLACED)
         given = {name: value for name, value in {**kwargs, "stop": stop}.items() if value is not None}
@@ -244,11 +240,16 @@ class ChatToolwire(Settings):
             tool if isinstance(tool, dict) else _schema(tool) for tool in given.pop("tools", ())
         )
         choice = read_choice(given.pop("tool_choice", None), tools)
-        asking = AskingPolicy(self.reask, hands_back=given.pop("hands_back", False) or not self.reask)
-        request = Request(read_history(messages), tools, choice, given, self.limits, live)
-        turn = self._turn_for(request, asking)
-        turn.report = self.on_repair or unreported
-        return turn
+        hands_back = given.pop("hands_back", False) or not self.reask
+        progress = ProgressReporter(self.on_progress)
+        turn = Turn(
+            self._core(),
+            Request(read_history(messages), tools, choice, given, live=live),
+            report=self.on_repair or unreported,
+            wants_progress=progress.is_heard,
+            hands_back=hands_back,
+        )
+        return turn, progress
 
 
 def _schema(tool: Any, strict: bool | None = None) -> dict[str, Any]:

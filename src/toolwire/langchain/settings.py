@@ -1,4 +1,4 @@
-"""The settings of `ChatToolwire`, and the source and setup that follow from them."""
+"""The settings of `ChatToolwire`, and the core model that follows from them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -18,18 +18,16 @@ from pydantic import (
     ValidationError,
 )
 
-from toolwire.client.attempt import Setup
 from toolwire.client.endpoint import Endpoint
+from toolwire.client.model import Model
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.source import Source
 from toolwire.client.target import ambient_address, locate
 from toolwire.client.transport import is_sdk
-from toolwire.client.turn import Turn
 from toolwire.conversation import Api, Request
-from toolwire.deltas import TextFormat
 from toolwire.errors import UsageError
 from toolwire.events import CallProgress
-from toolwire.formats import Format, format_for
+from toolwire.formats import Format
 from toolwire.formats.registry import resolve_format
 from toolwire.history.repair import Repair
 from toolwire.limits import DEFAULT_LIMITS, Limits
@@ -37,8 +35,6 @@ from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import for_protocol
 from toolwire.providers import Provider
 from toolwire.providers.profiles import media_kinds, profile_of
-from toolwire.providers.thinking import EFFORTS, thinking_fields, with_thinking
-from toolwire.rules.asking import AskingPolicy
 
 _SAMPLING = (
     "temperature",
@@ -137,7 +133,8 @@ class Settings(BaseChatModel):
     """Set by `from_stream`, `from_model` and `local`."""
 
     _ambient_address: str | None = PrivateAttr(default_factory=ambient_address)
-    _templates: dict[str | Path, Format] = PrivateAttr(default_factory=dict)
+    _formats: dict[str | Path, Format] = PrivateAttr(default_factory=dict)
+    _built: tuple[dict[str, Any], Model] | None = PrivateAttr(default=None)
     _endpoint: tuple[tuple[Any, ...], Endpoint] | None = PrivateAttr(default=None)
 
     def __init__(self, **settings: Any) -> None:
@@ -151,12 +148,12 @@ class Settings(BaseChatModel):
             self.model_fields_set.discard("streaming")
         if self.source is None and not self.model:
             raise UsageError("Give ChatToolwire a model=, or use from_stream, from_model or local.")
-        self._setup(self.model, self.thinking)  # Mistakes show here, not at the first request.
+        self._core().prepare(Request([]))  # Mistakes show here, not at the first request.
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         """A copy shares the connections and the callbacks, which cannot be copied."""
         clients = (self.client, self.async_client, self.http_client, self.http_async_client)
-        shared = (*clients, self._endpoint, self.source, self.on_progress, self.on_repair)
+        shared = (*clients, self._endpoint, self._built, self.source, self.on_progress, self.on_repair)
         memo = {} if memo is None else memo
         memo.update({id(thing): thing for thing in shared})
         return super().__deepcopy__(memo)
@@ -175,7 +172,7 @@ class Settings(BaseChatModel):
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
-        text_format = self._text_format(self.model)
+        text_format = self._core().setup(self.model).text_format
         format = text_format.format
         # Cache entries are stored under these, so a setting that is left out adds nothing,
         # and "auto" keeps the name of the format that it took over from.
@@ -219,31 +216,26 @@ class Settings(BaseChatModel):
             return 0
         return getattr(self.client or self.async_client, "max_retries", _DEFAULT_RETRIES)
 
-    def _turn_for(self, request: Request, asking: AskingPolicy) -> Turn:
-        """The turn for a request, whose options win over this model's settings."""
-        source, given = self._source(), request.options
-        options = {**({"model": self.model} if self.model else {}), **self._options(), **given}
-        if self.extra_body and "extra_body" in given:
-            options["extra_body"] = self.extra_body | given["extra_body"]
-        if not self.source:
-            options.setdefault("stream", self.streaming)
-        setup = self._setup(options.get("model", ""), options.get("thinking"))
-        return Turn(source, replace(request, options=options), setup, self._retries(), asking)
+    def _core(self) -> Model:
+        """Built anew when a setting has changed, as in a copy."""
+        if (built := self._built) is None or built[0] != vars(self):
+            built = self._built = dict(vars(self)), self._new_core()
+        return built[1]
 
-    def _setup(self, model: str, thinking: Any) -> Setup:
-        source = self._source()
-        provider = source.target.rules(model) if isinstance(source, Endpoint) else self._rules_for(source)
-        if self.profile and model == self.model and (kinds := media_kinds(dict(self.profile))) is not None:
-            provider = for_protocol(replace(provider, media_kinds=kinds), PROTOCOLS[provider.api])
-        if isinstance(thinking, str) and thinking not in EFFORTS:
-            raise UsageError(f"thinking is {thinking!r}; give False, True or one of {', '.join(EFFORTS)}.")
-        if isinstance(thinking, (bool, str)):
-            if not source.takes_thinking:
-                raise UsageError("thinking= cannot reach a wrapped model. Set it on that model itself.")
-            if isinstance(source, Endpoint):
-                thinking_fields(provider, model, thinking)
-                provider = with_thinking(provider, thinking)
-        return Setup(provider, self._text_format(model))
+    def _new_core(self) -> Model:
+        options = {**({"model": self.model} if self.model else {}), **self._options()}
+        return Model(
+            source=self._source(),
+            options=options if self.source else {**options, "stream": self.streaming},
+            provider=self._rules_for(self.source) if self.source else None,
+            media_kinds=media_kinds(dict(self.profile or {})),
+            format=self._resolved(self.format) if self.format else None,
+            leaked_calls=leaks if isinstance(leaks := self.leaked_calls, bool) else self._resolved(leaks),
+            prompt_tail=self.prompt_tail,
+            limits=self.limits,
+            retries=self._retries(),
+            reasks=self.reask,
+        )
 
     def _rules_for(self, source: Source) -> Provider:
         """For a function or a wrapped model, `provider=` sets the shape of the history and the tools."""
@@ -252,22 +244,13 @@ class Settings(BaseChatModel):
         provider = for_protocol(given or own, PROTOCOLS[self.api or "chat"])
         return replace(provider, name=own.name, tool_choices=own.tool_choices) if given else provider
 
-    def _text_format(self, model: str) -> TextFormat:
-        if self.format:
-            return TextFormat(self._resolved(self.format), self.prompt_tail)
-        if self.leaked_calls is False:
-            return TextFormat(None)
-        leaks = format_for(model) or "auto" if self.leaked_calls is True else self.leaked_calls
-        return TextFormat(self._resolved(leaks), self.prompt_tail, leaked=True)
-
     def _resolved(self, given: str | Path | Format) -> Format:
-        """A template's file is read once."""
+        """A template's file is read once, also for copies."""
         if isinstance(given, Format):
             return given
-        format = self._templates.get(given) or resolve_format(given)
-        if format.name != given:
-            self._templates[given] = format
-        return format
+        if given not in self._formats:
+            self._formats[given] = resolve_format(given)
+        return self._formats[given]
 
     def _source(self) -> Source:
         if self.source:
@@ -300,10 +283,6 @@ class Settings(BaseChatModel):
         return Endpoint(target, key, self.default_headers or {}, own, self.timeout)
 
 
-def source_of(model: Settings) -> Source:
+def core_of(model: Settings) -> Model:
     """For the commands and the gateway. As a method it would be a public name of `ChatToolwire`."""
-    return model._source()
-
-
-def turn_of(model: Settings, request: Request, asking: AskingPolicy) -> Turn:
-    return model._turn_for(request, asking)
+    return model._core()

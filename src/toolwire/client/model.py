@@ -1,0 +1,109 @@
+"""A model: a source, and the settings that each request to it gets."""
+
+from dataclasses import dataclass, field, replace
+
+from toolwire.client.relaying import for_server
+from toolwire.client.source import Source, Workaround, remember
+from toolwire.conversation import Json, Request
+from toolwire.deltas import TextFormat
+from toolwire.errors import UsageError
+from toolwire.formats import Format, format_for
+from toolwire.formats.registry import resolve_format
+from toolwire.history.repair import unsigned
+from toolwire.limits import DEFAULT_LIMITS, Limits
+from toolwire.protocols import PROTOCOLS
+from toolwire.protocols.base import for_protocol
+from toolwire.providers import Provider
+from toolwire.providers.thinking import EFFORTS, thinking_fields, with_thinking
+
+NO_WORKAROUND = Workaround()
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """How a model is asked and read."""
+
+    provider: Provider
+    text_format: TextFormat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """What `ChatToolwire`, the gateway and the probe each hold. `Turn(model, request)` asks it.
+
+    Attributes:
+        options: Those of each request, `model` among them. A request's own win.
+        provider: The rules for a source that is no server, in place of its own.
+        media_kinds: What the model reads, if its profile says so.
+        format: The tools go into the prompt in this format.
+        leaked_calls: Whether, or in which format, calls are read out of the text otherwise.
+        retries: Further attempts after a fault.
+        reasks: New tries after an unusable reply.
+    """
+
+    source: Source
+    options: Json = field(default_factory=dict)
+    provider: Provider | None = None
+    media_kinds: tuple[str, ...] | None = None
+    format: Format | None = None
+    leaked_calls: bool | Format = True
+    prompt_tail: str = ""
+    limits: Limits = DEFAULT_LIMITS
+    retries: int = 0
+    reasks: int = 2
+    _setups: dict[str, Setup] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        return str(self.options.get("model", ""))
+
+    def setup(self, name: str) -> Setup:
+        """For a model of this source, before anything is learnt from its server."""
+        if known := self._setups.get(name):
+            return known
+        return remember(self._setups, name, Setup(self._rules(name, NO_WORKAROUND), self._text_format(name)))
+
+    def prepare(self, request: Request, workaround: Workaround = NO_WORKAROUND) -> tuple[Request, Setup]:
+        """One attempt's request with all its settings, and its setup. A wrong setting is a `UsageError`."""
+        name = request.model or self.name
+        setup = self.setup(name)
+        provider = self._rules(name, workaround) if workaround.api else setup.provider
+        if request.relayed:
+            request = for_server(request, provider if self.source.is_server else None, name)
+        options = self.options | request.options
+        if "extra_body" in self.options and "extra_body" in request.options:
+            options["extra_body"] = self.options["extra_body"] | request.options["extra_body"]
+        if isinstance(thinking := options.get("thinking"), (bool, str)):
+            provider = self._while_thinking(provider, name, thinking)
+        if workaround.rules:
+            provider = replace(provider, **workaround.rules)
+        text_format = (
+            TextFormat(workaround.format, self.prompt_tail) if workaround.format else setup.text_format
+        )
+        messages = list(map(unsigned, request.messages)) if workaround.drops_signatures else request.messages
+        request = replace(request, messages=messages, options=options, limits=self.limits)
+        return request, Setup(provider, text_format)
+
+    def _rules(self, name: str, workaround: Workaround) -> Provider:
+        provider = self.provider or self.source.rules(name, workaround)
+        if self.media_kinds is None or name != self.name:
+            return provider
+        return for_protocol(replace(provider, media_kinds=self.media_kinds), PROTOCOLS[provider.api])
+
+    def _while_thinking(self, provider: Provider, name: str, thinking: bool | str) -> Provider:
+        if isinstance(thinking, str) and thinking not in EFFORTS:
+            raise UsageError(f"thinking is {thinking!r}; give False, True or one of {', '.join(EFFORTS)}.")
+        if not self.source.takes_thinking:
+            raise UsageError("thinking= cannot reach a wrapped model. Set it on that model itself.")
+        if not self.source.is_server:
+            return provider
+        thinking_fields(provider, name, thinking)
+        return with_thinking(provider, thinking)
+
+    def _text_format(self, name: str) -> TextFormat:
+        if self.format:
+            return TextFormat(self.format, self.prompt_tail)
+        if self.leaked_calls is False:
+            return TextFormat(None)
+        leaks = format_for(name) or "auto" if self.leaked_calls is True else self.leaked_calls
+        return TextFormat(resolve_format(leaks), self.prompt_tail, leaked=True)

@@ -1,0 +1,41 @@
+"""A gateway's request, for the protocol in which one attempt goes out."""
+
+from dataclasses import replace
+
+from toolwire.conversation import Request
+from toolwire.errors import UsageError
+from toolwire.protocols import PROTOCOLS
+from toolwire.providers import Provider
+from toolwire.providers.thinking import EFFORTS, thinking_fields
+
+
+def for_server(request: Request, provider: Provider | None, model: str) -> Request:
+    """The request without what only the client's protocol has. A model with no server has no `provider`.
+
+    Raises:
+        UsageError: Something can neither be carried nor left out.
+    """
+    relayed = request.relayed
+    if relayed is None or (provider and provider.api == relayed.api):
+        return request
+    uncarried = PROTOCOLS[provider.api].uncarried if provider else ()
+    options = {name: value for name, value in request.options.items() if name not in relayed.own_options}
+    tools = (f"tools: {tool.name}" for tool in request.tools if not tool.is_function)
+    for name in (*relayed.needs, *tools, *filter(options.get, uncarried)):
+        raise UsageError(f"`{name}` cannot be carried to the model behind this gateway. Leave it out.")
+    options = {name: value for name, value in options.items() if name not in uncarried}
+    if provider and _can_think_so(provider, model, relayed.thinking):
+        options["thinking"] = relayed.thinking
+    request = replace(request, options=options)
+    return relayed.portable(request) if relayed.portable else request
+
+
+def _can_think_so(provider: Provider, model: str, thinking: bool | str | None) -> bool:
+    """Clients send a setting for thinking whatever the model, so one that cannot be followed is dropped."""
+    if thinking is None or thinking not in (True, False, *EFFORTS):
+        return False
+    try:
+        thinking_fields(provider, model, thinking)
+    except UsageError:
+        return False
+    return True
