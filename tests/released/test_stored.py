@@ -29,20 +29,25 @@ def program(monkeypatch):
     return importlib.import_module("program")
 
 
-def restore_sqlite(path, name):
+@pytest.fixture(params=["0.1.0", "0.1.0-last"])
+def stored(request):
+    return RELEASE.with_name(request.param) / "stored"
+
+
+def restore_sqlite(path, dump):
     with closing(sqlite3.connect(path)) as connection:
-        connection.executescript((RELEASE / "stored" / name).read_text("utf-8"))
+        connection.executescript(dump.read_text("utf-8"))
 
 
 @pytest.fixture
-def threads(database, server):
+def threads(database, server, stored):
     server.respond = lambda body: text_reply("Done.")
     if database.startswith("postgres"):
         with open_saver(database) as saver:
             saver.setup()
-        execute(database, (RELEASE / "stored/threads.postgres.sql").read_text("utf-8"))
+        execute(database, (stored / "threads.postgres.sql").read_text("utf-8"))
     else:
-        restore_sqlite(database, "threads.sqlite.sql")
+        restore_sqlite(database, stored / "threads.sqlite.sql")
     return database
 
 
@@ -91,8 +96,8 @@ def test_paused_agents_and_graphs_resume(program, threads, server):
 
 
 @pytest.mark.parametrize("name", ["plain", "scoped", "provider", "settings", "format", "structured"])
-def test_cache_entries_hit(program, name):
-    restore_sqlite("cache.db", "cache.sqlite.sql")
+def test_cache_entries_hit(program, name, stored):
+    restore_sqlite("cache.db", stored / "cache.sqlite.sql")
     agents = program.cached_agents(lambda request: pytest.fail("a miss"), SqliteCache(path="cache.db"))
     state = agents[name].invoke({"messages": "Refund A7"})
     if name == "structured":
@@ -101,8 +106,8 @@ def test_cache_entries_hit(program, name):
         assert texts(state) == REFUNDED
 
 
-def test_the_recording_replays_and_parses(program, toolwire):
-    recording = RELEASE / "stored/recording.jsonl"
+def test_the_recording_replays_and_parses(program, toolwire, stored):
+    recording = stored / "recording.jsonl"
     state = create_agent(replay(recording), program.tools).invoke({"messages": "Refund A7"})
     assert texts(state) == REFUNDED
     assert state["messages"][1].additional_kwargs["reasoning_content"] == "Pay it."
