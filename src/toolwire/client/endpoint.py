@@ -56,14 +56,14 @@ class Endpoint(Source):
         self._headers = {name.lower(): value for name, value in headers.items()}
         self._own = own
         self._timeout = timeout
-        self._address = public(target.address)
+        self._address, self._shown_address = public(target.address), without_secrets(target.address)
         self._query = dict(parse_qsl(urlsplit(target.address).query))
         self._transport = Transport(target.origins(), own)
         self._facts: dict[str, ServerFacts] = {}
         self._routes: dict[Api, tuple[str, dict[str, str]]] = {}
 
     def identity(self) -> Json:
-        described = {"base_url": without_secrets(self.target.address), "provider": self.provider.name}
+        described = {"base_url": self._shown_address, "provider": self.provider.name}
         if self._headers:  # They may choose a tenant or a route, and may hold a key.
             listed = json.dumps(sorted(self._headers.items()))
             described["default_headers"] = hashlib.sha256(listed.encode()).hexdigest()[:16]

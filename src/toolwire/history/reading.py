@@ -113,30 +113,20 @@ def _plain(original: Any, position: int) -> Message | None:
     """A shortcut for the usual LangChain message: text and whole calls, with no notes. Otherwise None."""
     fields = getattr(original, "__dict__", _NO_FIELDS)
     role, content = _PLAIN_ROLES.get(fields.get("type")), fields.get("content")
-    if (
-        not role
-        or type(content) is not str
-        or fields.get("additional_kwargs", True)
-        or fields.get("invalid_tool_calls")
-    ):
+    if not role or type(content) is not str or fields.get("additional_kwargs", True):
         return None
-    parts: list[Part] = [Text(content)] if content else []
-    if role == "tool":
-        message = Message(
-            role, parts, fields.get("name"), _id(fields.get("tool_call_id")), fields.get("status") == "error"
-        )
-    else:
-        message = Message(role, parts, fields.get("name"), metadata=fields.get("response_metadata") or {})
-        for call in fields.get("tool_calls", ()):
-            if not (
-                _CALL_KEYS.issuperset(call)
-                and type(call.get("args")) is dict
-                and call.get("id")
-                and call.get("name")
-            ):
-                return None
-            parts.append(checked(ToolCall(call["id"], call["name"], call["args"])))
+    message = Message(role, [Text(content)] if content else [], fields.get("name"))
     message.position = position
+    if role == "tool":
+        message.call_id, message.is_error = _id(fields.get("tool_call_id")), fields.get("status") == "error"
+    elif role == "assistant":
+        if fields.get("invalid_tool_calls"):
+            return None
+        message.metadata = fields.get("response_metadata") or message.metadata
+        for call in fields.get("tool_calls", ()):
+            if not (_CALL_KEYS.issuperset(call) and type(call.get("args")) is dict and call.get("id")):
+                return None
+            message.parts.append(checked(ToolCall(call["id"], call.get("name") or "", call["args"])))
     return message
 
 

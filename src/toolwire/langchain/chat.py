@@ -260,4 +260,7 @@ def _schema(tool: Any, strict: bool | None = None) -> dict[str, Any]:
 
 def _lossless(input: LanguageModelInput) -> LanguageModelInput:
     """LangChain's own reading of dicts raises on broken arguments, and drops calls' signatures."""
-    return convert_history(input, stable_ids=True) if isinstance(input, list) else input
+    has_dicts = isinstance(input, list) and not all(
+        issubclass(kind, BaseMessage) for kind in set(map(type, input))
+    )
+    return convert_history(input, stable_ids=True) if has_dicts else input
