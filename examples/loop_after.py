@@ -1,4 +1,7 @@
-"""loop_before.py on ToolNode. The request stays your own; toolwire converts on both sides of it."""
+"""loop_before.py on ToolNode. The request stays your own; toolwire converts on both sides of it.
+
+It needs `pip install openai`.
+"""
 
 import os
 

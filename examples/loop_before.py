@@ -1,7 +1,7 @@
 """A hand-written tool loop, without toolwire. loop_after.py is the same program on ToolNode.
 
-It takes the same environment as own_stream.py. It loses reasoning, relies on the server's `index`,
-and crashes on a call that was cut off.
+It needs `pip install openai`, and the same environment as own_stream.py. It loses reasoning, relies on the
+server's `index`, and crashes on a call that was cut off.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Your own streaming call drives LangGraph's ToolNode.
+"""Your own streaming call drives LangGraph's ToolNode. It needs `pip install openai`.
 
 OPENAI_BASE_URL=http://localhost:11434/v1 OPENAI_API_KEY=none MODEL=qwen3 python examples/own_stream.py
 """
