@@ -24,14 +24,20 @@ with atheris.instrument_imports(include=["toolwire"]):
     from toolwire.deltas import TextFormat
     from toolwire.history.reading import read_history
     from toolwire.history.repair import unreported
+    from toolwire.langchain.messages import to_ai_message
     from toolwire.protocols import PROTOCOLS
     from toolwire.protocols.base import for_protocol
     from toolwire.providers import UNKNOWN
+    from toolwire.tools import read_tools
 
-from tests.support.protocols import APIS, EVENTS, document
+from tests.support.protocols import EVENTS, document
 from tests.support.streams import TOOLS
 
 API = os.environ.get("FUZZ_API", "chat")
+CONTENT_TYPE, FRAME = (
+    ("application/x-ndjson", "{}\n") if API == "ollama" else ("text/event-stream", "data: {}\n\n")
+)
+OFFERED = read_tools(TOOLS)
 ARGUMENTS = '{"room": "ab", "nights": 12}'
 PARTS = [
     ("text", "Hi there"),
@@ -53,7 +59,7 @@ def events(data):
     if is_cut := data.ConsumeIntInRange(0, 3) == 0:
         end = data.ConsumeIntInRange(0, len(ARGUMENTS) - 1)
         parts = [(*part[:3], ARGUMENTS[:end]) if ARGUMENTS in part else part for part in parts]
-    is_streamed = is_cut or data.ConsumeIntInRange(0, 5)
+    is_streamed = is_cut or API == "ollama" or data.ConsumeIntInRange(0, 5)
     made = copy.deepcopy(
         EVENTS[API](parts, cut=data.ConsumeBool()) if is_streamed else [document(API, parts)]
     )
@@ -75,10 +81,10 @@ def events(data):
 def check(raw):
     data = atheris.FuzzedDataProvider(raw)
     limits, (made, is_cut) = data.PickValueInList(LIMITS), events(data)
-    wire = "".join(f"data: {json.dumps(event)}\n\n" for event in made).encode()
+    wire = "".join(FRAME.format(json.dumps(event)) for event in made).encode()
     body, assembler = (
-        Body("text/event-stream", limits, None, is_error=False),
-        Assembler(TOOLS, TextFormat(None), limits),
+        Body(CONTENT_TYPE, limits, None, is_error=False),
+        Assembler({tool.name: tool for tool in OFFERED}, TextFormat(None), limits),
     )
     try:
         for deltas in body.feed(wire):
@@ -88,10 +94,10 @@ def check(raw):
         return
     reply = assembler.reply
     assert not (is_cut and any(call.name == "book" and call.args for call in reply.tool_calls)), made
-    for api in APIS:
+    for api in PROTOCOLS:
         provider, request = (
             for_protocol(UNKNOWN, PROTOCOLS[api]),
-            Request(read_history(["Go", reply.to_message()]), TOOLS),
+            Request(read_history(["Go", to_ai_message(reply)]), OFFERED),
         )
         sent, _ = fit_request(request, provider, TextFormat(None), unreported, writes_tools=False)
         json.dumps(request_body(sent, provider), ensure_ascii=False).encode()

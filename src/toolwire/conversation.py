@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from toolwire.finish import finish_reason_in
 from toolwire.limits import DEFAULT_LIMITS, Limits
 
-Api = Literal["chat", "responses", "messages"]
+Api = Literal["chat", "responses", "messages", "ollama"]
 Json = dict[str, Any]
 
 FEEDBACK_OPENING = "This call was not run:"

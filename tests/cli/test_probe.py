@@ -108,7 +108,7 @@ def test_a_model_that_never_calls_gives_no_line(toolwire, server):
     assert result.json["line"] is None
 
 
-def test_a_self_hosted_models_profile_and_its_small_context_are_reported(toolwire, server, monkeypatch):
+def test_a_self_hosted_models_profile_is_reported(toolwire, server, monkeypatch):
     documents = {
         "/props": {},
         "/api/show": {"model_info": {"general.architecture": "a", "a.context_length": 32768}},
@@ -119,5 +119,4 @@ def test_a_self_hosted_models_profile_and_its_small_context_are_reported(toolwir
     )
     server.respond = native
     report = toolwire("probe", server.url, "m", "--json").json
-    assert report["profile"] == {"max_input_tokens": 4096}
-    assert ("4,096" in report["small_context"]) is True
+    assert report["profile"] == {"max_input_tokens": 32768}

@@ -32,7 +32,7 @@ def sent(requests):
 )
 def test_a_choice_goes_out_as_the_provider_takes_it(provider, choice, sent_choice, tools):
     requests = []
-    mock_model(CALL, requests=requests, provider=provider, reask=0).bind_tools(
+    mock_model(CALL, requests=requests, provider=provider, api="chat", reask=0).bind_tools(
         TOOLS, tool_choice=choice
     ).invoke("Go")
     [body] = sent(requests)
@@ -47,7 +47,7 @@ def test_a_choice_of_no_bound_tool_is_refused():
 
 def test_an_emulated_choice_is_insisted_on_and_the_ignored_text_is_not_streamed():
     requests = []
-    model = mock_model(text_reply("No."), CALL, requests=requests, provider="ollama")
+    model = mock_model(text_reply("No."), CALL, requests=requests, provider="ollama", api="chat")
     chunks = list(model.bind_tools(TOOLS, tool_choice="book").stream("Go"))
     assert "".join(chunk.text for chunk in chunks) == ""
     assert made(chunks[0]) == [("book", {"room": "a"})]
@@ -61,7 +61,9 @@ def test_an_emulated_choice_is_insisted_on_and_the_ignored_text_is_not_streamed(
 
 def test_a_model_that_never_obeys_raises():
     with pytest.raises(InvalidToolCallsError, match=r"3 replies.*'No\.'"):
-        mock_model(text_reply("No."), provider="ollama").bind_tools(TOOLS, tool_choice="any").invoke("Go")
+        mock_model(text_reply("No."), provider="ollama", api="chat").bind_tools(
+            TOOLS, tool_choice="any"
+        ).invoke("Go")
 
 
 def test_an_unknown_server_that_refuses_a_forced_choice_gets_it_in_words():

@@ -6,7 +6,8 @@ import re
 import pytest
 from langchain_tests import integration_tests, unit_tests
 
-from tests.support.protocols import stream
+from tests.support.ollama import as_lines
+from tests.support.protocols import ollama_events, stream
 from tests.support.server import Answer, Server
 from toolwire import ChatToolwire
 
@@ -24,6 +25,8 @@ def arguments_for(function, question):
 
 
 def respond(body):
+    if not body.keys() & {"input", "messages"}:  # Ollama's /api/show.
+        return Answer([b"{}"], content_type="application/json")
     api = "responses" if "input" in body else "messages" if "stream_options" not in body else "chat"
     last = str((body.get("input") or body["messages"])[-1])
     is_result = any(word in last for word in ("'role': 'tool'", "function_call_output", "tool_result"))
@@ -32,10 +35,16 @@ def respond(body):
         chosen = choice.get("function", choice).get("name") if isinstance(choice, dict) else None
         function = next(f for t in body["tools"] if chosen in (None, (f := t.get("function", t))["name"]))
         parts = [("call", "c1", function["name"], json.dumps(arguments_for(function, last)))]
-    elif body.keys() & {"response_format", "text", "output_config"} or "JSON" in str(body.get("system")):
+    elif body.keys() & {"response_format", "text", "output_config", "format"} or "JSON" in str(
+        body.get("system")
+    ):
         parts = [("text", json.dumps(JOKE))]
     else:
         parts = [("text", "Hello there.")]
+    if "truncate" in body:
+        return Answer(
+            [as_lines(ollama_events(parts, model=body["model"]))], content_type="application/x-ndjson"
+        )
     return Answer([stream(api, parts, model=body["model"])])
 
 
@@ -73,3 +82,8 @@ class TestResponses(TestIntegration):
 @pytest.mark.sweep
 class TestMessages(TestIntegration):
     api = "messages"
+
+
+@pytest.mark.sweep
+class TestOllama(TestIntegration):
+    api = "ollama"

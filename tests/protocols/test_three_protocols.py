@@ -73,7 +73,7 @@ def test_parse_stream_and_from_stream_know_the_protocol_by_its_events(api):
     "event", [{"candidates": [{"content": {}}]}, {"type": "content-delta", "delta": {"message": {}}}]
 )
 def test_another_shape_raises(event):
-    with pytest.raises(StreamError, match="chat completions, Responses or Messages"):
+    with pytest.raises(StreamError, match="chat completions, Responses, Messages or Ollama"):
         parse_stream([event])
     with pytest.raises(StreamError):
         ChatToolwire.from_stream(lambda messages, tools: [event]).invoke("Go")

@@ -165,7 +165,7 @@ def test_a_model_that_refuses_an_image_gets_a_note():
         ({"provider": "dashscope", "thinking": True}, {"enable_thinking": True}),
         ({"provider": "zhipu", "thinking": True}, {"thinking": {"type": "enabled", "clear_thinking": False}}),
         ({"provider": "zhipu", "thinking": False}, {"thinking": {"type": "disabled"}}),
-        ({"provider": "ollama", "thinking": False}, {"reasoning_effort": "none"}),
+        ({"provider": "ollama", "api": "chat", "thinking": False}, {"reasoning_effort": "none"}),
         (
             {"provider": "vllm", "thinking": False},
             {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},

@@ -6,9 +6,11 @@ A reply is a list of parts: `("text", "Hi")`, `("thinking", "Hm", "signature")`,
 
 import json
 import zlib
+from contextlib import suppress
 
 import httpx2
 
+from tests.support import ollama
 from tests.support.streams import delta, mock_model, part
 
 APIS = ["chat", "responses", "messages"]
@@ -134,7 +136,23 @@ def responses_events(parts, cut=False, model="served"):
     return [*events, {"type": f"response.{whole['status']}", "response": whole}]
 
 
-EVENTS = {"chat": chat_events, "responses": responses_events, "messages": messages_events}
+def ollama_events(parts, cut=False, model="served"):
+    lines = []
+    for kind, *values in parts:
+        if kind == "call":
+            with suppress(ValueError):  # Ollama leaves out a call that it cannot parse.
+                lines.append(ollama.call(values[1], json.loads(values[2]), values[0]))
+        elif kind != "own":
+            lines += [ollama.line(**{"content" if kind == "text" else kind: p}) for p in pieces(values[0])]
+    return [{**line, "model": model} for line in [*lines, ollama.line("length" if cut else "stop")]]
+
+
+EVENTS = {
+    "chat": chat_events,
+    "responses": responses_events,
+    "messages": messages_events,
+    "ollama": ollama_events,
+}
 
 
 def document(api, parts):

@@ -11,7 +11,6 @@ from langchain_core.messages import AIMessage, ToolMessage
 from toolwire.assembly.assembler import LEAKED
 from toolwire.cli.options import ModelChoice
 from toolwire.client.endpoint import Endpoint
-from toolwire.client.server_facts import ServerFacts
 from toolwire.client.target import locate
 from toolwire.formats import format_for
 from toolwire.formats.detection import detect_format
@@ -29,8 +28,6 @@ _ONE_CALL = "What is the weather in Oslo?"
 _TWO_CALLS = "What is the weather in Oslo and in Lima? Look up both at once."
 _NO_CALL = "Say hello."
 _MAX_TOKENS = 2048
-# Tools' schemas and a few of their results soon fill a context that is smaller.
-_SMALL_CONTEXT = 8192
 # A server that refuses a request's shape often does so with a 500.
 _REJECTIONS = (ModelInvalidRequestError, ModelAPIError, ContextOverflowError)
 _ABOUT_TOKENS = re.compile(r"max\w*_tokens|context", re.IGNORECASE)
@@ -52,7 +49,6 @@ class Findings:
     quirks_mended: list[str] = field(default_factory=list)
     rejected_requests: list[str] = field(default_factory=list)
     profile: dict[str, Any] = field(default_factory=dict)
-    small_context: str | None = None
     works: bool = False
 
 
@@ -154,12 +150,11 @@ class Probe:
             return
         facts = self._endpoint.facts(name)
         known = {
-            "max_input_tokens": facts.context or facts.trained_context,
+            "max_input_tokens": facts.context,
             "image_inputs": facts.takes_images,
             "tool_calling": facts.takes_tools,
         }
         self.findings.profile = {key: value for key, value in known.items() if value is not None}
-        self.findings.small_context = _small_context(facts)
 
     def _with_call(self, reply: AIMessage | None) -> AIMessage | None:
         is_right = reply and any(call["name"] == "get_weather" for call in reply.tool_calls)
@@ -196,15 +191,3 @@ class Probe:
             found.reasoning_field = message.reasoning_field
         repairs = (repair for made in reply.response_metadata.get("repairs", {}).values() for repair in made)
         found.quirks_mended = sorted({*found.quirks_mended, *repairs} - {LEAKED})
-
-
-def _small_context(facts: ServerFacts) -> str | None:
-    """Only Ollama reports both sizes, and it truncates where other servers refuse."""
-    if not (
-        facts.context and facts.trained_context and facts.context < min(_SMALL_CONTEXT, facts.trained_context)
-    ):
-        return None
-    return (
-        f"The server holds {facts.context:,} of the model's {facts.trained_context:,} tokens, and silently "
-        "drops the oldest messages beyond that. Start Ollama with a larger OLLAMA_CONTEXT_LENGTH."
-    )

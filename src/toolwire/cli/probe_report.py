@@ -47,8 +47,6 @@ def run_probe(choice: ModelChoice, *, as_json: bool) -> bool:
     out.print(table, soft_wrap=False)
     if findings["profile"]:
         out.print(f"profile={findings['profile']!r}", markup=False)
-    if findings["small_context"]:
-        out.print(findings["small_context"], style="yellow")
     for rejection in findings["refusals"]:
         out.print(f"refused: {one_line(rejection)}", style="dim")
     out.print(safe(line or "No way was found to get a tool call and its result through."), style="bold")

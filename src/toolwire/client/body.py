@@ -1,16 +1,17 @@
-"""A response's body as deltas, with no I/O: server-sent events or one document, by its content type."""
+"""A response's body as deltas, with no I/O: events or one document, by its content type."""
 
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 from toolwire.client.faults import error_body
-from toolwire.client.sse import EventReader
-from toolwire.deltas import CallPiece, Delta
+from toolwire.client.sse import EventReader, LineReader
+from toolwire.conversation import Json
+from toolwire.deltas import CallPiece, Delta, Ending
 from toolwire.errors import StreamError
 from toolwire.limits import Limits
 from toolwire.protocols.base import ReportedError
@@ -19,6 +20,7 @@ from toolwire.protocols.saved import DONE, is_event_stream, read_chunks
 
 _decode = msgspec.json.Decoder().decode
 _LONGEST_ERROR_BYTES = 1_000_000
+_READERS = {"text/event-stream": EventReader, "application/x-ndjson": LineReader}
 
 
 class Body:
@@ -27,18 +29,28 @@ class Body:
     Args:
         patience: The seconds that may pass while nothing is added to the reply. Pings add nothing.
         is_error: The status is a failure, so the body is only collected.
+        on_start: Sees what the first event says of the reply, before any delta is delivered.
 
     Attributes:
         is_over: No more has to be read.
     """
 
-    def __init__(self, content_type: str, limits: Limits, patience: float | None, *, is_error: bool) -> None:
+    def __init__(
+        self,
+        content_type: str,
+        limits: Limits,
+        patience: float | None,
+        *,
+        is_error: bool,
+        on_start: Callable[[Ending], None] | None = None,
+    ) -> None:
         self._content_type = content_type
         self._limits = limits
         self._patience = math.inf if patience is None else patience
         self._is_error = is_error
-        is_events = content_type.lower().startswith("text/event-stream") and not is_error
-        self._events = EventReader(limits) if is_events else None
+        reader = None if is_error else _READERS.get(content_type.partition(";")[0].strip().lower())
+        self._events = reader(limits) if reader else None
+        self._on_start = on_start
         self._decoder = AnyDecoder()
         self._document = bytearray()
         self._progressed_at = time.monotonic()
@@ -60,7 +72,7 @@ class Body:
                 except (msgspec.DecodeError, ValueError, RecursionError):
                     event = _unusual_event(kind, data.decode(errors="replace").strip())
                 if type(event) is dict:
-                    deltas += self._decoder.decode(event)
+                    deltas += self._first(event) if self._on_start else self._decoder.decode(event)
                 if event is DONE or self._decoder.decoder.is_over:
                     self._saw_done, self.is_over = event is DONE, True
                     break
@@ -74,7 +86,7 @@ class Body:
         self._count_idle(piece)
 
     def end(self) -> list[Delta]:
-        deltas = [] if self._events else self._whole()
+        deltas = self._last_line(self._events.rest()) if self._events else self._whole()
         deltas += self._decoder.end(saw_done=self._saw_done)
         self._decoder.decoder.ending.signals_finish = True
         return deltas
@@ -82,6 +94,18 @@ class Body:
     def error(self) -> Any:
         """The body of a failure: its JSON, or its text."""
         return error_body(self._document[:_LONGEST_ERROR_BYTES].decode("utf-8-sig", "replace"))
+
+    def _first(self, event: Json) -> list[Delta]:
+        deltas = self._decoder.decode(event)
+        if on_start := self._on_start:
+            self._on_start = None
+            on_start(self._decoder.decoder.ending)
+        return deltas
+
+    def _last_line(self, line: bytes) -> list[Delta]:
+        """If it is not JSON the body was cut, which the missing finish reason reports."""
+        event = None if self.is_over or not line else error_body(line.decode(errors="replace"))
+        return self._first(event) if isinstance(event, dict) else []
 
     def _collect(self, piece: bytes) -> None:
         self._document += piece
@@ -117,7 +141,7 @@ class Body:
             raise StreamError(f"The reply is not a model's; check base_url. It is: {text!r}")
         # One JSON document that parses is whole, whether or not it names a finish reason.
         self._saw_done = DONE in events or (len(events) == 1 and not is_event_stream(text))
-        return [delta for event in events if event is not DONE for delta in self._decoder.decode(event)]
+        return [delta for event in events if event is not DONE for delta in self._first(event)]
 
 
 def _unusual_event(kind: bytes, data: str) -> Any:

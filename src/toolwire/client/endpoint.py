@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -13,22 +14,28 @@ import httpx2
 
 from toolwire.client.body import Body
 from toolwire.client.bridge import in_loop, in_thread, run_briefly
+from toolwire.client.context import ContextSize
+from toolwire.client.exchange import Exchange
 from toolwire.client.faults import Fault, advised, reported
-from toolwire.client.fitting import is_omitted, request_body
+from toolwire.client.fitting import is_omitted
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.server_facts import ServerFacts, read_facts
 from toolwire.client.source import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.target import Target, public, without_secrets
 from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest, Transport, is_sdk
 from toolwire.conversation import Api, Json, Request
+from toolwire.deltas import Ending
 from toolwire.errors import StreamError
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import ReportedError
-from toolwire.providers import Provider, is_home, provider_behind
+from toolwire.providers import UNKNOWN, Provider, is_home, provider_behind
 
 # How long the end of a body may take after its last event, before its connection is given up.
 _GRACE_SECONDS = 0.1
 _FACTS_SECONDS = 5.0
+# What addresses have turned out to be. Each change between Ollama's two protocols can reload its model,
+# so a program that builds a model for each request has to find out only once.
+_RECOGNISED: dict[str, Provider] = {}
 
 
 class Endpoint(Source):
@@ -51,7 +58,8 @@ class Endpoint(Source):
     ) -> None:
         super().__init__()
         self.target, self.provider = target, target.provider
-        self.guesses_api = target.api is None and not is_home(target.provider, target.address)
+        is_sure = is_home(target.provider, target.address) and not target.provider.self_hosted
+        self.guesses_api = target.api is None and not is_sure
         self._given_key = key
         self._headers = {name.lower(): value for name, value in headers.items()}
         self._own = own
@@ -60,35 +68,32 @@ class Endpoint(Source):
         self._query = dict(parse_qsl(urlsplit(target.address).query))
         self._transport = Transport(target.origins(), own)
         self._facts: dict[str, ServerFacts] = {}
+        self._sizes: dict[str, ContextSize] = {}
         self._routes: dict[Api, tuple[str, dict[str, str]]] = {}
+        if not own and (found := _RECOGNISED.get(self._address)):
+            self._take_for(found)
 
     def identity(self) -> Json:
-        described = {"base_url": self._shown_address, "provider": self.provider.name}
+        described = {"base_url": self._shown_address, "provider": self.target.provider.name}
         if self._headers:  # They may choose a tenant or a route, and may hold a key.
             listed = json.dumps(sorted(self._headers.items()))
             described["default_headers"] = hashlib.sha256(listed.encode()).hexdigest()[:16]
         return described
 
     def rules(self, model: str, workaround: Workaround) -> Provider:
-        return self.target.rules(model, workaround.api)
+        return replace(self.target, provider=self.provider).rules(model, workaround.api)
 
     def chat_template(self, model: str) -> str:
         return self._facts.get(model, ServerFacts()).template
 
     def facts(self, model: str, loop: asyncio.AbstractEventLoop | None = None) -> ServerFacts:
         """Ask the server about a model. `loop` is the caller's, if the caller is async."""
-        root, headers = urlsplit(self.target.address).path.removesuffix("/v1"), self._route("chat")[1]
-
-        def fetch(path: str, body: Json | None) -> Any:
-            return self._transport.fetch(
-                HttpRequest(root + path, body, headers, self._query, _FACTS_SECONDS), loop
-            )
-
-        return remember(self._facts, model, read_facts(fetch, model))
+        return remember(self._facts, model, read_facts(partial(self._fetch, loop), model))
 
     def listed_models(self, loop: asyncio.AbstractEventLoop | None = None) -> Any:
         """The server's own answer at `/models`, or None."""
         api = self.target.api or self.provider.api
+        api = "chat" if PROTOCOLS[api].is_at_root else api
         path, headers = self._route(api)
         path = path.removesuffix(PROTOCOLS[api].path) + "/models"
         return self._transport.fetch(HttpRequest(path, None, headers, self._query, _FACTS_SECONDS), loop)
@@ -99,13 +104,16 @@ class Endpoint(Source):
             return
         if self._may_ignore_tools(request, provider):
             self._check_tools(request.model)
-        sent = self._http_request(request, provider)
+        if (size := self._size_of(request.model, provider)) and size.is_stale:
+            size.refresh(partial(self._fetch, None))
+        exchange = Exchange(request, provider, size)
+        sent = self._http_request(exchange)
         with self._faults(sent, None):
             response = self._transport.send(sent)
         with self._faults(sent, response), closing(response):
             if self._may_ignore_tools(request, _provider_behind(response)):
                 self._check_tools(request.model)
-            body, pieces = _body(response, request), response.iter_bytes()
+            body, pieces = self._body(response, exchange), response.iter_bytes()
             with _only_if_whole(response):
                 for piece in pieces:
                     yield from body.feed(piece)
@@ -113,9 +121,9 @@ class Endpoint(Source):
                         _drain(pieces)
                         break
             if response.is_success:
-                yield body.end()
+                yield exchange.checked(body.end())
                 return
-        fault = self._http_fault(sent, response, body)
+        fault = exchange.after(self._http_fault(sent, response, body))
         if fault.kind == "no_tools":
             self.facts(request.model)
         raise fault
@@ -129,14 +137,17 @@ class Endpoint(Source):
         loop = asyncio.get_running_loop()
         if self._may_ignore_tools(request, provider):
             await asyncio.to_thread(self._check_tools, request.model, loop)
-        sent = self._http_request(request, provider)
+        if (size := self._size_of(request.model, provider)) and size.is_stale:
+            await asyncio.to_thread(size.refresh, partial(self._fetch, loop))
+        exchange = Exchange(request, provider, size)
+        sent = self._http_request(exchange)
         with self._faults(sent, None):
             response = await self._transport.asend(sent)
         with self._faults(sent, response):
             async with aclosing(response):
                 if self._may_ignore_tools(request, _provider_behind(response)):
                     await asyncio.to_thread(self._check_tools, request.model, loop)
-                body, pieces = _body(response, request), response.aiter_bytes()
+                body, pieces = self._body(response, exchange), response.aiter_bytes()
                 with _only_if_whole(response):
                     async for piece in pieces:
                         for deltas in body.feed(piece):
@@ -145,12 +156,51 @@ class Endpoint(Source):
                             await _adrain(pieces)
                             break
             if response.is_success:
-                yield body.end()
+                yield exchange.checked(body.end())
                 return
-        fault = self._http_fault(sent, response, body)
+        fault = exchange.after(self._http_fault(sent, response, body))
         if fault.kind == "no_tools":
             await asyncio.to_thread(self.facts, request.model, loop)
         raise fault
+
+    def _fetch(self, loop: asyncio.AbstractEventLoop | None, path: str, body: Json | None) -> Any:
+        sent = HttpRequest(self.target.root + path, body, self._route("chat")[1], self._query, _FACTS_SECONDS)
+        return self._transport.fetch(sent, loop)
+
+    def _size_of(self, model: str, provider: Provider) -> ContextSize | None:
+        if not PROTOCOLS[provider.api].sizes_context:
+            return None
+        return self._sizes.get(model) or remember(self._sizes, model, ContextSize(model))
+
+    def _body(self, response: httpx2.Response, exchange: Exchange) -> Body:
+        return Body(
+            response.headers.get("content-type", ""),
+            exchange.request.limits,
+            response.request.extensions.get("timeout", {}).get("read"),
+            is_error=not response.is_success,
+            on_start=None if exchange.truncates else partial(self._recognise, exchange),
+        )
+
+    def _recognise(self, exchange: Exchange, ending: Ending) -> None:
+        """A server that turns out to truncate is asked in its own protocol from now on."""
+        found = provider_behind(ending.metadata.get("system_fingerprint"))
+        if not (found and found.truncates) or exchange.size:
+            return
+        self._take_for(found)
+        if not self._own:
+            remember(_RECOGNISED, self._address, found)
+        exchange.truncates = True
+        if self.guesses_api and not exchange.surely_fits:
+            fault = Fault(
+                f"{self._address} is {found.name}, which may have truncated the prompt.", "overflow"
+            )
+            fault.is_cured = True
+            raise fault
+
+    def _take_for(self, found: Provider) -> None:
+        """The key stays that of `target`: a server that names itself must not earn another one."""
+        given = self.target.provider
+        self.provider = found if given is UNKNOWN else replace(given, api=found.api, truncates=True)
 
     def _may_ignore_tools(self, request: Request, provider: Provider | None) -> bool:
         known = self._facts.get(request.model)
@@ -177,12 +227,12 @@ class Endpoint(Source):
             )
         return self._routes[api]
 
-    def _http_request(self, request: Request, provider: Provider) -> HttpRequest:
-        options, (path, headers) = request.options, self._route(provider.api)
+    def _http_request(self, exchange: Exchange) -> HttpRequest:
+        options, (path, headers) = exchange.request.options, self._route(exchange.api)
         added = {name.lower(): value for name, value in options.get("extra_headers", {}).items()}
         return HttpRequest(
             path,
-            request_body(request, provider),
+            exchange.sent,
             {name: value for name, value in (headers | added).items() if not is_omitted(value)},
             self._query | dict(options.get("extra_query", {})),
             options.get("timeout", self._timeout),
@@ -234,13 +284,6 @@ class Endpoint(Source):
 def _provider_behind(response: httpx2.Response) -> Provider | None:
     server = response.headers.get("server")
     return provider_behind(server) if server and response.is_success else None
-
-
-def _body(response: httpx2.Response, request: Request) -> Body:
-    patience = response.request.extensions.get("timeout", {}).get("read")
-    return Body(
-        response.headers.get("content-type", ""), request.limits, patience, is_error=not response.is_success
-    )
 
 
 def _only_if_whole(response: httpx2.Response) -> suppress:

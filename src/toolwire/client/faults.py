@@ -131,6 +131,7 @@ class Fault(ToolwireError):
         request_id: The server's id for the request.
         retry_after: The seconds that the server asked to wait.
         detail: The server's whole error, without keys.
+        is_cured: The source has changed how it sends the request, so the next attempt may succeed.
         is_retryable: The same request may succeed later.
     """
 
@@ -139,6 +140,7 @@ class Fault(ToolwireError):
     request_id: str | None = None
     retry_after: float | None = None
     detail: Any = None
+    is_cured = False
 
     def __init__(self, message: str, kind: FaultKind = "server") -> None:
         super().__init__(message)

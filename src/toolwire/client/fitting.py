@@ -53,6 +53,9 @@ def request_body(request: Request, provider: Provider) -> Json:
         for name, value in request.options.items()
         if name not in _NOT_IN_BODY and not is_omitted(value)
     }
+    extra: Json = request.options.get("extra_body", {})
+    if protocol.translates_extra_body:
+        options, extra = options | extra, {}
     if isinstance(options.get("response_format"), type):
         raise UsageError("response_format takes a dict here. For a class, use with_structured_output.")
     for name in options.keys() & protocol.uncarried:
@@ -76,7 +79,7 @@ def request_body(request: Request, provider: Provider) -> Json:
         raise UsageError(
             f"A setting or a message has the wrong shape for this protocol ({error!r})."
         ) from error
-    return body | request.options.get("extra_body", {})  # type: ignore[no-any-return]
+    return body | extra
 
 
 def is_omitted(value: object) -> bool:

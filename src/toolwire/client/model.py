@@ -59,9 +59,10 @@ class Model:
 
     def setup(self, name: str) -> Setup:
         """For a model of this source, before anything is learnt from its server."""
-        if known := self._setups.get(name):
+        key = f"{self.source.provider.api} {self.source.provider.name} {name}"  # A reply can change those.
+        if known := self._setups.get(key):
             return known
-        return remember(self._setups, name, Setup(self._rules(name, NO_WORKAROUND), self._text_format(name)))
+        return remember(self._setups, key, Setup(self._rules(name, NO_WORKAROUND), self._text_format(name)))
 
     def prepare(self, request: Request, workaround: Workaround = NO_WORKAROUND) -> tuple[Request, Setup]:
         """One attempt's request with all its settings, and its setup. A wrong setting is a `UsageError`."""

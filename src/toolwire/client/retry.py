@@ -12,6 +12,7 @@ from toolwire.conversation import Media, Request
 from toolwire.errors import UsageError
 from toolwire.formats import Format, format_for, format_from_template
 from toolwire.formats.registry import resolve_format
+from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import error_text
 from toolwire.providers.tools import legal_name
 
@@ -51,7 +52,7 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
         return (
             replace(so_far, format=_format_of(source, sent.model)) if can_be_prompted or has_calls else None
         )
-    if fault.status_code in (404, 405) and provider.api == "responses" and source.guesses_api:
+    if source.guesses_api and fault.status_code in PROTOCOLS[provider.api].missing_statuses:
         return replace(so_far, api="chat")
     # OpenRouter refuses with a 404 what none of its routes takes, and llama-server an image with a 500.
     if fault.kind not in ("invalid_request", "not_found", "server") or fault.detail is None:

@@ -1,10 +1,15 @@
 """What llama-server and Ollama say of a model on their own endpoints."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from toolwire.conversation import Json
+
+Fetch = Callable[[str, Json | None], Any]
+"""Takes a path and a body to post, if any. Returns JSON, `{}` for a 404, or None."""
+_NUM_CTX = re.compile(r"^num_ctx\s+([1-9]\d*)", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,19 +19,18 @@ class ServerFacts:
     Attributes:
         template: The chat template, in Jinja or in Ollama's own language.
         takes_tools: Whether that template puts tools into the prompt.
-        context: The tokens that the server holds for one request.
-        trained_context: The tokens that the model could hold.
+        context: The most tokens that one request can have.
+        fixed_context: The size that an Ollama model's Modelfile sets.
     """
 
     template: str = ""
     takes_tools: bool | None = None
     context: int | None = None
-    trained_context: int | None = None
+    fixed_context: int | None = None
     takes_images: bool | None = None
 
 
-def read_facts(fetch: Callable[[str, Json | None], Any], model: str) -> ServerFacts:
-    """`fetch` takes a path and a body to post, if any. It returns JSON, `{}` for a 404, or None."""
+def read_facts(fetch: Fetch, model: str) -> ServerFacts:
     props = fetch("/props", None)
     if _at(props, str, "chat_template") or _at(props, dict, "chat_template_caps"):
         for_tools = _at(props, str, "chat_template_tool_use")
@@ -36,19 +40,31 @@ def read_facts(fetch: Callable[[str, Json | None], Any], model: str) -> ServerFa
             _at(props, int, "default_generation_settings", "n_ctx"),
             takes_images=_at(props, bool, "modalities", "vision"),
         )
-    if props != {}:  # Ollama answers 404 there.
-        return ServerFacts()
+    return shown_facts(fetch, model) if props == {} else ServerFacts()  # Ollama answers 404 there.
+
+
+def shown_facts(fetch: Fetch, model: str) -> ServerFacts:
+    """What Ollama says."""
     shown = fetch("/api/show", {"model": model})
     can, info = _at(shown, list, "capabilities"), _at(shown, dict, "model_info") or {}
-    running = _at(fetch("/api/ps", None), list, "models") if info else None
-    loaded = (each for each in running or () if _at(each, str, "name") in (model, f"{model}:latest"))
+    trained = _at(info, int, f"{info.get('general.architecture')}.context_length")
+    fixed = _NUM_CTX.search(_at(shown, str, "parameters") or "")
+    context = min(int(fixed[1]), trained or int(fixed[1])) if fixed else trained
     return ServerFacts(
         _at(shown, str, "template") or "",
         None if can is None else "tools" in can,
-        _at(next(loaded, None), int, "context_length"),
-        _at(info, int, f"{info.get('general.architecture')}.context_length"),
+        context,
+        context if fixed else None,
         None if can is None else "vision" in can,
     )
+
+
+def loaded_context(fetch: Fetch, model: str) -> int | None:
+    """The size with which Ollama holds the model now."""
+    running = _at(fetch("/api/ps", None), list, "models") or ()
+    loaded = (each for each in running if _at(each, str, "name") in (model, f"{model}:latest"))
+    size: int | None = _at(next(loaded, None), int, "context_length")
+    return size
 
 
 def _at(value: Any, kind: type, *keys: str) -> Any:

@@ -43,7 +43,7 @@ class Source(ABC):
         provider: The rules that its requests follow.
         is_server: Its requests go out in one of the protocols.
         writes_tools: It puts tools into the prompt itself, and so yields a `TextFormat` first.
-        guesses_api: Its protocol was chosen by the model's name, for a server that may lack it.
+        guesses_api: Its protocol was not named, and its server may lack it.
         takes_thinking: It can act on `thinking=`.
         workarounds: For each model, what its server was found to need.
     """

@@ -1,4 +1,4 @@
-"""Server-sent events out of a body's bytes.
+"""Events out of a body's bytes: server-sent ones, or JSON lines.
 
 `httpx2.EventSource` cost more per delta than all the rest of a turn, since it decodes to text and
 builds an object for each event. Here the bytes go to the JSON decoder as they came.
@@ -57,6 +57,10 @@ class EventReader:
             raise self._limits.passed("event_bytes")
         return events
 
+    def rest(self) -> bytes:
+        """What is left when the body ends. The standard discards an unfinished event."""
+        return b""
+
     def _lines(self, piece: bytes) -> list[bytes]:
         """The lines that `piece` completes."""
         if self._after_cr and piece:
@@ -74,3 +78,17 @@ class EventReader:
         if rest:
             self._unfinished += rest
         return lines
+
+
+class LineReader(EventReader):
+    """Each line is one event's data."""
+
+    def feed(self, piece: bytes) -> list[Event]:
+        lines = self._lines(piece)
+        if max(len(self._unfinished), *map(len, lines), 0) > self._limits.event_bytes:
+            raise self._limits.passed("event_bytes")
+        return [(b"", line) for line in lines]
+
+    def rest(self) -> bytes:
+        """A last line that has no line end."""
+        return bytes(self._unfinished)

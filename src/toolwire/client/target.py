@@ -12,9 +12,10 @@ from toolwire.conversation import Api
 from toolwire.errors import UsageError
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import for_protocol
-from toolwire.providers import PROVIDERS, Provider, for_model, is_home, provider_at
+from toolwire.providers import PROVIDERS, UNKNOWN, Provider, for_model, is_home, provider_at
 
 _VERSIONED = re.compile(r"/v\d\w*$")
+_BELOW_ROOT = re.compile(r"/(v1|api)$")
 _ANTHROPIC_BASE = re.compile(r"/anthropic(/v1)?$")
 _AZURE_BASES = ("/openai", "/openai/v1")
 
@@ -39,6 +40,12 @@ class Target:
         provider = for_model(self.provider, model)
         return for_protocol(provider, PROTOCOLS[api or self.api or provider.api])
 
+    @property
+    def root(self) -> str:
+        """The path below which the server has its own endpoints, such as `/props` or `/api/show`."""
+        path = urlsplit(self.address).path
+        return path if self.is_exact and self.api == "ollama" else _BELOW_ROOT.sub("", path)
+
     def origins(self) -> list[str]:
         """The scheme and host to connect to, and then those to try if nothing listens there."""
         is_usual = self.address == self.provider.base_url and self.provider.former_url
@@ -48,12 +55,16 @@ class Target:
     def path(self, api: Api) -> str:
         base, provider = urlsplit(self.address).path, self.provider
         usual_bases = ("", urlsplit(provider.base_url).path) if provider.base_url else ("", *_AZURE_BASES)
-        if self.is_exact:
+        if PROTOCOLS[api].is_at_root:
+            base = self.root
+        elif self.is_exact:
             pass
         elif api in provider.api_paths and base in usual_bases and is_home(provider, self.address):
             base = provider.api_paths[api]
         elif api == "messages" and not _VERSIONED.search(base):
             base += "/v1"  # Addresses for Anthropic's SDK are written without it.
+        elif PROTOCOLS[provider.api].is_at_root and base in (self.root, f"{self.root}/api"):
+            base = f"{self.root}/v1"
         return base + PROTOCOLS[api].path
 
     def credentials(self, api: Api, key: str | None) -> dict[str, str]:
@@ -105,8 +116,11 @@ def locate(provider: str | Provider | None, base_url: str | None, api: Api | Non
         implied = "messages"
     elif "/deployments/" in path:  # Azure's dated API has only chat completions there.
         implied = "chat"
-    is_exact = named is not None and api in (None, named)
-    return Target(described or provider_at(address), address, api or named or implied, is_exact)
+    is_exact, api = named is not None and api in (None, named), api or named or implied
+    found = provider_at(address)
+    if found is UNKNOWN and api in PROVIDERS:  # A protocol that only one server speaks has that one's name.
+        found = PROVIDERS[api]
+    return Target(described or found, address, api, is_exact)
 
 
 def public(address: str) -> str:

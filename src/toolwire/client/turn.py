@@ -113,6 +113,10 @@ class Turn:
     def _recover(self, fault: Fault, attempt: Attempt) -> float:
         """The seconds to wait before the next attempt. Raises if there is to be none."""
         arrived = attempt.assembler
+        is_mid_answer = self._request.live and arrived.text and not arrived.has_calls  # It would start twice.
+        if fault.is_cured and not is_mid_answer:
+            self._needs_gap = set(self._has_streamed)
+            return 0
         if not arrived.has_output:
             if workaround := work_around(fault, attempt, self._source, self._workaround):
                 self._workaround = workaround
@@ -123,7 +127,6 @@ class Turn:
         is_break = fault.kind == "incomplete" or (
             fault.kind in ("connection", "malformed") and arrived.has_output
         )
-        is_mid_answer = self._request.live and arrived.text and not arrived.has_calls  # It would start twice.
         flaw = Flaw("broken", str(fault))
         # A program can catch the fault, while a gateway's client would take half a reply for all of it.
         may_ask = self._request.relayed and self._asking.next_step(flaw, self.causes) == "ask"

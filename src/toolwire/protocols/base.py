@@ -1,4 +1,4 @@
-"""What a protocol is, and what the three have in common."""
+"""What a protocol is, and what all of them have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -46,6 +46,10 @@ class Protocol:
         rules: The fields of a provider that it overrides everywhere.
         headers: Sent with each request.
         key_header: A header of its own for the key.
+        is_at_root: `path` starts at the server's root, so a base URL's `/v1` is left out.
+        translates_extra_body: `extra_body` is read as settings, in the words of chat completions or its own.
+        sizes_context: A request says how large the model's context is to be.
+        missing_statuses: By these a server says that it lacks the protocol, so chat completions are tried.
     """
 
     api: Api
@@ -58,6 +62,10 @@ class Protocol:
     rules: Callable[[Provider], Json] = lambda _: {}
     headers: Mapping[str, str] = field(default_factory=dict)
     key_header: str | None = None
+    is_at_root: bool = False
+    translates_extra_body: bool = False
+    sizes_context: bool = False
+    missing_statuses: tuple[int, ...] = ()
 
 
 def for_protocol(provider: Provider, protocol: Protocol) -> Provider:

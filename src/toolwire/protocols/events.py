@@ -13,7 +13,7 @@ from toolwire.protocols.chat import ChatDecoder
 
 MISSHAPEN = (AttributeError, TypeError, KeyError, RecursionError)
 """What reading an event raises when a field has the wrong type."""
-_SHAPES = "the shape of chat completions, Responses or Messages"
+_SHAPES = "the shape of chat completions, Responses, Messages or Ollama"
 # The openai SDK's `.stream()` helper gives each chunk in an event, and repeats its parts in these.
 _REPEATING_EVENTS = ("content.", "refusal.", "tool_calls.function.", "logprobs.")
 

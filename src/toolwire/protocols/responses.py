@@ -434,4 +434,6 @@ RESPONSES = Protocol(
     _starts,
     uncarried=("seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias"),
     media_kinds=("image", "file"),
+    rules=lambda _: {"least_tokens": 16},
+    missing_statuses=(404, 405),
 )

@@ -7,6 +7,7 @@ from typing import Any
 from toolwire.errors import StreamError
 from toolwire.protocols.base import error_text
 from toolwire.protocols.messages import MESSAGES
+from toolwire.protocols.ollama import OLLAMA
 from toolwire.protocols.responses import RESPONSES
 
 DONE = "[DONE]"
@@ -51,7 +52,7 @@ def find_completion(text: str) -> int | None:
     match value[0] if isinstance(value, list) else value:
         case {"choices": [{"message": dict()} | {"delta": dict()}, *_]}:
             return line.start()
-        case dict(event) if RESPONSES.starts(event) or MESSAGES.starts(event):
+        case dict(event) if any(protocol.starts(event) for protocol in (RESPONSES, MESSAGES, OLLAMA)):
             return line.start()
     return None
 

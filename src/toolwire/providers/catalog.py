@@ -203,7 +203,7 @@ _CATALOG = (
         name="llamacpp",
         base_url="http://127.0.0.1:9931/v1",
         former_url="http://127.0.0.1:8080/v1",  # Older builds, and the Docker examples (llama.cpp#26508).
-        server_header="llama.cpp",
+        reply_mark="llama.cpp",
         may_ignore_tools=True,
         key_variables=("LLAMA_API_KEY",),
         tool_choices=("none", "required"),  # A named choice silently becomes "auto" (llama.cpp#26535).
@@ -214,6 +214,9 @@ _CATALOG = (
         base_url="http://localhost:11434/v1",
         hosts=("ollama.com",),
         key_variables=("OLLAMA_API_KEY",),
+        api="ollama",
+        reply_mark="fp_ollama",
+        truncates=True,
         reasoning_field="reasoning",
         tool_choices=(),  # Its request type has no tool_choice.
         schema_rules=("no_refs", *_HOSTED.schema_rules, "enums", "ollama_keywords"),  # It drops the rest.
@@ -259,7 +262,7 @@ LINEAGE_RULES: dict[str, dict[str, dict[str, Any]]] = {
     "gemini": {"openrouter": {"schema_rules": PROVIDERS["gemini"].schema_rules}},
     "always-thinks": {_MAKER: {"always_thinks": True}},
 }
-_BY_SERVER_HEADER = {provider.server_header: provider for provider in _CATALOG if provider.server_header}
+_BY_MARK = {provider.reply_mark: provider for provider in _CATALOG if provider.reply_mark}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -295,6 +298,6 @@ def for_model(provider: Provider, model: str) -> Provider:
     return replace(provider, **rules) if rules else provider
 
 
-def provider_behind(server_header: str | None) -> Provider | None:
-    """The provider that a reply's `Server` header gives away."""
-    return _BY_SERVER_HEADER.get(server_header or "")
+def provider_behind(mark: object) -> Provider | None:
+    """The provider that a reply's `Server` header or fingerprint gives away."""
+    return _BY_MARK.get(str(mark))

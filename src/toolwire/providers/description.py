@@ -31,7 +31,8 @@ class Provider:
         key_variables: The environment variables that may hold its key, in order.
         key_header: A header that takes the key, beside `Authorization`.
         takes_bearer: The key goes into `Authorization`, also where the protocol has a header for it.
-        server_header: The `Server` header by which it is recognised at any address.
+        reply_mark: The `Server` header or `system_fingerprint` by which it is recognised at any address.
+        truncates: It drops the start of a prompt that is too long, and says nothing.
         profile_id: Its id in the packages that profiles come from, if that is not its name.
         self_hosted: It needs no key, and the model's chat template sets some of the rules.
         reasoning_field: Where reasoning goes back: a field's name, "content" for a thinking part,
@@ -47,6 +48,8 @@ class Provider:
         user_after_tool: A user turn may directly follow a tool's result.
         alternating_roles: Neighbouring user turns, and assistant turns, have to be merged.
         token_cap_field: The name of the cap on output tokens.
+        least_tokens: The lowest cap that it takes.
+        most_tokens: The highest cap that it takes, if that is known.
         ask_for_usage: Streamed usage has to be asked for, with `stream_options`.
         tool_choices: Which of "none", "required" and "named" it honours. The others are emulated.
         api: The protocol that is spoken unless `api=` or the address names another.
@@ -78,7 +81,8 @@ class Provider:
     key_variables: tuple[str, ...] = ()
     key_header: str | None = None
     takes_bearer: bool = True
-    server_header: str | None = None
+    reply_mark: str | None = None
+    truncates: bool = False
     profile_id: str | None = None
     self_hosted: bool = False
     reasoning_field: str | None = "as_received"
@@ -92,6 +96,8 @@ class Provider:
     user_after_tool: bool = True
     alternating_roles: bool = False
     token_cap_field: str = "max_tokens"
+    least_tokens: int = 1
+    most_tokens: int | None = None
     ask_for_usage: bool = True
     tool_choices: tuple[str, ...] = ALL_CHOICES
     api: Api = "chat"

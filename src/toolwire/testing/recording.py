@@ -15,6 +15,8 @@ from toolwire.client.target import public
 from toolwire.errors import UsageError
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.protocols import PROTOCOLS
+from toolwire.protocols.chat import CHAT
+from toolwire.protocols.ollama import OLLAMA
 from toolwire.protocols.recordings import Recorded, read_recording
 
 _PATHS = tuple(protocol.path for protocol in PROTOCOLS.values())
@@ -69,13 +71,19 @@ def replay(path: str | PathLike[str], **settings: Any) -> ChatToolwire:
     player = _Player(exchanges)
     recorded: dict[str, Any] = {
         "model": exchanges[0].request.get("model"),
-        "base_url": exchanges[0].url,
+        "base_url": _address(exchanges),
         "api_key": "none",
         "max_retries": player.most_repeats,
     }
     return ChatToolwire(
         **recorded | settings, http_client=httpx2.Client(transport=httpx2.MockTransport(player.serve))
     )
+
+
+def _address(exchanges: list[Recorded]) -> str:
+    """With its protocol's path, unless the live model found out on the way that the server is Ollama."""
+    first = exchanges[0].url
+    return first.removesuffix(CHAT.path) if exchanges[-1].url.endswith(OLLAMA.path) else first
 
 
 class _Player:

@@ -1,0 +1,145 @@
+"""No prompt is truncated in silence, and Ollama seldom has to reload its model."""
+
+import httpx2
+import pytest
+from langchain_core.exceptions import ContextOverflowError
+
+from tests.support.ollama import URL, Ollama
+from tests.support.streams import mock_model, text_reply
+from toolwire import ChatToolwire
+from toolwire.testing import record, replay
+
+WAYS = {"provider": {"provider": "ollama"}, "api": {"api": "ollama"}, "plain address": {}}
+each_way = pytest.mark.parametrize("settings", WAYS.values(), ids=WAYS)
+
+
+def words(count, word="apple"):
+    return f"{word} " * count
+
+
+@each_way
+@pytest.mark.parametrize("word", ["apple", "a"], ids=["as guessed", "denser than guessed"])
+@pytest.mark.parametrize("count", [10, 4000, 7000, 30000])
+async def test_a_prompt_is_read_whole(settings, count, word):
+    assert Ollama().model(**settings).invoke(words(count, word)).text == str(count)
+    assert (await Ollama().model(**settings).ainvoke(words(count, word))).text == str(count)
+
+
+@each_way
+def test_a_stream_shows_nothing_of_a_truncated_try(settings):
+    assert "".join(chunk.text for chunk in Ollama().model(**settings).stream(words(7000))) == "7000"
+
+
+@each_way
+def test_past_the_models_length_is_an_error(settings):
+    server = Ollama(length=12000)
+    with pytest.raises(ContextOverflowError):
+        server.model(**settings).invoke(words(12001))
+    assert server.bodies[-1]["options"]["num_ctx"] == 12000
+
+
+def test_a_growing_conversation_reloads_the_model_twice_at_most():
+    server = Ollama()
+    model = server.model(provider="ollama")
+    for turn in range(1, 21):
+        model.invoke(words(350 * turn))
+    model.invoke("A short one.")
+    assert server.loads == [4096, 8192, 16384]
+
+
+def test_a_larger_context_that_is_loaded_stays():
+    server = Ollama(loaded=20000)
+    server.model(provider="ollama").invoke("Hi")
+    assert server.loads == [20000]
+
+
+@pytest.mark.parametrize(
+    ("modelfile", "extra_body"),
+    [(5000, None), (None, {"options": {"num_ctx": 5000}}), (9000, {"num_ctx": 5000})],
+)
+def test_a_size_that_is_set_wins(modelfile, extra_body):
+    server = Ollama(modelfile=modelfile)
+    model = server.model(provider="ollama", extra_body=extra_body, max_tokens=9000)
+    assert model.invoke(words(4500)).text == "4500"
+    with pytest.raises(ContextOverflowError, match="num_ctx, which is set to 5,000"):
+        model.invoke(words(5001))
+    assert server.loads == [5000]
+
+
+def test_the_context_holds_the_cap_of_the_reply():
+    server = Ollama(reply_tokens=6000)
+    assert (
+        server.model(provider="ollama", max_tokens=6000).invoke("Hi").usage_metadata["output_tokens"] == 6000
+    )
+    assert server.loads == [8192]
+
+
+def test_a_reply_that_fills_the_context_is_asked_for_again_in_a_larger_one():
+    reply = Ollama(reply_tokens=6000).model(provider="ollama").invoke("Hi")
+    assert reply.response_metadata["finish_reason"] == "stop"
+
+
+def test_a_reply_that_fills_the_largest_context_is_an_error():
+    with pytest.raises(ContextOverflowError, match="filled the context of 8,192"):
+        Ollama(reply_tokens=9000, length=8192).model(provider="ollama").invoke("Hi")
+
+
+def test_an_endless_reply_does_not_take_the_largest_context():
+    server = Ollama(reply_tokens=10**7, length=2**20)
+    with pytest.raises(ContextOverflowError):
+        server.model(provider="ollama").invoke("Hi")
+    assert server.loads[-1] == 65536
+
+
+def test_a_reply_that_meets_its_own_cap_stands():
+    reply = Ollama(reply_tokens=99).model(provider="ollama", max_tokens=9).invoke("Hi")
+    assert reply.response_metadata["finish_reason"] == "length"
+
+
+def test_a_first_reply_that_surely_fitted_is_kept_and_later_requests_use_the_own_protocol():
+    server = Ollama()
+    model = server.model()
+    model.invoke("Hi")
+    model.invoke("Hi")
+    assert server.paths == ["/v1/chat/completions", "/api/show", "/api/ps", "/api/chat"]
+
+
+def test_another_server_gets_no_extra_request():
+    requests = []
+    mock_model(text_reply("Hi"), requests=requests).invoke(words(7000))
+    assert [request.url.path for request in requests] == ["/v1/chat/completions"]
+
+
+def test_a_server_that_names_itself_gets_no_key_from_the_environment(monkeypatch):
+    monkeypatch.setenv("OLLAMA_API_KEY", "secret-of-the-cloud")
+    server, headers = Ollama(), []
+
+    def answer(request):
+        headers.append(request.headers.get("authorization"))
+        return server.answer(request)
+
+    client = httpx2.Client(transport=httpx2.MockTransport(answer))
+    ChatToolwire(model="m", base_url=URL, http_client=client).invoke(words(7000))
+    assert set(headers) == {None}
+
+
+@pytest.mark.parametrize("settings", [{}, {"provider": "ollama"}, {"api": "chat"}])
+@pytest.mark.parametrize("word", ["apple", "7", "苹果很好"])
+def test_on_v1_alone_a_cut_prompt_is_an_error_and_a_whole_one_is_not(settings, word):
+    model = Ollama(only_v1=True).model(**settings)
+    assert model.invoke(words(4000, word)).text == "4000"
+    with pytest.raises(ContextOverflowError, match="read only 4,046 tokens"):
+        model.invoke(words(5000, word))
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/api", "/api/chat"])
+@pytest.mark.parametrize("only_v1", [False, True])
+def test_any_spelling_of_the_address_works(path, only_v1):
+    server = Ollama(only_v1=only_v1 and path != "/api/chat")
+    assert server.model(provider="ollama", base_url=f"http://models.test{path}").invoke("Hi").text == "1"
+
+
+def test_a_recording_of_the_change_of_protocol_replays(tmp_path):
+    client = record(tmp_path / "r.jsonl", transport=httpx2.MockTransport(Ollama().answer))
+    ChatToolwire(model="m", base_url=URL, http_client=client).invoke(words(7000))
+    assert replay(tmp_path / "r.jsonl").invoke(words(7000)).text == "7000"
