@@ -10,6 +10,7 @@ from toolwire.limits import DEFAULT_LIMITS, Limits
 
 Api = Literal["chat", "responses", "messages", "ollama"]
 Json = dict[str, Any]
+Acceptor = Callable[[Json, set[str]], bool]
 
 FEEDBACK_OPENING = "This call was not run:"
 
@@ -185,6 +186,8 @@ class Tool:
         fields: What else describes it, such as `strict`. For a tool of the server's own, all of it.
         marks: What stood beside the function in chat completions, such as `cache_control`.
         is_function: False for a tool of the server's own.
+        accepts: Whether the tool itself takes arguments that break its schema, such as an alias. It also
+            gets the keys in them that the schema does not declare.
     """
 
     name: str
@@ -193,6 +196,7 @@ class Tool:
     fields: Json | None = None
     marks: Json | None = None
     is_function: bool = True
+    accepts: Acceptor | None = field(default=None, compare=False)
 
 
 class ToolChoice(NamedTuple):

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+# Anthropic's word for a reply that breaks a strict schema. Its SDK says to run none of its calls.
+_DISOWNED = "schema_enforcement_failed"
 # All meanings but "dropped_call" are LangChain's `normalized_finish_reason`.
 _REASONS = {
     "stop": ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete", "completed"),
@@ -19,7 +21,7 @@ _REASONS = {
     # The server could not parse the model's call, and left it out. Gemini and Bedrock.
     "dropped_call": (
         *("function_call_filter", "malformed_function_call", "unexpected_tool_call", "too_many_tool_calls"),
-        "malformed_tool_use",
+        *("malformed_tool_use", _DISOWNED),
     ),
 }
 _MEANINGS = {reason: meaning for meaning, reasons in _REASONS.items() for reason in reasons}
@@ -46,6 +48,10 @@ def was_truncated(finish_reason: str | None) -> bool:
         "context_exceeded",
         "error",
     )
+
+
+def disowns_calls(finish_reason: str | None) -> bool:
+    return finish_reason == _DISOWNED
 
 
 def finish_reason_in(metadata: Mapping[str, Any]) -> str | None:

@@ -1,9 +1,10 @@
 """Tools and tool choices: read from any protocol's shape, and written as the dicts that LangChain binds."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
-from toolwire.conversation import Json, Tool, ToolChoice
+from toolwire.conversation import Acceptor, Json, Tool, ToolChoice
 from toolwire.errors import UsageError
 
 _CHOICES = {
@@ -14,6 +15,20 @@ _CHOICES = {
 }
 _READ_KEYS = frozenset({"type", "name", "description", "parameters", "input_schema"})
 _OUTER_KEYS = frozenset({"type", "function"})
+
+
+class BoundTool(dict[str, Any]):
+    """A tool's dict that also carries `Tool.accepts`. It is written, compared and stored as a plain one."""
+
+    def __init__(self, fields: Json, accepts: Acceptor) -> None:
+        super().__init__(fields)
+        self.accepts = accepts
+
+    def __deepcopy__(self, memo: Any) -> "BoundTool":
+        return BoundTool(deepcopy(dict(self), memo), self.accepts)
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
 
 
 def read_tools(tools: Iterable[Any] | None) -> list[Tool]:
@@ -48,7 +63,8 @@ def tool_dict(tool: Tool) -> Json:
     """The shape of chat completions, which chat templates and users' functions read too."""
     if not tool.is_function:
         return tool.fields or {}
-    return {"type": "function", "function": function_dict(tool), **(tool.marks or {})}
+    written = {"type": "function", "function": function_dict(tool), **(tool.marks or {})}
+    return BoundTool(written, tool.accepts) if tool.accepts else written
 
 
 def choice_dict(choice: ToolChoice | None) -> str | Json | None:
@@ -74,6 +90,7 @@ def _read_tool(tool: Any) -> Tool:
         function.get("parameters", function.get("input_schema")),
         _other_fields(function, _READ_KEYS),
         None if function is tool else _other_fields(tool, _OUTER_KEYS),
+        accepts=tool.accepts if type(tool) is BoundTool else None,
     )
 
 

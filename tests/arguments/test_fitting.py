@@ -2,7 +2,9 @@ import copy
 
 import pytest
 
-from toolwire.arguments import Unreadable, bound_name, fit_call
+from tests.support.streams import call_reply, made, schema
+from toolwire import parse_stream
+from toolwire.arguments import Unreadable, bound_name, fit_arguments
 
 STRING, BOOLEAN = {"type": "string"}, {"type": "boolean"}
 PURGE = {"type": "object", "properties": {"folder": STRING, "dry_run": BOOLEAN}}
@@ -11,7 +13,7 @@ MEANT = {"folder": "thumbs", "dry_run": True}
 
 def fit(args, schema=PURGE):
     before = copy.deepcopy(args)
-    _, fitted, repairs = fit_call("purge", args, {"purge": schema})
+    fitted, repairs = fit_arguments("purge", args, schema)
     assert args == before
     return fitted, repairs
 
@@ -35,11 +37,9 @@ def fit(args, schema=PURGE):
     ],
 )
 def test_a_wrapped_name_is_repaired_and_recorded(name):
-    assert fit_call(name, {}, {"stock": {}, "stocks": {}}) == (
-        "stock",
-        {},
-        [f"read the name {name!r} as 'stock'"],
-    )
+    [call] = parse_stream(call_reply(name, {}), [schema("stock"), schema("stocks")]).tool_calls
+    assert call.name == "stock"
+    assert call.repairs == (f"read the name {name!r} as 'stock'",)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_wrapped_name_is_repaired_and_recorded(name):
     ],
 )
 def test_any_other_name_passes_unchanged(name):
-    assert fit_call(name, {"Item": "1"}, {"stock": PURGE, "dry_run": {}}) == (name, {"Item": "1"}, [])
+    assert bound_name(name, {"stock": PURGE, "dry_run": {}}) == name
 
 
 def test_a_name_that_fits_two_tools_is_not_chosen_between():
@@ -100,16 +100,7 @@ def test_keys_are_found_behind_references_and_inside_objects():
 @pytest.mark.parametrize(
     ("args", "reason"),
     [
-        (
-            {"directory": "thumbs"},
-            "purge has no argument called directory; its arguments are folder, dry_run",
-        ),
-        ({"folders": "thumbs"}, "no argument called folders"),
-        ({"arguments": {"directory": "thumbs"}}, "no argument called arguments"),
         ({"arguments": '{"folder": "thu'}, "cannot be read"),
-        ({"arguments": [MEANT]}, "no argument called arguments"),
-        ({"filter": {}}, "no argument called filter"),
-        ({"first": MEANT, "second": {"folder": "logs"}}, "no argument called first, second"),
         ({"dry_run": False, "dryRun": True}, "'dry_run' is given twice"),
         ({"folder": "logs", "arguments": MEANT}, "'folder' is given twice"),
     ],
@@ -146,5 +137,20 @@ def test_an_open_schema_is_unwrapped_when_a_required_key_is_missing():
     assert fit({"arguments": MEANT}, schema)[0] == MEANT
 
 
-def test_an_empty_optional_value_that_cannot_be_a_string_is_left_out():
-    assert fit({"folder": "a", "dry_run": ""}) == ({"folder": "a"}, ["left out dry_run, which was empty"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "stock<arg_key>item</arg_key><arg_value>bolts</arg_value>",
+        'stock[ARGS]{"item": "bolts"}',
+        'stock(item="bolts")',
+        "stock>\n<parameter=item>\nbolts\n</parameter>",
+    ],
+)
+def test_arguments_that_a_server_left_in_the_name_are_read(name):
+    reply = parse_stream(call_reply(name, {}), [schema("stock", item="string")])
+    assert made(reply) == [("stock", {"item": "bolts"})]
+
+
+@pytest.mark.parametrize("name", ["stock<arg_key>item</arg_key><arg_value>bol", 'stock(item="bolts") or so'])
+def test_a_name_with_broken_arguments_is_invalid(name):
+    assert not parse_stream(call_reply(name, {}), [schema("stock", item="string")]).tool_calls

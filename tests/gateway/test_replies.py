@@ -6,7 +6,7 @@ import threading
 import httpx2
 import pytest
 
-from tests.support.gateway import PATHS, SCHEMA, SdkClient, minimal, misbehaving
+from tests.support.gateway import PATHS, SCHEMA, SdkClient, minimal, misbehaving, offering
 from tests.support.protocols import APIS, EVENTS, as_sse, document, stream
 from tests.support.server import Answer, json_answer
 from tests.support.streams import delta, part
@@ -73,7 +73,9 @@ def test_text_streams_live_and_pings_come_while_a_call_is_held_back(gateway, ser
         yield as_sse(events[-2:])
 
     server.replies, before = [Answer(slowly())], ""
-    with httpx2.stream("POST", gateway() + PATHS[api], json=minimal(api, stream=True)) as response:
+    with httpx2.stream(
+        "POST", gateway() + PATHS[api], json=minimal(api, stream=True, **offering(api))
+    ) as response:
         lines = response.iter_lines()
         for line in lines:
             before += line

@@ -20,7 +20,13 @@ def arguments_for(function, question):
     if "setup" in properties:
         return {"setup": JOKE["setup"]} if "no punchline" in question else JOKE
     quoted = re.search("\".*?'(.+?)'", question)
-    by_name = {"input": 3, "customer_name": quoted[1] if quoted else "", "answer_style": "pirate"}
+    by_name = {
+        "input": 3,
+        "a": 1,
+        "b": 2,
+        "customer_name": quoted[1] if quoted else "",
+        "answer_style": "pirate",
+    }
     return {name: by_name.get(name, "x") for name in properties}
 
 

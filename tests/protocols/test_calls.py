@@ -131,7 +131,11 @@ INVALID = {
     "no finish after the name": ([part(0, "1", "search", "")], None, "cut off"),
     "cut after an early finish": ([delta("stop"), part(0, "1", "search", "")], None, "cut off"),
     "cut after a placeholder": ([part(0, "1", "search", "{}")], "content_filter", "content_filter"),
-    "nothing for a tool that needs something": ([part(0, "1", "book", "")], "tool_calls", "needs some"),
+    "nothing for a tool that needs something": (
+        [part(0, "1", "book", "")],
+        "tool_calls",
+        "required and missing",
+    ),
     "cut where it looks re-sent": (
         [part(0, "1", "search", '{"filter": '), more('{"filter": {}}')],
         "stop",

@@ -31,7 +31,7 @@ WITH_PHOTO = [
 
 def body_for(history="Go", tools=(), choice=None, **settings):
     requests = []
-    model = mock_model(call_reply("rooms", {}), requests=requests, api_key="own", **settings)
+    model = mock_model(call_reply("rooms", {}), requests=requests, api_key="own", reask=0, **settings)
     (model.bind_tools(tools, tool_choice=choice) if tools else model).invoke(history)
     return bodies(requests)[-1]
 

@@ -35,6 +35,16 @@ def minimal(api, **fields):
     return {"model": "asked-for", **history, **fields}
 
 
+def offering(api):
+    """The field that offers the tool `book`."""
+    function = {"name": "book", "input_schema" if api == "messages" else "parameters": SCHEMA}
+    shapes = {
+        "chat": {"type": "function", "function": function},
+        "responses": {"type": "function", **function},
+    }
+    return {"tools": [shapes.get(api, function)]}
+
+
 def misbehaving(api):
     """A server's replies to one loop: nothing, a cut call, a leaked call, a broken stream, and the answer."""
     leak = '<tool_call>\n{"name": "book", "arguments": {"room": "/data/a"}}\n</tool_call>'

@@ -1,47 +1,30 @@
-"""Fitting a whole call to the bound tools, so that no tool runs on arguments that the model did not mean."""
+"""Mending arguments that do not fit their schema, where the mistake has one reading."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from toolwire.arguments.literals import Unreadable
-from toolwire.arguments.names import bound_name
 from toolwire.arguments.reading import read_arguments
-from toolwire.arguments.schema import DeclaredKeys, fit_to_schema, means_not_given
+from toolwire.arguments.schema import DeclaredKeys, fit_to_schema
 from toolwire.errors import LimitError
 
 # Keys under which models and servers are known to nest a call's arguments.
 _WRAPPERS = frozenset({"arguments", "args", "parameters", "params", "input", "kwargs", "properties"})
 _MOST_WRAPPERS = 4
-_KEYS_SHOWN = 20
 
 
-def fit_call(
-    name: str, args: dict[str, Any], schemas: Mapping[str, Mapping[str, Any]]
-) -> tuple[str, dict[str, Any], list[str]]:
-    """The call's name and arguments after every repair that has one reading, and those repairs.
-
-    Args:
-        name: The name as it arrived. A call to an unknown tool is returned unchanged.
-        args: The arguments as they arrived. They are not modified.
-        schemas: The JSON schema of each bound tool's parameters, by the tool's name.
+def fit_arguments(tool: str, args: dict[str, Any], schema: Any) -> tuple[dict[str, Any], list[str]]:
+    """A copy of the arguments after every repair that has one reading, and those repairs.
 
     Raises:
-        Unreadable: The tool would ignore all the arguments, or one argument has two values.
+        Unreadable: One argument has two values, or nested arguments are cut off.
     """
-    tool = bound_name(name, schemas)
-    if tool not in schemas:
-        return name, args, []
-    schema = schemas[tool]
-    repairs = [] if tool == name else [f"read the name {name!r} as {tool!r}"]
+    repairs: list[str] = []
     declared = DeclaredKeys(schema, schema)
     if declared.names and not args.keys() <= declared.names.keys():
         args = _unwrap(tool, args, declared, repairs)
-        _check_keys(tool, args, declared)
+        _check_keys(args, declared)
     args, retyped = fit_to_schema(args, schema)
-    # A server that parses raw values itself passes an empty tag on as "".
-    empty = [key for key, value in args.items() if means_not_given(value, key, schema)]
-    repairs += [*retyped, *(f"left out {key}, which was empty" for key in empty)]
-    return tool, {key: value for key, value in args.items() if key not in empty}, repairs
+    return args, repairs + retyped
 
 
 def _unwrap(tool: str, args: dict[str, Any], declared: DeclaredKeys, repairs: list[str]) -> dict[str, Any]:
@@ -88,16 +71,11 @@ def _nested_arguments(key: str, value: Any, declared: DeclaredKeys) -> dict[str,
     return None
 
 
-def _check_keys(tool: str, args: dict[str, Any], declared: DeclaredKeys) -> None:
+def _check_keys(args: dict[str, Any], declared: DeclaredKeys) -> None:
     meant: dict[str, str] = {}
     for key, value in args.items():
         if (own := declared.meant_by(key)) and meant.setdefault(own, repr(value)) != repr(value):
             raise _given_twice(own)
-    if args and not meant and not declared.allows_others:
-        given, known = (
-            ", ".join(k[:80] for k in list(keys)[:_KEYS_SHOWN]) for keys in (args, declared.names)
-        )
-        raise Unreadable(f"{tool} has no argument called {given}; its arguments are {known}")
 
 
 def _given_twice(key: str) -> Unreadable:

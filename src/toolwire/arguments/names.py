@@ -1,10 +1,11 @@
 """Which bound tool a model means by a name. Similar names never count."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _LONGEST_NAME = 512
+_TOOLS_SHOWN = 40
 _MARKER = (
     r'<\|[\w/"]{1,40}\|?>|<\w{1,40}\|>|</?[|｜][\w▁|｜ ]{1,40}>|\[(?:ARGS|CALL_ID|TOOL_CALLS)\]'
     r"|\]<\]minimax\[>\["
@@ -19,7 +20,7 @@ _TRAILING_MARKERS = re.compile(rf'(?:"?>|\s*(?:{_MARKER}))(?:\s|{_MARKER}|{_HEAD
 _NAMESPACE = re.compile(r"functions\.(.+?)(?::\d+)?", re.IGNORECASE)
 
 
-def bound_name(name: str, schemas: Mapping[str, Mapping[str, Any]]) -> str:
+def bound_name(name: str, schemas: Mapping[str, Any]) -> str:
     """The one tool in `schemas` that `name` means, or else `name` unchanged.
 
     White space, `functions.`, the markers of a format and letter case are ignored.
@@ -32,6 +33,14 @@ def bound_name(name: str, schemas: Mapping[str, Mapping[str, Any]]) -> str:
     lowered = {spelling.lower() for spelling in spellings}
     matches = [bound for bound in schemas if bound.lower() in lowered]
     return matches[0] if len(matches) == 1 else name
+
+
+def no_such_tool(name: str, tools: Iterable[str]) -> str:
+    """The reason for refusing a call to a tool that is not bound."""
+    listed = ", ".join(list(tools)[:_TOOLS_SHOWN])
+    return f"there is no tool called {name[:_LONGEST_NAME]!r}; " + (
+        f"the tools are {listed}" if listed else "no tool is on offer"
+    )
 
 
 def _without_wrappers(name: str) -> Iterator[str]:

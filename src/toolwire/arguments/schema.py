@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
 from toolwire.arguments.literals import Unreadable
 from toolwire.arguments.reading import read_value
@@ -11,7 +12,10 @@ from toolwire.errors import LimitError
 
 Schema = Mapping[str, Any]
 
-_TYPE_NAMES = {
+MISSING = "is required and missing"
+"""In the reason of each call that lacks a required argument."""
+
+TYPE_NAMES = {
     str: "string",
     bool: "boolean",
     int: "integer",
@@ -29,12 +33,15 @@ class DeclaredKeys:
     Attributes:
         names: The schema of each declared key.
         required: The keys that some branch requires.
+        always_required: Those that the schema itself does.
         allows_others: Whether the schema expressly allows undeclared keys.
     """
 
     def __init__(self, schema: Any, root: Any) -> None:
         self.names: dict[str, Any] = {}
         self.required: set[str] = set()
+        listed = schema.get("required") if isinstance(schema, Mapping) else None
+        self.always_required = [key for key in listed if isinstance(key, str)] if type(listed) is list else []
         self.allows_others = False
         self._others: Any = None
         for part in _parts(schema, root):
@@ -99,10 +106,7 @@ def item_schema(schema: Any, root: Any) -> Any:
 
 
 def fit_to_schema(args: dict[str, Any], parameters: Any) -> tuple[dict[str, Any], list[str]]:
-    """`args` after repairs such as "3" to 3 and "dryRun" to "dry_run", and a list of those repairs.
-
-    This is not validation: a value that does not fit is left for the tool to refuse.
-    """
+    """`args` after repairs such as "3" to 3 and "dryRun" to "dry_run", and a list of those repairs."""
     repairs: list[str] = []
     return _fit(args, parameters, parameters, "", repairs), repairs
 
@@ -113,11 +117,11 @@ def _fit(value: Any, schema: Any, root: Any, path: str, repairs: list[str]) -> A
     if allowed and not _is_allowed(value, allowed):
         retyped = _retype(value, allowed)
         if retyped is not value:
-            repairs.append(f"read {path} as {_TYPE_NAMES[type(retyped)]}, as its schema says")
+            repairs.append(f"read {path} as {TYPE_NAMES[type(retyped)]}, as its schema says")
             value = retyped
     if not isinstance(value, (dict, list)):
         return value
-    kind = _TYPE_NAMES[type(value)]
+    kind = TYPE_NAMES[type(value)]
     fitting = [branch for branch in branches if kind in (_own_types(branch) or {kind})]
     if len(fitting) != 1:
         if isinstance(value, dict) and not path:
@@ -157,7 +161,7 @@ def _respell_keys(
 
 
 def _is_allowed(value: Any, allowed: frozenset[str]) -> bool:
-    kind = _TYPE_NAMES.get(type(value))
+    kind = TYPE_NAMES.get(type(value))
     return kind in allowed or (kind == "integer" and "number" in allowed)
 
 
@@ -193,7 +197,7 @@ def _branches(schema: Any, root: Any) -> list[Schema]:
         if "type" in node:
             found.append(node)
         elif isinstance(node.get("$ref"), str):
-            pending.append(_follow(node["$ref"], root))
+            pending.append(follow(node["$ref"], root))
         elif isinstance(options, list):
             pending += options
         elif isinstance(every, list) and len(every) == 1:
@@ -214,15 +218,20 @@ def _parts(schema: Any, root: Any) -> Iterator[Schema]:
         yield node
         pending += [node.get("then"), node.get("else")]
         if isinstance(node.get("$ref"), str):
-            pending.append(_follow(node["$ref"], root))
+            pending.append(follow(node["$ref"], root))
         for word in ("anyOf", "oneOf", "allOf"):
             pending += node[word] if isinstance(node.get(word), list) else []
 
 
-def _follow(pointer: str, root: Any) -> Any:
-    node = root if pointer.startswith("#") else None
-    for step in pointer.split("/")[1:]:
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
+def follow(pointer: str, root: Any) -> Any:
+    """What a reference such as "#/$defs/Row" points at. Any other kind of reference gives None."""
+    start, *steps = unquote(pointer).split("/")
+    node = root if start == "#" else None
+    for step in steps:
+        if isinstance(node, list):
+            node = node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
+        else:
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
     return node
 
 
@@ -235,10 +244,10 @@ def _own_types(schema: Schema) -> frozenset[str]:
     declared = schema.get("type")
     if declared is not None:
         names = declared if isinstance(declared, list) else [declared]
-        if not all(name in _TYPE_NAMES.values() for name in names):
+        if not all(name in TYPE_NAMES.values() for name in names):
             return frozenset()
         return frozenset([*names, "null"] if schema.get("nullable") is True else names)
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if not isinstance(values, list):
         return frozenset()
-    return frozenset(_TYPE_NAMES.get(type(value), "string") for value in values)
+    return frozenset(TYPE_NAMES.get(type(value), "string") for value in values)

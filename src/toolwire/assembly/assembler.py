@@ -1,12 +1,13 @@
 """Deltas in; events and one `Message` out. No I/O, and no protocol."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from toolwire.arguments import bound_name
 from toolwire.assembly.calls import CallSorter
+from toolwire.assembly.doubts import NOT_SENT, reaches_cap
 from toolwire.assembly.fields import FieldDeltas, keep_field, merged_fields
 from toolwire.assembly.surrogates import HalfHolder, has_surrogate, join_halves, join_halves_within
 from toolwire.conversation import Call, InvalidToolCall, Message, Text, Thinking, Tool, ToolCall
@@ -24,7 +25,7 @@ from toolwire.deltas import (
     TurnEvent,
 )
 from toolwire.events import CallProgress, Event, ReasoningDelta, TextDelta
-from toolwire.finish import finish_meaning
+from toolwire.finish import disowns_calls, finish_meaning
 from toolwire.formats import Format
 from toolwire.formats.scanner import TextScanner
 from toolwire.history.calls import checked, invalidated
@@ -43,6 +44,8 @@ class Assembler:
     Args:
         tools: The function tools, under each name that the model may use for them.
         attempt: The number that events of progress carry. With 0 none is made, which is quicker.
+        history: What the model was shown. Call markup that it only repeats from there stays text.
+        token_cap: The request's cap on output tokens, if it had one.
 
     Attributes:
         reply: Whole once an `Ending` has been added. Its calls are whole, and not yet checked.
@@ -52,12 +55,21 @@ class Assembler:
     """
 
     def __init__(
-        self, tools: Mapping[str, Tool], text_format: TextFormat, limits: Limits, attempt: int = 1
+        self,
+        tools: Mapping[str, Tool],
+        text_format: TextFormat,
+        limits: Limits,
+        attempt: int = 1,
+        history: Sequence[Message] = (),
+        token_cap: object = None,
     ) -> None:
-        self._schemas = {name: tool.parameters or {} for name, tool in tools.items()}
+        self._schemas = {
+            name: t.parameters if isinstance(t.parameters, dict) else {} for name, t in tools.items()
+        }
         self._real_names = {name: tool.name for name, tool in tools.items() if name != tool.name}
         self._limits = limits
-        self._attempt = attempt
+        self._attempt, self._history, self._token_cap = attempt, history, token_cap
+        self._words_at_last_piece = 0
         self._calls = CallSorter(self._schemas, limits)
         self._fields: FieldDeltas = []
         self._text: list[str] = []
@@ -85,6 +97,7 @@ class Assembler:
                 events += self._add_text(delta.text)
             elif type(delta) is CallPiece:
                 call, self.has_calls = self._calls.add(delta), True
+                self._words_at_last_piece = len(self._text)
                 if call and (text := delta.arguments):
                     self.has_output = True
                     if self._attempt:
@@ -144,7 +157,7 @@ class Assembler:
 
     def _new_scanner(self, format: Format) -> TextScanner:
         scanner = TextScanner(
-            format, self._schemas, self._format.prompt_tail, self._limits, self._format.leaked
+            format, self._schemas, self._format.prompt_tail, self._limits, self._format.leaked, self._history
         )
         if self._reasoning:
             scanner.reasoning_came_separately()
@@ -207,17 +220,23 @@ class Assembler:
 
     def _end(self, ending: Ending) -> list[Event]:
         reply, finish = self.reply, ending.finish_reason and join_halves(ending.finish_reason)
+        ends_in_call = not "".join(self._text[self._words_at_last_piece :]).strip()
         events = self._add_reasoning(self._reasoning_half.flush()) + self._add_text(self._text_half.flush())
         if self._scanner:
             events += self._keep(self._scanner.end(finish))
-        structured = self._calls.finish(finish)
+        structured = self._calls.finish(
+            finish, ends_reply=ends_in_call, at_cap=reaches_cap(ending.usage, self._token_cap)
+        )
         calls = {pending.position: call for pending, call in structured.items()}
         if calls:
             events += self._reconcile(calls)
         elif self._scanner:
             calls = {-1 - at: self._scanned(call) for at, call in enumerate(self._scanner.calls)}
         text, reasoning = self.text, "".join(self._reasoning)
-        calls = calls or dict(enumerate(self._lost(text, reasoning, finish)))
+        if finish_meaning(finish) == "dropped_call" and not (calls and disowns_calls(finish)):
+            reason = f"the server could not read the call ({finish})"
+            calls[self._limits.calls] = InvalidToolCall("", "", "", reason)
+        calls = calls or dict(enumerate(self._lost(text, reasoning, ending)))
         for place, call in calls.items():
             call.id = self._ids.of(place, call.id)
         ids = {pending.index: calls[pending.position].id for pending in structured}
@@ -275,24 +294,25 @@ class Assembler:
             calls[place] = found
         return self._keep(texts)
 
-    def _lost(self, text: str, reasoning: str, finish: str | None) -> list[Call]:
+    def _lost(self, text: str, reasoning: str, ending: Ending) -> list[Call]:
         """An invalid call for a reply that has no call but shows that one was meant.
 
         For example, its finish reason is "tool_calls", or it has only reasoning with a call written in it.
         """
-        meaning = finish_meaning(finish)
-        if meaning == "dropped_call":
-            return [InvalidToolCall("", "", "", f"the server could not read the call ({finish})")]
-        if text.strip():
-            return []
-        if reasoning and self._schemas and self._format.format:
-            scanner = TextScanner(self._format.format, self._schemas, "", self._limits, True)
+        finish, has_answer = ending.finish_reason, bool(text.strip())
+        if reasoning and self._schemas and self._format.format and not has_answer:
+            scanner = TextScanner(self._format.format, self._schemas, "", self._limits, True, self._history)
+            scanner.reasoning_came_separately()
             scanner.feed(reasoning)
             scanner.end(finish)
             if scanner.calls:  # The last is the model's conclusion, and earlier ones its drafts.
                 return [InvalidToolCall("", scanner.calls[-1].name, scanner.calls[-1].raw, _IN_REASONING)]
-        if meaning == "tool_call":
-            return [InvalidToolCall("", "", "", "the server announced a call and sent none")]
+        # A server's own tool, or a legacy `function_call`, may be what it has announced.
+        has_other = any(entry["type"] == "opaque" for entry in ending.layout) or any(
+            "function_call" in field for field in self._fields
+        )
+        if finish_meaning(finish) == "tool_call" and not (has_answer and (has_other or not self._schemas)):
+            return [InvalidToolCall("", "", "", NOT_SENT)]
         return []
 
 

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolwire.arguments import bound_name
+from toolwire.assembly.doubts import why_doubted
 from toolwire.assembly.fields import keep_field
-from toolwire.assembly.pending import PendingCall
+from toolwire.assembly.names import take_arguments_from_name
+from toolwire.assembly.pending import PendingCall, takes_none
 from toolwire.assembly.surrogates import join_halves
 from toolwire.conversation import Call, InvalidToolCall, ToolCall
 from toolwire.deltas import CallEnd, CallPiece
 from toolwire.errors import StreamError
+from toolwire.history.calls import invalidated
 from toolwire.limits import Limits
 
 _LONGEST_NAME = 1024
@@ -59,13 +62,20 @@ class CallSorter:
             self.size += len(end.arguments) - call.arguments.size
             call.restart(end.arguments)
 
-    def finish(self, finish_reason: str | None) -> dict[PendingCall, Call]:
+    def finish(self, finish_reason: str | None, *, ends_reply: bool, at_cap: bool) -> dict[PendingCall, Call]:
+        """`ends_reply` says that no text came after the last piece of a call."""
         calls: dict[PendingCall, Call] = {}
         for pending in self.pending:
             if pending.echoes and not pending.arguments.size:
                 continue
             parameters = self._tools.get(bound_name(pending.name, self._tools))
             call = pending.finished(parameters, finish_reason, last=pending is self._latest)
+            if isinstance(call, ToolCall) and parameters is None:
+                take_arguments_from_name(call, self._tools)
+            if isinstance(call, ToolCall):
+                is_last = ends_reply and pending is self._latest and not takes_none(parameters)
+                if doubt := why_doubted(finish_reason, is_last=is_last, at_cap=at_cap):
+                    call = invalidated(call, doubt)
             first = calls.get(pending.echoes) if pending.echoes else None
             if isinstance(first, ToolCall) and isinstance(call, ToolCall) and first.args == call.args:
                 first.repairs += ("dropped a repeat of the call",)

@@ -97,15 +97,14 @@ class PendingCall:
         But a call that was truncated right after its name looks the same, so the finish reason decides.
         """
         name, written = join_halves(self.name), text.strip()
-        takes_none = parameters is not None and not any(map(parameters.get, _WAYS_TO_TAKE_SOME))
         if written:  # Some servers send `{}` as a placeholder ahead of the real arguments.
-            may_be_cut = bool(parameters) and not takes_none and not ended_normally(finish)
+            may_be_cut = bool(parameters) and not takes_none(parameters) and not ended_normally(finish)
         else:
-            may_be_cut = not ended_normally(finish) and not (takes_none and (not last or finish is None))
+            may_be_cut = not ended_normally(finish) and not (
+                takes_none(parameters) and (not last or finish is None)
+            )
         if may_be_cut:
             return InvalidToolCall(self.id, name, text, "the call is cut off before its arguments")
-        if written != "{}" and parameters and parameters.get("required"):
-            return InvalidToolCall(self.id, name, text, "the call has no arguments, and the tool needs some")
         return checked(
             ToolCall(self.id, name, {}, ("read null as no arguments",) if written == "null" else ())
         )
@@ -187,6 +186,10 @@ class Fragments:
         except Unreadable as reason:
             return isinstance(reason, CutOff)
         return True
+
+
+def takes_none(parameters: Mapping[str, Any] | None) -> bool:
+    return parameters is not None and not any(map(parameters.get, _WAYS_TO_TAKE_SOME))
 
 
 def _is_flat(parameters: Mapping[str, Any] | None) -> bool:

@@ -13,7 +13,9 @@ from toolwire.deltas import Delta, Ending, NativePart, TextFormat, TurnEvent
 from toolwire.errors import StreamError
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
+from toolwire.formats.opened_thinking import as_asked
 from toolwire.history.repair import Report
+from toolwire.protocols.base import token_cap
 from toolwire.rules.calls import check_calls
 
 
@@ -35,7 +37,14 @@ class Attempt:
         )
         allowed = {tool.name for tool in request.allowed_tools}
         readable = {name: tool for name, tool in self._tools.items() if tool.name in allowed}
-        self.assembler = Assembler(readable, self._allowed(setup.text_format), request.limits, number)
+        cap = token_cap(self.sent.options | (self.sent.options.get("extra_body") or {}))
+        text_format = self._allowed(setup.text_format)
+        if text_format.format:
+            # A hosted server takes the thinking out itself, so a listener does not wait to see if it has.
+            may_wait = setup.provider.self_hosted or not (request.live and text_format.leaked)
+            format = as_asked(text_format.format, request.options, may_wait=may_wait)
+            text_format = text_format if format is text_format.format else replace(text_format, format=format)
+        self.assembler = Assembler(readable, text_format, request.limits, number, request.messages, cap)
         is_same_protocol = source.is_server and request.relayed and request.relayed.api == setup.provider.api
         self.assembler.passes_native_parts = bool(request.live and is_same_protocol)
         # The words of a reply that ignores a forced choice are not shown, so they wait for its end.
@@ -57,7 +66,7 @@ class Attempt:
     def finish(self) -> Message:
         reply = self.assembler.reply
         if reply.calls:
-            check_calls(reply, self._tools, self.request.tool_choice)
+            check_calls(reply, self._tools, self.request)
         if self.request.model:
             reply.metadata.setdefault("model_name", self.request.model)
         if reply.origin:

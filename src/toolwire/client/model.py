@@ -7,8 +7,9 @@ from toolwire.client.source import Source, Workaround, remember
 from toolwire.conversation import Json, Request
 from toolwire.deltas import TextFormat
 from toolwire.errors import UsageError
-from toolwire.formats import Format, format_for
-from toolwire.formats.registry import resolve_format
+from toolwire.formats import Format
+from toolwire.formats.opened_thinking import as_opened_by
+from toolwire.formats.registry import leak_format
 from toolwire.history.repair import unsigned
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.protocols import PROTOCOLS
@@ -62,7 +63,8 @@ class Model:
         key = f"{self.source.provider.api} {self.source.provider.name} {name}"  # A reply can change those.
         if known := self._setups.get(key):
             return known
-        return remember(self._setups, key, Setup(self._rules(name, NO_WORKAROUND), self._text_format(name)))
+        provider = self._rules(name, NO_WORKAROUND)
+        return remember(self._setups, key, Setup(provider, self._text_format(name, provider)))
 
     def prepare(self, request: Request, workaround: Workaround = NO_WORKAROUND) -> tuple[Request, Setup]:
         """One attempt's request with all its settings, and its setup. A wrong setting is a `UsageError`."""
@@ -101,10 +103,11 @@ class Model:
         thinking_fields(provider, name, thinking)
         return with_thinking(provider, thinking)
 
-    def _text_format(self, name: str) -> TextFormat:
+    def _text_format(self, name: str, provider: Provider) -> TextFormat:
         if self.format:
-            return TextFormat(self.format, self.prompt_tail)
+            return TextFormat(as_opened_by(name, self.format), self.prompt_tail)
         if self.leaked_calls is False:
             return TextFormat(None)
-        leaks = format_for(name) or "auto" if self.leaked_calls is True else self.leaked_calls
-        return TextFormat(resolve_format(leaks), self.prompt_tail, leaked=True)
+        own = self.leaked_calls
+        leaks = leak_format(name, provider) if own is True else as_opened_by(name, own)
+        return TextFormat(leaks, self.prompt_tail, leaked=True)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 
-from toolwire.arguments import DeclaredKeys, bound_name
+from toolwire.arguments import MISSING, DeclaredKeys, bound_name, no_such_tool
 from toolwire.formats.calls import (
     CUT_OFF,
     MALFORMED,
@@ -13,7 +13,6 @@ from toolwire.formats.calls import (
     Schemas,
     is_bound,
     name_in,
-    no_such_tool,
 )
 from toolwire.formats.cursor import SPACE, Resumable, Tape
 from toolwire.formats.grammars import NOT_A_CALL
@@ -278,20 +277,20 @@ class BlockReader:
         block = self.syntax.block
         any_bound = any(is_bound(call.name, self.schemas) for call in self.calls)
         if block.bare:
-            counts = any_bound or not self.leaked or (yield from self._is_whole_reply())
+            counts = any_bound or not self.leaked or (yield from self.is_whole_reply())
         elif self._is_confirmed:
             is_whole = any(call.reason == no_such_tool(call.name, self.schemas) for call in self.calls)
             counts = any_bound or is_whole or self._is_closed or not self.leaked
         else:
             # A server that drops special tokens leaves only "weather{...}" of a Mistral call.
             could_be_all = not block.close or bool(self._first_form and lead(self._first_form.form.head))
-            counts = any_bound and could_be_all and (yield from self._is_whole_reply())
+            counts = any_bound and could_be_all and (yield from self.is_whole_reply())
             if self._first_form and self._first_form.form.grammar.holds_name and not self._saw_list:
                 self._invalidate_all(_NO_OPENER)  # Only a format that is bare JSON may run bare JSON.
         if not counts:
             self.calls = []
 
-    def _is_whole_reply(self) -> Resumable[bool]:
+    def is_whole_reply(self) -> Resumable[bool]:
         if not self.starts_reply:
             return False
         cursor, end = self.tape.cursor, self.tape.mark()
@@ -306,8 +305,8 @@ class BlockReader:
         schema = self.schemas.get(bound_name(call.name, self.schemas), {})
         declared = DeclaredKeys(schema, schema)
         given = {declared.meant_by(key) for key in call.args or ()}
-        if missing := [key for key in schema.get("required") or () if key not in given]:
-            return call.invalidated(f"{_NO_OPENER}, and the argument {missing[0]!r}")
+        if missing := [key for key in declared.always_required if key not in given]:
+            return call.invalidated(f"{_NO_OPENER}, and the argument {missing[0]!r} {MISSING}")
         opener = self.syntax.block.open.strip()
         return call.repaired(
             f"added the missing {opener}" if self._lacks_opener else f"read a misspelt {opener}"

@@ -17,7 +17,6 @@ NEVER_CLOSED = "a string or a tag inside the call is never closed"
 
 _NAME_ENTRY = r"""["'](?:\w{1,20}_)?name["']\s{0,16}:\s{0,16}["']([^"'\s]{1,256})["']"""
 _BAR_RUN = re.compile(f"[{BARS}]+")
-_TOOLS_SHOWN = 40
 
 Schemas = dict[str, dict[str, Any]]
 
@@ -51,11 +50,6 @@ class ScannedCall:
 
 def is_bound(name: str, schemas: Schemas) -> bool:
     return bound_name(name, schemas) in schemas
-
-
-def no_such_tool(name: str, schemas: Schemas) -> str:
-    """The reason for refusing a call to a tool that is not bound."""
-    return f"there is no tool called {name!r}; the tools are {', '.join(list(schemas)[:_TOOLS_SHOWN])}"
 
 
 def name_in(raw: str, schemas: Schemas) -> str:

@@ -292,10 +292,12 @@ LFM2 = Format(
 )
 
 _MINIMAX_PROMPT = Prompt(listing="tagged", result="<response>{content}</response>")
+# MiniMax's models fall back on this, with a body in no fixed syntax (hermes-agent#35935).
+_BRACKETED = _one_each("[TOOL_CALL]\n", "\n[/TOOL_CALL]", _JSON)
 MINIMAX_M1 = Format("minimax-m1", (_section("<tool_calls>\n", "\n</tool_calls>", _JSON),))
 MINIMAX_M2 = Format(
     "minimax-m2",
-    (_section("<minimax:tool_call>\n", "\n</minimax:tool_call>", _invoke()),),
+    (_section("<minimax:tool_call>\n", "\n</minimax:tool_call>", _invoke()), _BRACKETED),
     prompt=_MINIMAX_PROMPT,
 )
 _M3 = "]<]minimax[>["
@@ -304,7 +306,7 @@ _M3_CALL = CallForm(
 )
 MINIMAX_M3 = Format(
     "minimax-m3",
-    (_section(f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>", _M3_CALL),),
+    (_section(f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>", _M3_CALL), _BRACKETED),
     _thinking("<mm:think>", "</mm:think>"),
     _MINIMAX_PROMPT,
 )
@@ -430,6 +432,11 @@ _STEP3_CALL = replace(
     tail=_STEP3_CALL.tail + "<｜tool_call_end｜>",
 )
 
+# LM Studio prompts for this where a model's template has no tools.
+LM_STUDIO_BLOCK = _one_each("[TOOL_REQUEST]\n", "\n[END_TOOL_REQUEST]", _JSON)
+# Anthropic's models leak this markup through some gateways.
+CLAUDE_BLOCK = _section("<function_calls>", "</function_calls>", _invoke(), _PYTHON)
+
 # Families that differ from the others only in the markup around their calls.
 _OTHERS = {
     "dots": _section("<dots_function_call>\n", "\n</dots_function_call>", _invoke(), _JSON_BY_MISTAKE),
@@ -502,8 +509,7 @@ def _any_family() -> Format:
         if not block.bare and start.startswith(("<", "[", "]<")) and block not in _LLAMA_TAGGED[2:]:
             known = blocks.setdefault(start, block)
             blocks[start] = replace(known, forms=tuple(dict.fromkeys(known.forms + block.forms)))
-    # Anthropic's models leak this markup through some gateways.
-    blocks["<function_calls>"] = _section("<function_calls>", "</function_calls>", _invoke(), _PYTHON)
+    blocks |= {block.open.strip(): block for block in (CLAUDE_BLOCK, LM_STUDIO_BLOCK)}
     spans = (span for format in FAMILIES for span in format.thinking if span.open.startswith(("<", "[")))
     thinking = tuple(
         dict.fromkeys(span if span is THINK else replace(span, anywhere=False) for span in spans)
@@ -521,6 +527,7 @@ def _any_family() -> Format:
 
 
 THINK_ONLY = Format("think")
-FORMATS = (*FAMILIES, _any_family(), THINK_ONLY)
+AUTO = _any_family()
+FORMATS = (*FAMILIES, AUTO, THINK_ONLY)
 # Formats that only a model's name selects. Each keeps the name of the format that it extends.
 VARIANTS = {"hermes-or-bare-json": HERMES_OR_BARE_JSON}

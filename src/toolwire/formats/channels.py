@@ -3,7 +3,8 @@
 import re
 from functools import cache
 
-from toolwire.formats.calls import CUT_OFF, MALFORMED, CallReader, ScannedCall, is_bound, no_such_tool
+from toolwire.arguments import no_such_tool
+from toolwire.formats.calls import CUT_OFF, MALFORMED, CallReader, ScannedCall, is_bound
 from toolwire.formats.cursor import SPACE, Resumable, Tape
 from toolwire.formats.description import Block, CallForm
 from toolwire.formats.grammars import JsonArguments
@@ -112,7 +113,7 @@ class ChannelReader(ReplyReader):
             reader = CallReader(tape, _syntax().arguments, schemas, 0, len(self.calls), announces)
             call = yield from reader.read({"name": name})
             call = yield from self._finish_call(tape, call.repaired(repair))
-        if self._leaked and not schemas:
+        if (self._leaked and not schemas) or self.echoes.is_from_data(call, self._format):
             self._say(self._content, tape.text())
             return
         if name == recipient and not is_bound(name, schemas):

@@ -122,6 +122,8 @@ class Format:
     reserved: tuple[str, ...] = field(default=(), repr=False)
     # Whether the model's prompt ends inside its first kind of thinking.
     prompt_opens_thinking: bool = field(default=False, repr=False)
+    # Whether that thinking cannot be turned off, so that a reply cut off before its end is all thinking.
+    always_thinks: bool = field(default=False, repr=False)
     # Whether the model's family is unknown, so that these are the markers of many families.
     is_guess: bool = field(default=False, repr=False)
 

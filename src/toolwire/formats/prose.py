@@ -1,11 +1,16 @@
-"""Content and reasoning on their way out: their edges, and whether they stand inside Markdown code."""
+"""Content and reasoning on their way out: their edges, and whether they stand inside code or a quotation."""
 
 import re
 from collections.abc import Callable
 
 from toolwire.events import Event
 
-_CODE_MARK = re.compile(r"`+|~{3,}|\n[ \t\r]*+\n")
+CLOSING_QUOTES = dict(zip("\"'“‘„«「『", "\"'”’“»」』", strict=True))
+
+_MARK = re.compile(r"""`+|~{3,}|\n[ \t\r]*+\n|(?P<quote>["“”‘„«»「」『』]|(?<!\w)'|['’](?!\w))""")
+# Before any other character, " and ' are inches, apostrophes and the ends of quotations.
+_BEFORE_QUOTE = " \t\n([{:*_—，："
+_BLOCK_QUOTE = re.compile(r" {0,3}(?:(?:[-*+]|\d+[.)]) +)?>+(?:[\s\w]|\Z)")
 _FENCE_INFO = re.compile(r"[^`\n]{0,200}+\n")
 _LANGUAGE = re.compile(r"[A-Za-z0-9]{0,20}+\r?\n")
 # A fence may stand in a quotation or in a list's item.
@@ -27,13 +32,17 @@ class Prose:
         fence: The run that opened the code fence in which the text stood at the last `catch_up`.
         span: The same for inline code.
         span_is_empty: Whether the text ends in a run that opens inline code.
+        quote: The quotation mark that was open at the last `catch_up`.
+        is_set_off: Whether the text then stood in a block quote or in indented code.
     """
 
     def __init__(self, event: Callable[[str], Event], space: str) -> None:
         self.started = False
         self.drops_leading = ""
-        self.fence = self.span = ""
-        self.span_is_empty = False
+        self.fence = self.span = self.quote = ""
+        self.span_is_empty = self.is_set_off = False
+        self._line = ""
+        self._may_indent = self._has_words = False
         self._fence_column: int | None = None
         self._event = event
         self._space = space
@@ -77,7 +86,10 @@ class Prose:
         self._recent = (self._recent + unseen[-_RECENT_CHARS:])[-_RECENT_CHARS:]
         self._unseen.clear()
         self.span_is_empty = False
-        for mark in _CODE_MARK.finditer(text, len(self._seen)):
+        for mark in _MARK.finditer(text, len(self._seen)):
+            if mark["quote"]:
+                self._follow_quote(mark[0], text[mark.start() - 1])
+                continue
             _, line_break, before = text[max(mark.start() - _INDENT, 0) : mark.start()].rpartition("\n")
             column = len(before) if line_break and _LINE_START.fullmatch(before) else None
             if not self.fence:
@@ -85,6 +97,14 @@ class Prose:
             elif self._closes_fence(mark, before[-1:], column):
                 self.fence = ""
         self._seen = text[-_INDENT:]
+        self._follow_lines(unseen)
+
+    def pass_markup(self) -> None:
+        """Note that real markup stood here, so that what follows it is in no quotation."""
+        self._recent, self.quote, self._line, self._may_indent = "", "", ".", False
+
+    def ends_in_quote(self) -> bool:
+        return bool(self.quote) and self._seen.endswith(self.quote)
 
     def take_recent(self) -> str:
         """The end of the text that came between the last use of this method and the last `catch_up`."""
@@ -99,6 +119,26 @@ class Prose:
     def is_between_sentences(self) -> bool:
         """Whether the text ended with a line or a sentence at the last `catch_up`."""
         return self._recent.rstrip(" \t")[-1:] in "\n.!?。！？"
+
+    def _follow_quote(self, mark: str, previous: str) -> None:
+        if self.fence or self.span:
+            return
+        if self.quote:
+            self.quote = "" if mark == CLOSING_QUOTES[self.quote] else self.quote
+        elif mark in CLOSING_QUOTES and (previous in _BEFORE_QUOTE or not mark.isascii()):
+            self.quote = mark
+
+    def _follow_lines(self, text: str) -> None:
+        """Indented text is code after a blank line, a colon or more such code, but not as a reply's start."""
+        *ended, last = (self._line + text).split("\n")
+        for line in ended:
+            words = line.rstrip()
+            self._has_words |= bool(words)
+            is_code = self._may_indent and line.startswith(("    ", "\t"))
+            self._may_indent = self._has_words and (is_code or words[-1:] in ":：")
+        self._line = last if len(last) <= 2 * _INDENT else last[:_INDENT] + last[-_INDENT:]
+        is_code = self._may_indent and last.startswith(("    ", "\t"))
+        self.is_set_off = is_code or bool(_BLOCK_QUOTE.match(last))
 
     def _follow(self, mark: re.Match[str], previous: str, column: int | None) -> None:
         """`column` is None for a mark that does not start its line."""

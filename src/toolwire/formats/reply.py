@@ -3,15 +3,17 @@
 import re
 from functools import cache
 
+from toolwire.arguments import DeclaredKeys
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.formats.blocks import BlockReader
 from toolwire.formats.calls import MALFORMED, ScannedCall, Schemas
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
 from toolwire.formats.description import THINK, Format, Thinking
+from toolwire.formats.echoes import Echoes
 from toolwire.formats.grammars.json_objects import JSON_LEXICON
 from toolwire.formats.markers import Hit, Marker, Markers, is_misspelt
-from toolwire.formats.prose import Prose
-from toolwire.formats.syntax import BlockStart, Opener, Sign, compiled
+from toolwire.formats.prose import CLOSING_QUOTES, Prose
+from toolwire.formats.syntax import BlockStart, Meaning, Opener, Sign, compiled
 from toolwire.limits import Limits
 
 _AMBIGUOUS = "an argument holds the tags that end a call, so its end is unclear"
@@ -20,6 +22,17 @@ _WHITE = " \t\r\n"
 _SILENT = (Sign.SILENT, Sign.START_OF_ANSWER)
 # A name with markup or a bracket right behind it: weather( and "weather", but not "the weather is".
 _NAME_IN_MARKUP = re.compile(r"""(?<![\w-])([\w.-]++)(?=["'(<>{\[]|:\d|\s+[<{])""")
+_LONGEST_QUOTATION = 8192
+# The rest of a quotation. The strings of a call inside it have quotation marks of their own.
+_QUOTATION_ENDS = {
+    **{opening: re.compile(f"[^{opening}{end}]*+{end}") for opening, end in CLOSING_QUOTES.items()},
+    '"': re.compile(
+        r"""(?:[^"\\]++|\\.|(?<=[\s{\[(:,=|])"(?:[^"\\]++|\\.)*+")*+(?:(?<![ {\[(:,=|])"|"(?!\S))""",
+        re.DOTALL,
+    ),
+    "'": re.compile(r".*?[>}\].!?\n]'(?!\w)", re.DOTALL),
+    "‘": re.compile(r".*?’(?!\w)", re.DOTALL),
+}
 
 
 @cache
@@ -32,6 +45,7 @@ class ReplyReader:
 
     Attributes:
         may_start_in_thinking: Whether the prompt, which was not shown, may have opened the thinking.
+        echoes: Knows the calls that the model has only been shown.
     """
 
     def __init__(
@@ -39,6 +53,7 @@ class ReplyReader:
     ) -> None:
         self.calls: list[ScannedCall] = []
         self.may_start_in_thinking = format.prompt_opens_thinking
+        self.echoes = Echoes()
         self._cursor = cursor
         self._format = format
         self._schemas = schemas
@@ -57,6 +72,8 @@ class ReplyReader:
         self._tried_until = 0
         self._block_tape: Tape | None = None
         self._blocks_seen = 0
+        # A call's opener was quoted, so the rest of that call is not one that has lost its opener.
+        self._follows_quoted_opener = False
         if format.trims and not self._leaked:
             self._content.follow_markup()
 
@@ -89,7 +106,7 @@ class ReplyReader:
                 self._cursor.drop(hit.size)  # Some models open again what the prompt has opened.
             else:
                 if not opened and not isinstance(meaning, Thinking | BlockStart) and meaning not in _SILENT:
-                    opened = format.thinking[0] if (yield from self._thinking_ends_later()) else None
+                    opened = format.thinking[0] if (yield from self._thinking_ends_later(tape)) else None
                 tape.rewind(0)
             if opened:
                 yield from self._think(opened)
@@ -97,14 +114,17 @@ class ReplyReader:
             self._cursor.unread(opener)  # Functionary's prompt ends in the ">>>" of the first call.
             self._saw_markup = True
 
-    def _thinking_ends_later(self) -> Resumable[bool]:
+    def _thinking_ends_later(self, tape: Tape) -> Resumable[bool]:
         """Wait for the end of thinking, since a server may have removed the thinking or switched it off."""
-        cursor = self._cursor
-        if not self.may_start_in_thinking:
-            return False
-        return bool((yield from cursor.until(self._syntax.thinking_closers))) or (
-            cursor.cut and not self._leaked
-        )
+        cursor, opener = self._cursor, self._format.thinking[0].open
+        while self.may_start_in_thinking and (
+            hit := (yield from cursor.until(self._syntax.thinking_closers))
+        ):
+            previous = tape.text(max(tape.mark() - 1, 0))
+            cursor.advance(hit.size)
+            if not (previous and previous in "`\"'" and (yield from cursor.wait_for(1)) == previous):
+                return opener not in tape.text()  # "Use <think> and </think>" is an answer.
+        return self.may_start_in_thinking and cursor.cut and (self._format.always_thinks or not self._leaked)
 
     def _read_start(self) -> Resumable[None]:
         """Read what counts only before the answer has begun."""
@@ -207,7 +227,7 @@ class ReplyReader:
         return next((name for name in names if name in self._schemas), "")
 
     def _names_an_argument(self, text: str) -> bool:
-        keys = {key for schema in self._schemas.values() for key in schema.get("properties") or ()}
+        keys = {key for schema in self._schemas.values() for key in DeclaredKeys(schema, schema).names}
         return not keys.isdisjoint(_NAME_IN_MARKUP.findall(text))
 
     def _read_unmatched_end_of_thinking(self, size: int) -> Resumable[None]:
@@ -322,6 +342,9 @@ class ReplyReader:
         )
         self._begin_block(tape, is_sure=opener is Opener.INTACT and not syntax.block.bare)
         yield from reader.read()
+        if reader.calls and (yield from self._only_repeats(reader)):
+            reader.calls, reader.is_markup, reader.text = [], False, [tape.text()]
+            opener = Opener.INTACT  # The text is not read again.
         has_moved = size or tape.mark() > after_opener
         if not has_moved or not (reader.is_markup or opener is Opener.INTACT):
             # A real opener may stand in the text that was tried, so that text is read again.
@@ -332,7 +355,7 @@ class ReplyReader:
         if reader.is_markup:
             self._saw_markup = True
             self.calls += reader.calls
-            prose.take_recent()
+            prose.pass_markup()
             if self._format.trims:
                 self._content.follow_markup()
         written = tape.text()
@@ -344,6 +367,13 @@ class ReplyReader:
                 self._say(prose, gap.text())
         return written
 
+    def _only_repeats(self, block: BlockReader) -> Resumable[bool]:
+        """A user who types a call may want it made. That is so if the model has nothing else to say."""
+        if any(self.echoes.is_from_data(call, self._format) for call in block.calls):
+            return True
+        is_typed = any(self.echoes.is_from_user(call, self._format) for call in block.calls)
+        return is_typed and not self.calls and not (yield from block.is_whole_reply())
+
     def _is_worth_trying(self, start: BlockStart, size: int, name: str) -> bool:
         """Whether a block that has no proper opener could start at the cursor."""
         if self._cursor.offset < self._tried_until:
@@ -353,13 +383,17 @@ class ReplyReader:
         return bool(name) or start.opener is Opener.MISSING
 
     def _pass_if_quoted(self, prose: Prose, hit: Hit) -> Resumable[bool]:
-        """If the marker at the cursor stands in Markdown code, pass it as text."""
+        """If the marker at the cursor stands in code or in a quotation, pass it as text."""
         self._cursor.flush()
-        if self._syntax.meanings.get(hit.marker) in _SILENT and self._saw_markup:
+        meaning = self._syntax.meanings.get(hit.marker)
+        if meaning in _SILENT and self._saw_markup:
             return False
         prose.catch_up()
         if prose.fence or prose.span_is_empty:
             self._cursor.advance(hit.size or 1)
+            return True
+        is_quotable = prose is self._content and meaning not in (Sign.END_OF_THINKING, Sign.DATA)
+        if is_quotable and not prose.span and (yield from self._pass_quotation(prose, hit, meaning)):
             return True
         if not prose.span:
             return False
@@ -373,6 +407,28 @@ class ReplyReader:
             self._cursor.send_to(prose.write)
         prose.span = ""
         return False
+
+    def _pass_quotation(self, prose: Prose, hit: Hit, meaning: Meaning | None) -> Resumable[bool]:
+        cursor, is_set_off = self._cursor, prose.is_set_off or prose.ends_in_quote()
+        if prose.quote:
+            ahead = yield from cursor.wait_for(_LONGEST_QUOTATION)
+            rest, prose.quote = _QUOTATION_ENDS[prose.quote].match(ahead), ""
+            if rest:
+                cursor.advance(rest.end())
+                cursor.flush()
+                prose.catch_up()
+                prose.quote = ""
+                return True
+        is_start = isinstance(meaning, BlockStart)
+        if is_set_off:
+            self._follows_quoted_opener |= is_start
+        elif isinstance(meaning, Thinking) or (
+            isinstance(meaning, BlockStart) and meaning.opener is Opener.INTACT
+        ):
+            self._follows_quoted_opener = False
+        if is_quoted := is_set_off or self._follows_quoted_opener:
+            cursor.advance(hit.size or 1)
+        return is_quoted
 
     def _span_closes(self, tape: Tape, span: str) -> Resumable[bool]:
         """Read on to see whether a backtick opened inline code, or was just a stray one."""

@@ -1,5 +1,8 @@
 """A model's text in, events and calls out."""
 
+from collections.abc import Sequence
+
+from toolwire.conversation import Message
 from toolwire.errors import UsageError
 from toolwire.events import Event
 from toolwire.finish import ended_normally
@@ -8,6 +11,7 @@ from toolwire.formats.catalog import THINK_ONLY
 from toolwire.formats.channels import ChannelReader
 from toolwire.formats.cursor import Cursor
 from toolwire.formats.description import Format
+from toolwire.formats.echoes import Echoes
 from toolwire.formats.reply import ReplyReader
 from toolwire.limits import DEFAULT_LIMITS, Limits
 
@@ -24,6 +28,7 @@ class TextScanner:
         limits: Bounds on the calls.
         leaked: Whether the text is an endpoint's `content`, where calls are the exception. Only calls
             to bound tools are then valid, and text that is not call markup stays as it is.
+        history: What the model was shown. A call that it only repeats from there stays text.
     """
 
     def __init__(
@@ -33,12 +38,14 @@ class TextScanner:
         prompt_tail: str = "",
         limits: Limits = DEFAULT_LIMITS,
         leaked: bool = False,
+        history: Sequence[Message] = (),
     ) -> None:
         if format.is_guess and leaked and not schemas:
             format = THINK_ONLY
         self._cursor = Cursor()
         reader = ChannelReader if format.channels or format.is_guess else ReplyReader
         self._reader = reader(self._cursor, format, schemas, limits, leaked)
+        self._reader.echoes = Echoes(history)
         self._reading = self._reader.read(prompt_tail)
 
     @property

@@ -191,7 +191,7 @@ class _Gateway:
         reply = turn.reply
         _require_usable(reply, writer)
         record.add_reply(reply)
-        return replace(reply, parts=[part for part in reply.parts if part not in reply.invalid_calls])
+        return reply
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
 
 from toolwire.errors import UsageError
-from toolwire.middleware.invalid_calls import AnswerInvalidCalls
+from toolwire.middleware.invalid_calls import AnswerInvalidCalls, default_answerer
 
 Middleware: TypeAlias = AgentMiddleware[Any, Any, Any]
 _Marked = TypeVar("_Marked", bound=Middleware | type[Middleware])
@@ -163,7 +163,7 @@ def _with_defaults(middleware: Sequence[Middleware]) -> list[Middleware]:
     if any(isinstance(item, AnswerInvalidCalls) for item in listed):
         return listed
     # Outermost, so that every other wrapper sees each request to the model on its own.
-    return [AnswerInvalidCalls(), *listed]
+    return [default_answerer(), *listed]
 
 
 def _direction(kind: str) -> int:

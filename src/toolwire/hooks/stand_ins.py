@@ -29,6 +29,7 @@ from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.plan import WRAPPERS, Hook, Middleware, Plan
 from toolwire.hooks.results import as_model_result
+from toolwire.middleware.invalid_calls import with_checked_calls
 
 _NO_PAYLOAD = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
 
@@ -71,13 +72,17 @@ class StandIns:
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
         def ask(request: ModelRequest[Any]) -> Any:
-            return request.model.answer(request) if type(request.model) is OwnStep else handler(request)
+            step = request.model if type(request.model) is OwnStep else None
+            response = step.answer(request) if step else handler(request)
+            return with_checked_calls(request, response, knows_tools=not step)
 
         return as_model_result(self._model_chain.run(request, ask), self.checks.channels)
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
-        def ask(request: ModelRequest[Any]) -> Any:
-            return request.model.aanswer(request) if type(request.model) is OwnStep else handler(request)
+        async def ask(request: ModelRequest[Any]) -> Any:
+            step = request.model if type(request.model) is OwnStep else None
+            response = await (step.aanswer(request) if step else handler(request))
+            return with_checked_calls(request, response, knows_tools=not step)
 
         return as_model_result(await self._model_chain.arun(request, ask), self.checks.channels)
 

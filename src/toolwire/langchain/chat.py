@@ -13,7 +13,6 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from toolwire.client.turn import Turn
 from toolwire.conversation import Request
@@ -30,6 +29,7 @@ from toolwire.langchain.progress import ProgressReporter
 from toolwire.langchain.settings import Settings
 from toolwire.langchain.sources import StreamFunction, WrappedModel
 from toolwire.langchain.structured import structured_output
+from toolwire.langchain.tools import bound_dict
 from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
 DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
@@ -97,7 +97,7 @@ class ChatToolwire(Settings):
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, AIMessage]:
         """Offer tools. `tool_choice` is "auto", "none", "any" (or "required"), or a tool's name."""
-        offered = read_tools(_schema(tool, strict) for tool in tools)
+        offered = read_tools(bound_dict(tool, strict) for tool in tools)
         if choice := read_choice(tool_choice, offered):
             kwargs["tool_choice"] = choice_dict(choice)
         return self.bind(tools=list(map(tool_dict, offered)), **kwargs)
@@ -237,7 +237,7 @@ class ChatToolwire(Settings):
         if given.get("n", 1) != 1:
             raise UsageError("ChatToolwire reads one reply a request; use batch() in place of n=.")
         tools = read_tools(
-            tool if isinstance(tool, dict) else _schema(tool) for tool in given.pop("tools", ())
+            tool if isinstance(tool, dict) else bound_dict(tool) for tool in given.pop("tools", ())
         )
         choice = read_choice(given.pop("tool_choice", None), tools)
         hands_back = given.pop("hands_back", False) or not self.reask
@@ -250,12 +250,6 @@ class ChatToolwire(Settings):
             hands_back=hands_back,
         )
         return turn, progress
-
-
-def _schema(tool: Any, strict: bool | None = None) -> dict[str, Any]:
-    """A server's own tool, such as `{"type": "web_search"}`, stays as it is."""
-    is_servers = isinstance(tool, dict) and tool.get("type") not in (None, "function", "object")
-    return tool if is_servers and "input_schema" not in tool else convert_to_openai_tool(tool, strict=strict)
 
 
 def _lossless(input: LanguageModelInput) -> LanguageModelInput:

@@ -1,22 +1,33 @@
-"""Invalidates the truncated calls of other LangChain models, wherever their message shows the truncation.
+"""Holds the calls of other LangChain models to the same rules, as far as their messages allow.
 
 LangChain completes partial JSON when it sums chunks, so `{"path": "/data` becomes a call that can run.
 """
 
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from langchain_core.messages import AIMessage
+from langchain_core.messages import ToolCall as CallDict
+from langchain_core.tools import BaseTool
 
-from toolwire.conversation import InvalidToolCall, to_json
-from toolwire.finish import finish_reason_in, was_truncated
+from toolwire.arguments import no_such_tool
+from toolwire.arguments.keywords import Budget
+from toolwire.assembly.doubts import NOT_SENT, why_doubted
+from toolwire.conversation import InvalidToolCall, ToolCall, to_json
+from toolwire.finish import finish_meaning, finish_reason_in
 from toolwire.history.calls import read_call
+from toolwire.history.ids import fresh_id
 from toolwire.history.layout import NOTES
+from toolwire.langchain.tools import bound_dict
+from toolwire.rules.calls import ONE_AT_A_TIME, fitted
+from toolwire.tools import read_tools
 
 CHECKED = "checked"
 """Set in a message's notes if toolwire read its calls itself, and found whole ones in a truncated reply."""
 # Their protocols end each reply with a finish reason, so a message without one is from a broken stream.
 _GIVE_REASONS = ("openai", "deepseek", "anthropic")
 _RAW_KEYS = {"tool_use": "partial_json", "function_call": "arguments", "tool_call_chunk": "args"}
+_WORDS = ("text", "thinking", "reasoning")
 
 
 def invalidate_cut_calls(message: AIMessage) -> list[str]:
@@ -25,33 +36,92 @@ def invalidate_cut_calls(message: AIMessage) -> list[str]:
         return []
     finish_reason, raw_texts = finish_reason_in(message.response_metadata), _raw_texts(message)
     has_broken_off = not finish_reason and message.response_metadata.get("model_provider") in _GIVE_REASONS
-    is_truncated, whole, invalidated = has_broken_off or was_truncated(finish_reason), [], []
-    last = message.tool_calls[-1]
-    for call in message.tool_calls:
-        reason = ""
-        if (raw := raw_texts.get(call["id"], "")).strip():
-            read = read_call("", call["name"] or "_", raw)
-            reason = read.reason if isinstance(read, InvalidToolCall) else ""
+    last, invalidated, has_invalid = message.tool_calls[-1], [], bool(message.invalid_tool_calls)
+    for call in list(message.tool_calls):
+        raw = raw_texts.get(call["id"], "").strip()
         # If the last call has no arguments yet, the server may have been writing an earlier one.
-        elif is_truncated and (call is last or not last["args"]):
-            cause = finish_reason or "no finish reason"
-            reason = f"the call may be cut off (the reply was stopped early: {cause})"
-        if not reason:
-            whole.append(call)
-            continue
-        invalidated.append(call["id"] or "")
-        # As valid JSON, because other models replay this text as it is, and servers refuse broken JSON.
-        message.invalid_tool_calls.append(
-            {
-                "type": "invalid_tool_call",
-                "id": call["id"],
-                "name": call["name"],
-                "args": to_json(call["args"]),
-                "error": reason,
-            }
-        )
-    message.tool_calls = whole
+        is_last = not (raw and has_invalid) if call is last else not (raw or last["args"])
+        reason = why_doubted(finish_reason, is_last=is_last, at_cap=False)
+        if raw and isinstance(read := read_call("", call["name"] or "_", raw), InvalidToolCall):
+            reason = read.reason
+        elif has_broken_off and is_last and not raw:
+            reason = "the call may be cut off (the reply was stopped early: no finish reason)"
+        if reason:
+            invalidated.append(call["id"] or "")
+            _invalidate(message, call, reason)
     return invalidated
+
+
+def check_message(
+    message: AIMessage,
+    tools: Iterable[Any],
+    *,
+    answered: Collection[str] = (),
+    are_all: bool = False,
+    parallel: object = None,
+) -> bool:
+    """Mend the calls of a model's own reply or make them invalid, in place. Says whether anything changed.
+
+    Args:
+        tools: In any form that `bind_tools` takes.
+        answered: The ids of calls that are dealt with, as those for structured output are.
+        are_all: No other tool was bound, so that any other name is wrong.
+        parallel: The request's `parallel_tool_calls`.
+    """
+    by_name = {_name_of(tool): tool for tool in tools}
+    if not message.tool_calls:
+        return bool(by_name) and _note_lost_call(message)
+    budget, changed, has_call = Budget(), False, False
+    for call in [call for call in message.tool_calls if call["id"] not in answered]:
+        checked: Any = ToolCall("", call["name"], call["args"])
+        if has_call and parallel is False:
+            checked = InvalidToolCall("", "", "", ONE_AT_A_TIME)
+        elif call["name"] in by_name:
+            checked = fitted(checked, read_tools([bound_dict(by_name[call["name"]])])[0], budget)
+        elif are_all and by_name:
+            checked = InvalidToolCall("", "", "", no_such_tool(call["name"], by_name))
+        if isinstance(checked, InvalidToolCall):
+            _invalidate(message, call, checked.reason)
+        elif checked.repairs:
+            call["args"] = checked.args
+            repairs = message.response_metadata.setdefault("repairs", {})
+            repairs[call["id"]] = [*repairs.get(call["id"], ()), *checked.repairs]
+        changed |= isinstance(checked, InvalidToolCall) or bool(checked.repairs)
+        has_call |= isinstance(checked, ToolCall)
+    return changed
+
+
+def _name_of(tool: Any) -> str:
+    if isinstance(tool, BaseTool):
+        return tool.name
+    written = bound_dict(tool)
+    return str(written.get("function", written).get("name") or written.get("type"))
+
+
+def _note_lost_call(message: AIMessage) -> bool:
+    """Give an invalid call to a reply that has only words, though its finish reason announces a call."""
+    blocks = message.content if isinstance(message.content, list) else ()
+    has_other = any(isinstance(block, dict) and block.get("type") not in _WORDS for block in blocks)
+    if has_other or message.invalid_tool_calls or "function_call" in message.additional_kwargs:
+        return False
+    if finish_meaning(finish_reason_in(message.response_metadata)) not in ("tool_call", "dropped_call"):
+        return False
+    _invalidate(message, {"id": fresh_id(), "name": "unknown", "args": {}}, NOT_SENT)
+    return True
+
+
+def _invalidate(message: AIMessage, call: CallDict, reason: str) -> None:
+    message.tool_calls = [other for other in message.tool_calls if other is not call]
+    # As valid JSON, because other models replay this text as it is, and servers refuse broken JSON.
+    message.invalid_tool_calls.append(
+        {
+            "type": "invalid_tool_call",
+            "id": call["id"],
+            "name": call["name"],
+            "args": to_json(call["args"]),
+            "error": reason,
+        }
+    )
 
 
 def _raw_texts(message: AIMessage) -> dict[str | None, str]:

@@ -13,7 +13,7 @@ from toolwire.errors import UsageError
 from toolwire.history.layout import NOTES
 from toolwire.history.reading import invalid_calls, is_langchain, message_field, read_message
 from toolwire.history.repair import HISTORY_REPLACED
-from toolwire.langchain.guard import invalidate_cut_calls
+from toolwire.langchain.guard import check_message, invalidate_cut_calls
 from toolwire.langchain.messages import to_langchain
 from toolwire.langchain.progress import is_in_graph
 from toolwire.rules.asking import AskingPolicy, causes_behind, failed_in_a_row, gave_up, is_prefill
@@ -25,7 +25,7 @@ _UNSEEN_DICT = (
 
 
 def route_tools(
-    state: Any, *, messages_key: str = "messages", max_invalid: int = 3
+    state: Any, *, messages_key: str = "messages", max_invalid: int = 3, tools: Sequence[Any] = ()
 ) -> Literal["tools", "__end__"]:
     """Where to go after the model: "tools" if its reply holds calls, else `END`.
 
@@ -37,6 +37,7 @@ def route_tools(
         state: A dict or an object with the messages, or the messages themselves.
         messages_key: Where the state keeps them.
         max_invalid: This many unusable replies in a row raise.
+        tools: The bound tools, to validate another model's calls by. A `ChatToolwire` does that itself.
 
     Raises:
         InvalidToolCallsError: The model keeps sending invalid calls, or empty replies.
@@ -47,7 +48,7 @@ def route_tools(
         raise UsageError(HISTORY_REPLACED)
     last, in_graph = messages[-1], is_in_graph()
     if isinstance(last, AIMessage):
-        _guard(last, messages, messages_key if in_graph and not isinstance(state, list) else None)
+        _guard(last, messages, tools, messages_key if in_graph and not isinstance(state, list) else None)
     if not (
         _asks_again(messages, AskingPolicy(max_invalid - 1)) or read_message(last, len(messages) - 1).calls
     ):
@@ -100,9 +101,9 @@ def _messages(state: Any, key: str) -> Sequence[Any]:
     return messages
 
 
-def _guard(reply: AIMessage, messages: Sequence[Any], state_key: str | None) -> None:
-    """Refuse another model's truncated calls, and answer its invalid ones, which it cannot do itself."""
-    was_changed = bool(invalidate_cut_calls(reply))
+def _guard(reply: AIMessage, messages: Sequence[Any], tools: Sequence[Any], state_key: str | None) -> None:
+    """Refuse another model's wrong calls, and answer its invalid ones, which it cannot do itself."""
+    was_changed = bool(invalidate_cut_calls(reply)) | check_message(reply, tools, are_all=True)
     # Ids on all messages show that the reducer is `add_messages`, which can replace one.
     if state_key is None or not all(getattr(message, "id", None) for message in messages):
         return

@@ -7,12 +7,12 @@ from langchain_core.exceptions import ModelRefusalError, OutputParserException
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableLambda
-from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
 from toolwire.arguments import Unreadable, fit_to_schema, read_arguments
 from toolwire.errors import UsageError
 from toolwire.history.reading import invalid_calls
+from toolwire.langchain.tools import bound_dict
 
 _METHODS = ("function_calling", "json_schema", "json_mode")
 
@@ -34,7 +34,7 @@ def structured_output(
         raise UsageError("with_structured_output needs a schema, unless method='json_mode'.")
     if isinstance(schema, dict) and "name" in schema and isinstance(schema.get("schema"), dict):
         schema = {"parameters" if key == "schema" else key: value for key, value in schema.items()}
-    tool = convert_to_openai_tool(schema, strict=strict) if schema is not None else {"function": {}}
+    tool = bound_dict(schema, strict) if schema is not None else {"function": {}}
     function = dict(tool["function"])
     kwargs["ls_structured_output_format"] = {"kwargs": {"method": method}, "schema": schema}
     kwargs["hands_back"] = True  # A reply that stays unusable is a parsing error, not the model's.

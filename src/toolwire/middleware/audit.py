@@ -17,6 +17,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from toolwire.errors import UsageError
 from toolwire.middleware.messages import last_reply, stopped_short
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps, adrive, drive
+from toolwire.rules.asking import ASKED_AGAIN
 
 _logger = logging.getLogger(__name__)
 # JSON leaves these as they are, but they end a line, steer a terminal or cannot be encoded.
@@ -89,6 +90,17 @@ class Audit(ModelWrapper):
             "cached": bool(reply.response_metadata.get("cache_hit")),
             "calls": [call["name"] for call in reply.tool_calls],
         }
+        # A reason quotes the arguments, so without `content` only its cause is kept.
+        tries = reply.response_metadata.get(ASKED_AGAIN, ())
+        events = {
+            "repairs": reply.response_metadata.get("repairs"),
+            ASKED_AGAIN: [tried if self._content else {"cause": tried["cause"]} for tried in tries],
+            "invalid_calls": [
+                {"name": call["name"], **({"reason": call["error"]} if self._content else {})}
+                for call in reply.invalid_tool_calls
+            ],
+        }
+        record |= {name: value for name, value in events.items() if value}
         return record | {"text": str(reply.text)} if self._content else record
 
     def _describe_result(self, result: Any) -> _Record:

@@ -15,7 +15,8 @@ from toolwire.errors import UsageError
 from toolwire.finish import finish_meaning, finish_reason_in
 from toolwire.history.ids import fresh_id
 from toolwire.history.reading import invalid_calls, read_message
-from toolwire.langchain.guard import invalidate_cut_calls
+from toolwire.langchain.chat import ChatToolwire
+from toolwire.langchain.guard import check_message, invalidate_cut_calls
 from toolwire.middleware.messages import answered_ids, last_reply, not_run
 from toolwire.middleware.steps import ModelWrapper, Steps
 from toolwire.rules.asking import ASKED_AGAIN, AskingPolicy, Flaw, causes_behind, gave_up, is_prefill, judge
@@ -34,6 +35,8 @@ class AnswerInvalidCalls(ModelWrapper):
             `ChatToolwire` asks again itself, by its own `reask`, before a reply gets here.
     """
 
+    _validates = True
+
     def __init__(self, max_attempts: int = 3) -> None:
         if max_attempts < 1:
             raise UsageError(f"max_attempts has to be at least 1, not {max_attempts}.")
@@ -48,9 +51,8 @@ class AnswerInvalidCalls(ModelWrapper):
         unstored_usage = None
         while True:
             added = [*kept, *nudge]
-            response = _guarded(
-                (yield request.override(messages=[*request.messages, *added]) if added else request)
-            )
+            response = yield request.override(messages=[*request.messages, *added]) if added else request
+            response = _guarded(with_checked_calls(request, response) if self._validates else response)
             reply, answered = last_reply(response.result)
             if reply is None:
                 return (
@@ -80,6 +82,32 @@ class AnswerInvalidCalls(ModelWrapper):
         if not (kept or answers):
             return response
         return ModelResponse([*kept, *response.result, *answers], response.structured_response)
+
+
+def default_answerer() -> AnswerInvalidCalls:
+    """For toolwire's hooks, which validate a reply before any wrapper can add to its calls."""
+    middleware = AnswerInvalidCalls()
+    middleware._validates = False
+    return middleware
+
+
+def with_checked_calls(
+    request: ModelRequest[Any], response: ModelResponse[Any], *, knows_tools: bool = False
+) -> ModelResponse[Any]:
+    """The response, with another model's calls held to the request's tools.
+
+    Args:
+        knows_tools: The model was given exactly those tools.
+    """
+    reply, following = last_reply(response.result)
+    if reply is None or isinstance(request.model, ChatToolwire):
+        return response
+    response = _guarded(response)  # First, so that a cut call has that for its reason.
+    parallel = request.model_settings.get("parallel_tool_calls")
+    check_message(
+        reply, request.tools, answered=answered_ids(following), are_all=knows_tools, parallel=parallel
+    )
+    return response
 
 
 def _guarded(response: ModelResponse[Any]) -> ModelResponse[Any]:

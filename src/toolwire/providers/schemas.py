@@ -5,11 +5,11 @@ into the description, where the model still reads it; the tool checks its argume
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from toolwire.conversation import Json, to_json
-from toolwire.errors import UsageError
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _CHILDREN = (
@@ -32,16 +32,16 @@ _BOUNDS = (
 )
 _UNSAID = frozenset({"title", *_META})
 # Each reference may be used twice by the one before, so inlining all of them can be exponential.
-_MOST_INLINED = 2000
+_MOST_INLINED = 20_000
+_MOST_BRANCHES = 500
 
 
 def rewrite_schema(schema: Any, rules: Iterable[str]) -> Json:
     rewritten = dict(schema) if isinstance(schema, Mapping) else {}
-    try:
-        for rule in rules:
+    for rule in rules:
+        # A broken schema goes out as far as it could be rewritten. Only its server can say if it will do.
+        with suppress(AttributeError, TypeError, LookupError, RecursionError, OverflowError):
             rewritten = SCHEMA_RULES[rule](rewritten)
-    except (AttributeError, TypeError, RecursionError) as error:
-        raise UsageError(f"A tool's parameters are not a JSON schema ({error}): {schema!r:.200}") from None
     return rewritten
 
 
@@ -95,6 +95,7 @@ def _inline(root: Json, keeps: Callable[[Json], bool]) -> Json:
 
     def walk(node: Json, inside: tuple[str, ...]) -> Json:
         nonlocal budget
+        budget -= len(node) if inside else 0
         if isinstance(pointer := node.get("$ref"), str) and not keeps(node):
             target, budget = _target(root, pointer), budget - 1
             if pointer not in inside and budget > 0:
@@ -139,15 +140,18 @@ def _object_root(root: Json) -> Json:
     )
 
 
-def _plain_root(root: Json) -> Json:
+def _plain_root(root: Json, allowance: Iterator[int] | None = None) -> Json:
     """No `anyOf` and the like at the root. The branches' properties are offered together."""
     if root.keys().isdisjoint(("allOf", "anyOf", "oneOf", "enum", "const", "not")):
         return root
+    allowance = allowance or iter(range(_MOST_BRANCHES))
     properties, required, notes = dict(root.get("properties") or {}), list(root.get("required") or ()), {}
     for kind in ("allOf", "anyOf", "oneOf"):
         defined: Json = {key: root[key] for key in ("$defs", "definitions") if key in root}
         branches = [
-            _plain_root(_object_root({**defined, **b})) for b in root.get(kind, ()) if isinstance(b, dict)
+            _plain_root(_object_root({**defined, **b}), allowance)
+            for b, _ in zip(root.get(kind, ()), allowance, strict=False)
+            if isinstance(b, dict)
         ]
         for name in {name: None for branch in branches for name in branch["properties"]}:
             given = (branch["properties"][name] for branch in branches if name in branch["properties"])

@@ -4,7 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from toolwire.conversation import InvalidToolCall, Json, Media, Message, Opaque, Part, Request, says
+from toolwire.conversation import (
+    FEEDBACK_OPENING,
+    InvalidToolCall,
+    Json,
+    Media,
+    Message,
+    Opaque,
+    Part,
+    Request,
+    says,
+)
 from toolwire.errors import InvalidToolCallsError
 from toolwire.formats.prompts import demand_for_a_call
 
@@ -17,6 +27,7 @@ MAY_BE_EMPTY = "empty_reply"
 
 _MOST_PAUSES = 8
 _SHOWN_CALLS = 3
+_NOT_RUN = f"{FEEDBACK_OPENING} it is valid, but another call of the reply is not. Send it again."
 _EMPTY_FEEDBACK = "Your last reply was empty. Give your answer, or call a tool."
 
 
@@ -62,8 +73,11 @@ class AskingPolicy:
 
 
 def judge(reply: Message, request: Request | None = None) -> Flaw | None:
-    """None for an answer, a refusal, or at least one call that can run."""
-    if reply.tool_calls:
+    """None for an answer, a refusal, or at least one call that can run.
+
+    No protocol can show a gateway's client an invalid call, so there every call has to be valid.
+    """
+    if reply.tool_calls and not (request and request.relayed and reply.invalid_calls):
         return None
     if invalid := reply.invalid_calls:
         return Flaw(
@@ -94,7 +108,8 @@ def is_prefill(last: Message) -> bool:
 
 def follow_up(reply: Message, flaw: Flaw) -> list[Message]:
     """What joins the history for the next try. History repair answers each invalid call."""
-    return [reply, says("user", flaw.feedback)] if flaw.feedback else [reply]
+    results = [says("tool", _NOT_RUN, call_id=call.id, is_error=True) for call in reply.tool_calls]
+    return [reply, *results, says("user", flaw.feedback)] if flaw.feedback else [reply, *results]
 
 
 def failed_in_a_row(newest_first: Iterable[Message]) -> list[Flaw]:

@@ -33,6 +33,7 @@ from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.pending_state import Writes, join_messages
 from toolwire.hooks.results import as_model_result
 from toolwire.hooks.state_view import StateView, fields_of, with_field
+from toolwire.middleware.invalid_calls import with_checked_calls
 from toolwire.middleware.messages import answered_ids, last_reply, not_run
 from toolwire.middleware.steps import Steps
 
@@ -114,7 +115,7 @@ class AttachedModel:
             new, other_writes = self._view.added_by_node(writes, shown)
             last = _NodeRun(ModelResponse(list(new)), new, writes, other_writes, moves, unchanged)
             assert last.response
-            return last.response
+            return with_checked_calls(request, last.response)
 
         wrapped = yield Work(
             lambda: self._chain.run(first, lambda request: run_steps(ask(request))),
