@@ -20,6 +20,8 @@ with atheris.instrument_imports(include=["toolwire"]):
     from toolwire.assembly.assembler import Assembler
     from toolwire.client.body import Body
     from toolwire.client.fitting import fit_request, request_body
+    from toolwire.client.functions import Function
+    from toolwire.client.model import Setup
     from toolwire.conversation import Request
     from toolwire.deltas import TextFormat
     from toolwire.history.reading import read_history
@@ -38,6 +40,7 @@ CONTENT_TYPE, FRAME = (
     ("application/x-ndjson", "{}\n") if API == "ollama" else ("text/event-stream", "data: {}\n\n")
 )
 OFFERED = read_tools(TOOLS)
+SOURCE = Function(lambda messages, tools: "")
 ARGUMENTS = '{"room": "ab", "nights": 12}'
 PARTS = [
     ("text", "Hi there"),
@@ -99,7 +102,7 @@ def check(raw):
             for_protocol(UNKNOWN, PROTOCOLS[api]),
             Request(read_history(["Go", to_ai_message(reply)]), OFFERED),
         )
-        sent, _ = fit_request(request, provider, TextFormat(None), unreported, writes_tools=False)
+        sent = fit_request(request, SOURCE, Setup(provider, TextFormat(None)), unreported).request
         json.dumps(request_body(sent, provider), ensure_ascii=False).encode()
 
 

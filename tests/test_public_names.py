@@ -17,7 +17,7 @@ NAMES = {
     "toolwire.hooks": """HookRun HookWarning Hooks LongThreadState ThreadBusyError ThreadLock Trace
         create_agent pausing""",
     "toolwire.middleware": """AnswerInvalidCalls Audit LoopGuard MessageQuota Reask ResponseCache ResultLimit
-        Shortcut ToolLoopError WordGuard""",
+        Shortcut ToolLoopError ToolRules WordGuard""",
     "toolwire.testing": "ScriptedModel call record replay",
 }
 MODEL = "-m --model --base-url --provider --key-env --api"

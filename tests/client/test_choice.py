@@ -51,12 +51,7 @@ def test_an_emulated_choice_is_insisted_on_and_the_ignored_text_is_not_streamed(
     chunks = list(model.bind_tools(TOOLS, tool_choice="book").stream("Go"))
     assert "".join(chunk.text for chunk in chunks) == ""
     assert made(chunks[0]) == [("book", {"room": "a"})]
-    assert [message["role"] for message in sent(requests)[1]["messages"]] == [
-        "system",
-        "user",
-        "assistant",
-        "user",
-    ]
+    assert sent(requests)[0]["messages"][0]["content"] == "Your next reply has to be a call to book."
 
 
 def test_a_model_that_never_obeys_raises():

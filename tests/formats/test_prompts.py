@@ -156,7 +156,7 @@ def test_tools_go_where_the_model_expects_them(tools):
         name: [at for at, turn in enumerate(prompted(name, messages, tools)) if "days" in turn["content"]]
         for name in ("hermes", "llama", "mistral")
     }
-    assert places == {"hermes": [0], "llama": [1], "mistral": [5]}
+    assert places == {"hermes": [0], "llama": [1], "mistral": [1]}
 
 
 def test_smollm2_is_given_the_question_again_with_its_results(tools):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from toolwire.assembly.assembler import Assembler
+from toolwire.client.answer_format import take_answer_from_reasoning, unformatted, wanted_schema
+from toolwire.client.constraint import read_json_reply
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.model import Setup
@@ -16,6 +18,8 @@ from toolwire.finish import finish_meaning
 from toolwire.formats.opened_thinking import as_asked
 from toolwire.history.repair import Report
 from toolwire.protocols.base import token_cap
+from toolwire.providers.argument_names import message_with
+from toolwire.rules.asking import Flaw
 from toolwire.rules.calls import check_calls
 
 
@@ -27,14 +31,14 @@ class Attempt:
 
     Attributes:
         sent: The request, fitted to the provider.
+        constraint: What holds this reply to a valid call, if it is a second try.
     """
 
     def __init__(self, source: Source, request: Request, setup: Setup, report: Report, number: int) -> None:
         self.request = request
         self.provider = setup.provider
-        self.sent, self._tools = fit_request(
-            request, setup.provider, setup.text_format, report, writes_tools=source.writes_tools
-        )
+        self._fitted = fitted = fit_request(request, source, setup, report)
+        self.sent, self._tools, self.constraint = fitted.request, fitted.tools, fitted.constraint
         allowed = {tool.name for tool in request.allowed_tools}
         readable = {name: tool for name, tool in self._tools.items() if tool.name in allowed}
         cap = token_cap(self.sent.options | (self.sent.options.get("extra_body") or {}))
@@ -47,8 +51,12 @@ class Attempt:
         self.assembler = Assembler(readable, text_format, request.limits, number, request.messages, cap)
         is_same_protocol = source.is_server and request.relayed and request.relayed.api == setup.provider.api
         self.assembler.passes_native_parts = bool(request.live and is_same_protocol)
-        # The words of a reply that ignores a forced choice are not shown, so they wait for its end.
-        self._withheld: tuple[type, ...] = (TextDelta,) if request.must_call else ()
+        self._may_answer_in_reasoning = setup.provider.answers_in_reasoning and bool(wanted_schema(self.sent))
+        # Words that may be discarded, or that are a call's JSON, wait for the end of the reply.
+        may_not_stand = request.must_call or fitted.owed_schema or self.constraint == "schema"
+        self._withheld: tuple[type, ...] = (TextDelta,) if may_not_stand else ()
+        if self._may_answer_in_reasoning:
+            self._withheld = (TextDelta, ReasoningDelta)
         if request.must_call and (self.sent.tool_choice is None or source.writes_tools):
             self._withheld += (ReasoningDelta, NativePart)  # Only the prompt forces the call.
 
@@ -65,6 +73,12 @@ class Attempt:
 
     def finish(self) -> Message:
         reply = self.assembler.reply
+        if self._may_answer_in_reasoning:
+            take_answer_from_reasoning(reply)
+        if self.constraint == "schema":
+            read_json_reply(reply)
+        if self._fitted.argument_names:
+            reply.parts = message_with(self._fitted.argument_names, reply).parts
         if reply.calls:
             check_calls(reply, self._tools, self.request)
         if self.request.model:
@@ -72,6 +86,9 @@ class Attempt:
         if reply.origin:
             reply.origin = Origin(reply.origin.api, self.provider.name)
         return reply
+
+    def unformatted(self, reply: Message) -> Flaw | None:
+        return unformatted(reply, self._fitted.owed_schema) if self._fitted.owed_schema else None
 
     def withheld(self) -> list[TurnEvent]:
         """The events that waited for the end of the reply."""

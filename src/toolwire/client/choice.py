@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from toolwire.conversation import Request, ToolChoice, says
+from toolwire.conversation import Request, ToolChoice
 from toolwire.formats.prompts import demand_for_a_call
-from toolwire.history.repair import joined
+from toolwire.history.repair import with_instruction
 
 
 def honoured_by(request: Request, tool_choices: tuple[str, ...]) -> Request:
@@ -17,7 +17,4 @@ def honoured_by(request: Request, tool_choices: tuple[str, ...]) -> Request:
         return narrowed
     if "required" in tool_choices:
         return replace(narrowed, tool_choice=ToolChoice("required"))
-    # In the system message it stays the same through a tool loop, so prompt caches keep hitting.
-    demand, messages = says("system", demand_for_a_call(narrowed.tools)), request.messages
-    system = messages[:1] if messages and messages[0].role in ("system", "developer") else []
-    return replace(narrowed, messages=[joined([*system, demand]), *messages[len(system) :]])
+    return replace(narrowed, messages=with_instruction(request.messages, demand_for_a_call(narrowed.tools)))

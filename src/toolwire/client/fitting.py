@@ -1,34 +1,89 @@
 """A request as its provider takes it: tools, history, tool choice and settings."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from toolwire.client.answer_format import in_json_mode, wanted_schema, without_format
 from toolwire.client.choice import honoured_by
-from toolwire.conversation import Json, Message, Request, Tool, says
-from toolwire.deltas import TextFormat
+from toolwire.client.constraint import by_choice, by_schema, kind_for, with_json_demand
+from toolwire.client.model import Setup
+from toolwire.client.options import fit_options
+from toolwire.client.source import Source
+from toolwire.conversation import Json, Request, Tool
 from toolwire.errors import UsageError
 from toolwire.formats.prompts import write_prompt
+from toolwire.history.ends import with_ends
 from toolwire.history.repair import Repair, Report, repair_history
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import token_cap
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.providers import Provider
+from toolwire.providers.argument_names import legal_argument_names, message_with, tool_with
+from toolwire.providers.description import ConstraintKind
 from toolwire.providers.thinking import LEAST_BUDGET, thinking_fields
 from toolwire.providers.tools import fit_tools
+from toolwire.rules.second_try import second_try
 
 _NOT_IN_BODY = ("extra_headers", "extra_query", "timeout", "extra_body")
 
 
-def fit_request(
-    request: Request, provider: Provider, text_format: TextFormat, report: Report, *, writes_tools: bool
-) -> tuple[Request, dict[str, Tool]]:
-    """The request to send, and the functions under each name that the model may use for them.
+@dataclass(slots=True)
+class Fitted:
+    """A request as it goes out, and what its reply has to be read by.
 
-    Args:
-        writes_tools: The source puts the tools into the prompt itself.
+    Attributes:
+        tools: The functions, under each name that the model may use for them.
+        argument_names: The real name of each argument that went out under another.
+        constraint: What holds the reply to a valid call, on a second try.
+        owed_schema: The schema that an answer has to fit, though the server was not given it.
     """
-    prompted = text_format.format if not (text_format.leaked or writes_tools) else None
-    tools = request.tools if prompted or writes_tools else fit_tools(request.tools, provider)
+
+    request: Request
+    tools: dict[str, Tool]
+    argument_names: dict[str, str]
+    constraint: ConstraintKind | None
+    owed_schema: Json | None
+
+
+def fit_request(request: Request, source: Source, setup: Setup, report: Report) -> Fitted:
+    provider, text_format = setup.provider, setup.text_format
+    prompted = text_format.format if not (text_format.leaked or source.writes_tools) else None
+    allowed = second_try(request)
+    kind = allowed and kind_for(provider, allowed, is_server=source.is_server, is_prompted=bool(prompted))
+    if allowed and kind == "schema":
+        request = replace(request, messages=with_json_demand(request.messages, allowed))
+
+    is_declared = not (prompted or source.writes_tools)
+    keys = legal_argument_names(request.tools) if provider.strict_arguments and is_declared else {}
+    sent, by_name = _with_tools_fitted(request, provider, keys, report, is_declared=is_declared)
+
+    owed = None
+    if (schema := wanted_schema(sent)) is not None:
+        shuts_out_tools = provider.schema_beside_tools is False or (prompted and source.is_server)
+        if sent.allowed_tools and shuts_out_tools:
+            sent, owed = without_format(sent, report), schema
+        elif not provider.takes_schema:
+            sent = in_json_mode(sent, schema, report)
+
+    if allowed and kind == "schema":  # A grammar can hold the whole schema, whatever the prompt shows of it.
+        sent = by_schema(sent, [replace(by_name[t.name], name=t.name) for t in sent.allowed_tools], allowed)
+    elif allowed and kind:
+        sent = by_choice(sent, provider, kind, allowed)
+    if prompted:
+        sent = replace(sent, messages=write_prompt(prompted, sent), tools=[], tool_choice=None)
+    elif sent.tool_choice and is_declared:
+        sent = honoured_by(sent, provider.tool_choices)
+    return Fitted(sent, by_name, {sent_as: name for name, sent_as in keys.items()}, kind, owed)
+
+
+def _with_tools_fitted(
+    request: Request, provider: Provider, keys: dict[str, str], report: Report, *, is_declared: bool
+) -> tuple[Request, dict[str, Tool]]:
+    """Also fits the history, whose calls follow the tools' names, and the settings."""
+    tools, messages = request.tools, request.messages
+    if keys:
+        tools, messages = [tool_with(keys, t) for t in tools], [message_with(keys, m) for m in messages]
+    tools = fit_tools(tools, provider) if is_declared else tools
     _report_tools(request.tools, tools, report)
     names = {given.name: sent.name for given, sent in zip(request.tools, tools, strict=True)}
     # A model may also use the real name, which it can have from a system prompt.
@@ -37,12 +92,9 @@ def fit_request(
     choice = request.tool_choice
     if choice and choice.name:
         choice = choice._replace(name=names[choice.name])
-    messages = _ending_rightly(repair_history(request.messages, provider, report, names), provider, report)
-    options = _renamed(request.options, provider, report) if provider.renamed_options else request.options
-    sent = replace(request, messages=messages, tools=tools, tool_choice=choice, options=options)
-    if prompted:
-        return replace(sent, messages=write_prompt(prompted, sent), tools=[], tool_choice=None), by_name
-    return (honoured_by(sent, provider.tool_choices) if choice and not writes_tools else sent), by_name
+    messages = with_ends(repair_history(messages, provider, report, names), provider, report)
+    options = fit_options(request.options, provider, report)
+    return replace(request, messages=messages, tools=tools, tool_choice=choice, options=options), by_name
 
 
 def request_body(request: Request, provider: Provider) -> Json:
@@ -70,7 +122,8 @@ def request_body(request: Request, provider: Provider) -> Json:
         del options["thinking"]
         for name, value in thinking_fields(provider, request.model, thinking).items():
             defaults[name] = {**defaults[name], **value} if thinking and name in defaults else value
-        budget, cap = defaults.get("thinking", {}).get("budget_tokens", 0), token_cap(dict(options))
+        budget = defaults.get("thinking", {}).get("budget_tokens", 0)
+        cap = token_cap(dict(options)) or provider.most_tokens
         if isinstance(cap, int) and budget >= cap:  # The budget counts towards the cap, and has a minimum.
             defaults["thinking"]["budget_tokens"] = max(LEAST_BUDGET, cap // 2)
     try:
@@ -93,20 +146,3 @@ def _report_tools(tools: list[Tool], fitted: list[Tool], report: Report) -> None
             report(Repair("tool_name", position, f"{tool.name!r} is declared as {sent.name!r}"))
         if sent is not tool and sent.parameters != tool.parameters:
             report(Repair("tool_schema", position, f"the schema of {tool.name!r} is rewritten"))
-
-
-def _ending_rightly(messages: list[Message], provider: Provider, report: Report) -> list[Message]:
-    if provider.assistant_last or not messages or messages[-1].role != "assistant":
-        return messages
-    report(Repair("role_order", messages[-1].position, "put a user turn behind it, since it came last"))
-    return [*messages, says("user", "Go on.")]
-
-
-def _renamed(options: Json, provider: Provider, report: Report) -> Json:
-    renamed = dict(options)
-    for name, own_name in provider.renamed_options.items():
-        if name in renamed and own_name:
-            renamed[own_name] = renamed.pop(name)
-        elif name in renamed:
-            report(Repair("setting", 0, f"{name}={renamed.pop(name)!r} left out: the model refuses it"))
-    return renamed

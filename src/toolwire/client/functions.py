@@ -17,7 +17,7 @@ from toolwire.protocols.events import AnyDecoder, as_chunks
 from toolwire.providers import UNKNOWN, Provider
 from toolwire.providers.description import FUNCTION
 
-_PROVIDER = replace(UNKNOWN, name=FUNCTION, schema_rules=(), unsigned_thinking=True)
+_PROVIDER = replace(UNKNOWN, name=FUNCTION, schema_rules=(), unsigned_thinking=True, constraint=None)
 # Settings that change the answer's meaning, so a function that would drop one is refused.
 _NEEDED = {
     "response_format": "Add one, or give create_agent response_format=ToolStrategy(schema).",

@@ -15,6 +15,7 @@ from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import for_protocol
 from toolwire.providers import Provider
+from toolwire.providers.profiles import profile_of, rules_from
 from toolwire.providers.thinking import EFFORTS, thinking_fields, with_thinking
 
 NO_WORKAROUND = Workaround()
@@ -35,7 +36,7 @@ class Model:
     Attributes:
         options: Those of each request, `model` among them. A request's own win.
         provider: The rules for a source that is no server, in place of its own.
-        media_kinds: What the model reads, if its profile says so.
+        profile: What the model of that name can do, in the shape of LangChain's `ModelProfile`.
         format: The tools go into the prompt in this format.
         leaked_calls: Whether, or in which format, calls are read out of the text otherwise.
         retries: Further attempts after a fault.
@@ -45,7 +46,7 @@ class Model:
     source: Source
     options: Json = field(default_factory=dict)
     provider: Provider | None = None
-    media_kinds: tuple[str, ...] | None = None
+    profile: Json = field(default_factory=dict)
     format: Format | None = None
     leaked_calls: bool | Format = True
     prompt_tail: str = ""
@@ -80,6 +81,12 @@ class Model:
             provider = self._while_thinking(provider, name, thinking)
         if workaround.rules:
             provider = replace(provider, **workaround.rules)
+        if workaround.drops_constraint:
+            provider = replace(provider, constraint=None)
+        if request.relayed and (
+            own_cap := self.options.get("max_tokens")
+        ):  # The operator's, over a client's.
+            provider = replace(provider, most_tokens=min(own_cap, provider.most_tokens or own_cap))
         text_format = (
             TextFormat(workaround.format, self.prompt_tail) if workaround.format else setup.text_format
         )
@@ -89,9 +96,10 @@ class Model:
 
     def _rules(self, name: str, workaround: Workaround) -> Provider:
         provider = self.provider or self.source.rules(name, workaround)
-        if self.media_kinds is None or name != self.name:
-            return provider
-        return for_protocol(replace(provider, media_kinds=self.media_kinds), PROTOCOLS[provider.api])
+        is_listed = self.source.is_server and not provider.self_hosted
+        profile = self.profile if name == self.name else profile_of(provider, name) if is_listed else {}
+        rules = rules_from(profile)
+        return for_protocol(replace(provider, **rules), PROTOCOLS[provider.api]) if rules else provider
 
     def _while_thinking(self, provider: Provider, name: str, thinking: bool | str) -> Provider:
         if isinstance(thinking, str) and thinking not in EFFORTS:
@@ -101,7 +109,7 @@ class Model:
         if not self.source.is_server:
             return provider
         thinking_fields(provider, name, thinking)
-        return with_thinking(provider, thinking)
+        return with_thinking(provider, name, thinking)
 
     def _text_format(self, name: str, provider: Provider) -> TextFormat:
         if self.format:

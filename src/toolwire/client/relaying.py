@@ -8,6 +8,11 @@ from toolwire.protocols import PROTOCOLS
 from toolwire.providers import Provider
 from toolwire.providers.thinking import EFFORTS, thinking_fields
 
+# With these, a client could get past the operator's cap on llama-server or Ollama, or take all its memory.
+_OPERATORS_OWN = frozenset(
+    {"n_predict", "num_predict", "num_ctx", "options", "keep_alive", "truncate", "shift"}
+)
+
 
 def for_server(request: Request, provider: Provider | None, model: str) -> Request:
     """The request without what only the client's protocol has. A model with no server has no `provider`.
@@ -16,6 +21,10 @@ def for_server(request: Request, provider: Provider | None, model: str) -> Reque
         UsageError: Something can neither be carried nor left out.
     """
     relayed = request.relayed
+    if not _OPERATORS_OWN.isdisjoint(request.options):
+        request = replace(
+            request, options={k: v for k, v in request.options.items() if k not in _OPERATORS_OWN}
+        )
     if relayed is None or (provider and provider.api == relayed.api):
         return request
     uncarried = PROTOCOLS[provider.api].uncarried if provider else ()

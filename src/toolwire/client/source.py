@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from toolwire.client.bridge import in_thread
@@ -28,12 +28,14 @@ class Workaround:
         rules: Fields of `Provider` to override.
         format: The server takes no tools, so they go into the prompt in this format.
         drops_signatures: The server does not know the signatures in the history, so they are left out.
+        drops_constraint: The server refused this turn's constraint, perhaps only for its schemas.
     """
 
     api: Api | None = None
     rules: Json = field(default_factory=dict)
     format: Format | None = None
     drops_signatures: bool = False
+    drops_constraint: bool = False
 
 
 class Source(ABC):
@@ -48,7 +50,7 @@ class Source(ABC):
         workarounds: For each model, what its server was found to need.
     """
 
-    provider: Provider = UNKNOWN
+    provider: Provider = replace(UNKNOWN, constraint=None)
     is_server = False
     writes_tools = False
     guesses_api = False

@@ -11,9 +11,9 @@ from typing import Any
 from toolwire.client.attempt import Attempt
 from toolwire.client.faults import Fault, as_fault
 from toolwire.client.model import NO_WORKAROUND, Model
-from toolwire.client.retry import lasting, wait_after, work_around
+from toolwire.client.retry import after_reply, lasting, wait_after, work_around
 from toolwire.client.source import remember
-from toolwire.conversation import Message, Request, says
+from toolwire.conversation import Message, Request, ToolChoice, says
 from toolwire.deltas import TurnEvent
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import ReasoningDelta, TextDelta
@@ -44,7 +44,7 @@ class Turn:
             # A graph has sent an empty reply back, and has no way to say why.
             request = replace(request, messages=[*request.messages, says("user", failed[0].feedback)])
         self._model, self._source, self._name = model, model.source, request.model or model.name
-        self._asked = self._request = request
+        self._request = request
         self._asking = AskingPolicy(model.reasks, hands_back)
         self._retried = 0
         self._workaround = model.source.workarounds.get(self._name, NO_WORKAROUND)
@@ -138,9 +138,10 @@ class Turn:
 
     def _end(self, attempt: Attempt) -> Generator[list[TurnEvent], None, None]:
         reply = attempt.finish()
+        self._workaround = after_reply(reply, attempt, self._workaround)
         self._remember_workaround()
         yield [*attempt.assembler.rejections()]
-        flaw = judge(reply, self._asked)
+        flaw = judge(reply, self._request) or attempt.unformatted(reply)
         step = self._asking.next_step(flaw, self.causes)
         if flaw and step == "give_up":
             raise gave_up(flaw, self.causes)
@@ -149,6 +150,8 @@ class Turn:
             self._request = replace(
                 self._request, messages=[*self._request.messages, *follow_up(reply, flaw)]
             )
+            if flaw.cause == "unformatted":  # With the tools out of the way, the server gets the schema.
+                self._request = replace(self._request, tool_choice=ToolChoice("none"))
             self._needs_gap = set() if flaw.cause == "paused" else set(self._has_streamed)
             return
         yield self._spaced(attempt.withheld())

@@ -207,7 +207,7 @@ MISTRAL = Format(
     Prompt(
         "[AVAILABLE_TOOLS]{tools}[/AVAILABLE_TOOLS]",
         "array",
-        "last user",
+        "first user",  # Its template has them in the last, which voids the prompt cache at each question.
         "[TOOL_RESULTS]{content}[/TOOL_RESULTS]",
         separator="",
     ),

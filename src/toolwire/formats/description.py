@@ -86,7 +86,7 @@ class Prompt:
 
     tools: str = "# Tools\n\nThese functions are at your disposal:\n<tools>\n{tools}\n</tools>"
     listing: Literal["lines", "functions", "array", "indented", "tagged", "typescript", "gemma"] = "lines"
-    place: Literal["system", "first user", "last user"] = "system"
+    place: Literal["system", "first user"] = "system"
     result: str = "<tool_response>\n{content}\n</tool_response>"
     results: str = "{results}"
     separator: str = "\n"

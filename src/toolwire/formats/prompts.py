@@ -13,6 +13,8 @@ from toolwire.formats.markers import fill, lead
 from toolwire.formats.writing import PastCall, dump, write_calls, write_tools
 from toolwire.tools import tool_dict
 
+DEMAND_OPENING = "Your next reply has to be a call to"
+
 
 def write_prompt(format: Format, request: Request) -> list[Message]:
     """System, user and assistant turns, with the request's tools, calls and results written in them."""
@@ -35,7 +37,7 @@ def write_prompt(format: Format, request: Request) -> list[Message]:
 def demand_for_a_call(tools: Sequence[Tool]) -> str:
     """The sentence that stands for a forced `tool_choice`."""
     which = tools[0].name if len(tools) == 1 else "at least one of the functions"
-    return f"Your next reply has to be a call to {which}."
+    return f"{DEMAND_OPENING} {which}."
 
 
 def prompted_tools(request: Request) -> list[Json]:
@@ -102,7 +104,7 @@ class _Turns:
     def add_instructions(self, text: str) -> None:
         place, written = self._format.prompt.place, self.written
         if place != "system" and self._questions:
-            at = self._questions[0 if place == "first user" else -1]
+            at = self._questions[0]
             written[at] = _joined(replace(written[at], parts=[Text(text)]), written[at])
         elif written and written[0].role == "system":
             written[0] = _joined(written[0], says("system", text))

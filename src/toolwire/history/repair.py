@@ -32,6 +32,7 @@ HISTORY_REPLACED = (
     "The history holds only tool results: ToolNode's output has replaced it, as happens when `messages` "
     "has no reducer. Declare `messages: Annotated[list, toolwire.add_messages]` in the state."
 )
+_SYSTEM_NOTE = "[System message]"
 _REPLAYED_CHARS = 2000
 _NO_CALLS: list[Call] = []
 _NO_RESULTS: list[Message | None] = []
@@ -47,6 +48,7 @@ RepairKind = Literal[
     "empty_turn",
     "role_order",
     "media",
+    "content",
     "tool_name",
     "tool_schema",
     "setting",
@@ -100,10 +102,11 @@ def repair_history(
         messages = [_modernised(m) if m.provider_fields or m.role == "function" else m for m in messages]
     messages = [_portable(message, provider) if message.origin else message for message in messages]
     if provider.text_parts != "anywhere":
-        messages = [_flattened(message, provider) if message.as_list else message for message in messages]
+        has_parts = provider.text_parts == "nowhere"  # A cache mark makes a list of one text too.
+        messages = [_as_taken(m, provider, report) if m.as_list or has_parts else m for m in messages]
     exchanges = [each for each in _paired(messages, report) if each.calls or _has_content(each, report)]
-    if provider.system_rule == "first":
-        exchanges = _system_first(exchanges, report)
+    if provider.system_rule != "anywhere":
+        exchanges = _with_system_placed(exchanges, provider, report)
     if not provider.media_in_results or provider.media_kinds is not None:
         exchanges = _with_media_placed(exchanges, provider, report)
     if not provider.user_after_tool:
@@ -133,6 +136,12 @@ def joined(messages: list[Message]) -> Message:
     thinking: list[Part] = [part for part in parts if isinstance(part, Thinking)]
     others = [part for part in parts if not isinstance(part, (Text, Thinking))]
     return replace(first, parts=thinking + text + others, provider_fields=fields)
+
+
+def with_instruction(messages: list[Message], text: str) -> list[Message]:
+    """In the system message a text stays the same through a tool loop, so prompt caches keep hitting."""
+    system = messages[:1] if messages and messages[0].role in _SYSTEM_ROLES else []
+    return [joined([*system, says("system", text)]), *messages[len(system) :]]
 
 
 def _modernised(message: Message) -> Message:
@@ -172,18 +181,26 @@ def unsigned(message: Message) -> Message:
     return replace(message, parts=parts, origin=None)
 
 
+def _as_taken(message: Message, provider: Provider, report: Report) -> Message:
+    if (flat := _flattened(message, provider)).as_list != message.as_list and len(message.parts) > 1:
+        report(Repair("content", message.position, "its parts are joined into one text"))
+    return flat
+
+
 def _flattened(message: Message, provider: Provider) -> Message:
     """The message with its parts as one text, unless the provider takes them or they are more than text."""
     if provider.text_parts in ("anywhere", message.role):
         return message
     parts = message.parts
+    if provider.text_parts == "nowhere":
+        parts = [replace(part, fields=None) if type(part) is Text and part.fields else part for part in parts]
     if message.role == "tool":  # Only Messages has blocks of its own in a result.
         parts = [Text(to_json(part.value)) if isinstance(part, Opaque) else part for part in parts]
     texts = [
         part.text for part in parts if isinstance(part, Text) and "cache_control" not in (part.fields or ())
     ]
-    if len(texts) < len(parts):
-        return replace(message, parts=parts)
+    if len(texts) < len(parts) or not message.as_list:
+        return message if parts == message.parts else replace(message, parts=parts)
     return replace(message, parts=[Text("\n".join(texts))], as_list=False)
 
 
@@ -231,15 +248,31 @@ def _alone(message: Message) -> _Exchange:
     return _Exchange(message, _NO_CALLS, _NO_RESULTS)
 
 
-def _system_first(exchanges: list[_Exchange], report: Report) -> list[_Exchange]:
-    system = [exchange.message for exchange in exchanges if exchange.message.role in _SYSTEM_ROLES]
-    if not system:
-        return exchanges
-    for message in system:
-        if message is not exchanges[0].message:
-            report(Repair("system_message", message.position, "moved into the one leading system message"))
-    others = (exchange for exchange in exchanges if exchange.message.role not in _SYSTEM_ROLES)
-    return [_alone(joined(system)), *others]
+def _with_system_placed(exchanges: list[_Exchange], provider: Provider, report: Report) -> list[_Exchange]:
+    """A later system message stays in its place: at the start it would void the server's prompt cache."""
+    roles = [exchange.message.role for exchange in exchanges]
+    first_reply = roles.index("assistant") if "assistant" in roles else len(roles)
+    leading: list[Message] = []
+    placed: list[_Exchange] = []
+    for at, exchange in enumerate(exchanges):
+        if roles[at] not in _SYSTEM_ROLES:
+            placed.append(exchange)
+            continue
+        message = exchange.message
+        follows_user = bool(placed and (placed[-1].calls or placed[-1].message.role == "user"))
+        if provider.system_rule == "after_user" and follows_user and roles[at + 1 : at + 2] != ["user"]:
+            placed.append(exchange)
+        elif at < first_reply:
+            leading.append(message)
+            if at:
+                report(
+                    Repair("system_message", message.position, "moved into the one leading system message")
+                )
+        else:
+            note = joined([says("user", _SYSTEM_NOTE, position=message.position), message])
+            placed.append(_alone(note))
+            report(Repair("system_message", message.position, "sent in its place, as a user's turn"))
+    return [_alone(joined(leading)), *placed] if leading else placed
 
 
 def _with_media_placed(exchanges: list[_Exchange], provider: Provider, report: Report) -> list[_Exchange]:

@@ -48,7 +48,7 @@ def invalidate_cut_calls(message: AIMessage) -> list[str]:
             reason = "the call may be cut off (the reply was stopped early: no finish reason)"
         if reason:
             invalidated.append(call["id"] or "")
-            _invalidate(message, call, reason)
+            invalidate(message, call, reason)
     return invalidated
 
 
@@ -68,7 +68,7 @@ def check_message(
         are_all: No other tool was bound, so that any other name is wrong.
         parallel: The request's `parallel_tool_calls`.
     """
-    by_name = {_name_of(tool): tool for tool in tools}
+    by_name = {name_of(tool): tool for tool in tools}
     if not message.tool_calls:
         return bool(by_name) and _note_lost_call(message)
     budget, changed, has_call = Budget(), False, False
@@ -81,7 +81,7 @@ def check_message(
         elif are_all and by_name:
             checked = InvalidToolCall("", "", "", no_such_tool(call["name"], by_name))
         if isinstance(checked, InvalidToolCall):
-            _invalidate(message, call, checked.reason)
+            invalidate(message, call, checked.reason)
         elif checked.repairs:
             call["args"] = checked.args
             repairs = message.response_metadata.setdefault("repairs", {})
@@ -91,7 +91,7 @@ def check_message(
     return changed
 
 
-def _name_of(tool: Any) -> str:
+def name_of(tool: Any) -> str:
     if isinstance(tool, BaseTool):
         return tool.name
     written = bound_dict(tool)
@@ -106,11 +106,11 @@ def _note_lost_call(message: AIMessage) -> bool:
         return False
     if finish_meaning(finish_reason_in(message.response_metadata)) not in ("tool_call", "dropped_call"):
         return False
-    _invalidate(message, {"id": fresh_id(), "name": "unknown", "args": {}}, NOT_SENT)
+    invalidate(message, {"id": fresh_id(), "name": "unknown", "args": {}}, NOT_SENT)
     return True
 
 
-def _invalidate(message: AIMessage, call: CallDict, reason: str) -> None:
+def invalidate(message: AIMessage, call: CallDict, reason: str) -> None:
     message.tool_calls = [other for other in message.tool_calls if other is not call]
     # As valid JSON, because other models replay this text as it is, and servers refuse broken JSON.
     message.invalid_tool_calls.append(

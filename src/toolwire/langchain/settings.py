@@ -34,7 +34,7 @@ from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import for_protocol
 from toolwire.providers import Provider
-from toolwire.providers.profiles import media_kinds, profile_of
+from toolwire.providers.profiles import profile_of
 
 _SAMPLING = (
     "temperature",
@@ -228,7 +228,7 @@ class Settings(BaseChatModel):
             source=self._source(),
             options=options if self.source else {**options, "stream": self.streaming},
             provider=self._rules_for(self.source) if self.source else None,
-            media_kinds=media_kinds(dict(self.profile or {})),
+            profile=dict(self.profile or {}),
             format=self._resolved(self.format) if self.format else None,
             leaked_calls=leaks if isinstance(leaks := self.leaked_calls, bool) else self._resolved(leaks),
             prompt_tail=self.prompt_tail,

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from toolwire.client.answer_format import wanted_schema
 from toolwire.conversation import Media, Message, Request, Text, Thinking, ToolCall
 from toolwire.errors import UsageError
 from toolwire.formats import Format, format_from_template
@@ -48,7 +49,7 @@ class Prompter:
 
     def write(self, request: Request, provider: Provider) -> str:
         messages = [_as_text(message) for message in request.messages]
-        if (schema := answer_schema(request)) is not None:
+        if (schema := wanted_schema(request)) is not None:
             _add_to_question(messages, f"Answer with just a JSON value that fits this schema: {dump(schema)}")
         request = replace(request, messages=messages)
         if self._template_lists_tools:
@@ -95,14 +96,6 @@ def _as_text(message: Message) -> Message:
         )
     others = [part for part in message.parts if isinstance(part, Thinking | ToolCall)]
     return replace(message, parts=[Text(message.text), *others], as_list=False)
-
-
-def answer_schema(request: Request) -> dict[str, Any] | None:
-    """The schema that `response_format` sets for the answer, if any."""
-    wanted = request.options.get("response_format") or {}
-    if wanted.get("type") not in ("json_object", "json_schema"):
-        return None
-    return wanted.get("json_schema", {}).get("schema") or {"type": "object"}
 
 
 def _add_to_question(messages: list[Message], text: str) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from toolwire.client.answer_format import wanted_schema
 from toolwire.client.source import Deltas, Source
 from toolwire.conversation import Request
 from toolwire.deltas import Ending, TextFormat, TextPiece
@@ -82,10 +83,9 @@ class Local(Source):
 
 def _constraint(engine: "LoadedModel", format: Format, request: Request, tail: str) -> "Constraint | None":
     from toolwire.local.constraint import Constraint
-    from toolwire.local.prompting import answer_schema
 
     if tools := request.allowed_tools:
         return Constraint(engine.vocabulary, format, tools, tail, forced=request.must_call)
-    if (schema := answer_schema(request)) is not None:
+    if (schema := wanted_schema(request)) is not None:
         return Constraint(engine.vocabulary, format, [], tail, answer_schema=schema)
     return None

@@ -9,6 +9,7 @@ from toolwire.middleware.quota import MessageQuota
 from toolwire.middleware.reask import Reask
 from toolwire.middleware.result_limit import ResultLimit
 from toolwire.middleware.shortcut import Shortcut
+from toolwire.middleware.tool_rules import ToolRules
 
 __all__ = [
     "AnswerInvalidCalls",
@@ -20,5 +21,6 @@ __all__ = [
     "ResultLimit",
     "Shortcut",
     "ToolLoopError",
+    "ToolRules",
     "WordGuard",
 ]

@@ -11,6 +11,8 @@ from toolwire.errors import HistoryError, StreamError
 from toolwire.history.calls import VerbatimCall
 from toolwire.providers import Provider
 
+TOKEN_CAPS = ("max_output_tokens", "max_completion_tokens", "max_tokens")
+
 
 class Decoder(ABC):
     """Turns one reply's events, or its one JSON document, into deltas.
@@ -124,7 +126,7 @@ def arguments_text(call: ToolCall, position: int) -> str:
 
 def token_cap(options: Json) -> Any:
     """Take the cap on output tokens out of `options`, under any of its names."""
-    caps = [options.pop(name, None) for name in ("max_output_tokens", "max_completion_tokens", "max_tokens")]
+    caps = [options.pop(name, None) for name in TOKEN_CAPS]
     return next((cap for cap in caps if cap is not None), None)
 
 

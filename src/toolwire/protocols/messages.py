@@ -2,6 +2,7 @@
 
 from base64 import b64decode
 from dataclasses import dataclass, field
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from toolwire.arguments import Unreadable, read_value
@@ -50,7 +51,8 @@ _JSON_MODE = "Answer with one JSON object, and nothing else."
 def encode(request: Request, provider: Provider) -> Json:
     body = dict(request.options)
     cap, budget = token_cap(body), (body.get("thinking") or {}).get("budget_tokens", 0)
-    body["max_tokens"] = _DEFAULT_MAX_TOKENS + budget if cap is None else cap
+    usual = _DEFAULT_MAX_TOKENS + budget
+    body["max_tokens"] = min(usual, provider.most_tokens or usual) if cap is None else cap
     if stop := body.pop("stop", None):
         body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if user := body.pop("user", None):
@@ -67,7 +69,7 @@ def encode(request: Request, provider: Provider) -> Json:
         }
     if output:
         body["output_config"] = output | body.get("output_config", {})
-    system = [part for message in request.messages if _is_system(message) for part in message.parts]
+    system = [part for message in takewhile(_is_system, request.messages) for part in message.parts]
     if wanted.get("type") == "json_object":
         system.append(Text(_JSON_MODE))
     if blocks := _blocks(system):
@@ -87,16 +89,16 @@ def encode(request: Request, provider: Provider) -> Json:
 def encode_messages(messages: list[Message], provider: Provider) -> list[Json]:
     """User and assistant turns by turns. Results are blocks of a user's turn."""
     turns: list[Json] = []
-    for message in messages:
-        if _is_system(message):
-            continue
-        role = "assistant" if message.role == "assistant" else "user"
+    for message in dropwhile(_is_system, messages):
+        role = "system" if _is_system(message) else "assistant" if message.role == "assistant" else "user"
         if message.role == "tool":
             blocks = [_result(message)]
         else:
             blocks = assistant_blocks(message, provider) if role == "assistant" else _blocks(message.parts)
         if turns and turns[-1]["role"] == role:
             turns[-1]["content"] += blocks
+        elif role == "system":
+            turns.append({**message.provider_fields, "role": role, "content": blocks})
         elif blocks or role == "user":
             turns.append({"role": role, "content": blocks})
     if turns and turns[0]["role"] != "user":  # A trimmed history.
@@ -381,7 +383,7 @@ def _starts(event: Json) -> bool:
 def _rules(provider: Provider) -> Json:
     keeps_ids = provider.id_rule == "nine" or (provider.id_rule == "kimi" and provider.self_hosted)
     return {
-        "system_rule": "first",
+        "system_rule": "after_user" if provider.system_rule == "after_user" else "first",
         "text_parts": "anywhere",
         "id_rule": provider.id_rule if keeps_ids else "short",
         "media_in_results": provider.media_in_results or not provider.self_hosted,

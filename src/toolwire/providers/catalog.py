@@ -25,6 +25,7 @@ _LOCAL = replace(
     unsigned_thinking=True,
     schema_rules=("object_root",),  # LM Studio refuses a schema without `properties` (crawl4ai#2207).
     thinking_words="template",
+    schema_beside_tools=False,  # The schema's grammar leaves no way to write a call (vllm#39929).
 )
 _OPENAI = replace(
     _HOSTED,
@@ -34,6 +35,7 @@ _OPENAI = replace(
     schema_rules=(*_HOSTED.schema_rules, "plain_patterns", "typed_items"),
     api_rules={"responses": {"media_in_results": True}},
     schema_beside_tools=True,
+    constraint="strict",
 )
 
 _CATALOG = (
@@ -52,6 +54,8 @@ _CATALOG = (
         api="messages",
         api_rules={"messages": {"takes_bearer": False}},  # There it is for OAuth tokens.
         schema_beside_tools=True,
+        constraint="strict",
+        strict_arguments=True,
         refused_while_thinking=("temperature",),  # It then takes only 1.
         reasoning_field=None,
     ),
@@ -74,6 +78,8 @@ _CATALOG = (
         tool_choices=("none",),  # Forcing is a 400 while it thinks, which it does by default.
         choices_unthinking=ALL_CHOICES,
         api_paths={"messages": "/anthropic/v1", "responses": ""},
+        text_parts="nowhere",  # A list is a 400 (qwen-code#2320).
+        api_rules={"chat": {"takes_schema": False}},  # It has only a JSON mode (presenton#676).
     ),
     replace(
         _OPEN_WEIGHTS,
@@ -118,6 +124,7 @@ _CATALOG = (
         key_variables=("ZAI_API_KEY", "ZHIPUAI_API_KEY"),
         ask_for_usage=False,  # Its SDK has no stream_options.
         tool_choices=(),  # Documented as "auto" only.
+        user_rule="somewhere",
         api_paths={"messages": "/api/anthropic/v1", "responses": "/api/v1"},
         # Otherwise it forgets earlier reasoning, and is silent while it writes a call (zai-sdk).
         body_fields={"thinking": {"type": "enabled", "clear_thinking": False}, "tool_stream": True},
@@ -129,7 +136,7 @@ _CATALOG = (
         hosts=("api.minimaxi.com", "api.minimax.cn"),
         key_variables=("MINIMAX_API_KEY",),
         opaque_fields=("reasoning_details",),
-        system_rule="first",
+        system_rule="first",  # MiniMax-M2#51
         token_cap_field="max_completion_tokens",
         tool_choices=("none",),
         api_paths={"messages": "/anthropic/v1"},
@@ -140,6 +147,7 @@ _CATALOG = (
         _HOSTED,
         name="gemini",
         profile_id="google",
+        user_rule="somewhere",
         schema_beside_tools=True,
         base_url="https://generativelanguage.googleapis.com/v1beta/openai",
         key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
@@ -183,6 +191,7 @@ _CATALOG = (
         ask_for_usage=False,  # It comes unasked, in x_groq.
         message_names=False,
         token_cap_field="max_completion_tokens",
+        schema_beside_tools=False,
     ),
     replace(
         _LOCAL,
@@ -190,6 +199,7 @@ _CATALOG = (
         base_url="http://localhost:8000/v1",
         key_variables=("VLLM_API_KEY",),
         reasoning_field="reasoning",  # Some releases drop reasoning_content silently (vllm#38488).
+        constraint="strict",
     ),
     replace(
         _LOCAL,
@@ -197,6 +207,7 @@ _CATALOG = (
         base_url="http://localhost:30000/v1",
         key_variables=("SGLANG_API_KEY",),
         schema_rules=("object_root", "draft_2020"),
+        constraint="strict",
     ),
     replace(
         _LOCAL,
@@ -217,6 +228,7 @@ _CATALOG = (
         api="ollama",
         reply_mark="fp_ollama",
         truncates=True,
+        constraint="schema",
         reasoning_field="reasoning",
         tool_choices=(),  # Its request type has no tool_choice.
         schema_rules=("no_refs", *_HOSTED.schema_rules, "enums", "ollama_keywords"),  # It drops the rest.
@@ -229,6 +241,8 @@ _CATALOG = (
         key_variables=("LM_STUDIO_API_KEY", "LM_API_TOKEN"),
         tool_choices=("none", "required"),  # A named choice is a 400 (lmstudio-bug-tracker#670).
         thinking_words=None,
+        constraint="schema",  # Only one of its engines enforces a forced choice.
+        answers_in_reasoning=True,  # lmstudio-bug-tracker#1773
     ),
 )
 PROVIDERS.update({provider.name: provider for provider in _CATALOG})
@@ -242,6 +256,8 @@ _MISTRAL_TEMPLATE = {
     "user_after_tool": False,
 }
 _KIMI_IDS = {"id_rule": "kimi"}  # Other ids make it return empty turns (kimchi#1066).
+_NEEDS_USER = {"user_rule": "somewhere"}
+_UNFORCED = {"tool_choices": ("none",)}
 _RESPONSES = {"api": "responses"}  # It refuses tools with reasoning on chat completions (litellm#34569).
 # What a lineage of `families` changes, and where: at a provider by its name, or at a kind of provider.
 LINEAGE_RULES: dict[str, dict[str, dict[str, Any]]] = {
@@ -249,8 +265,10 @@ LINEAGE_RULES: dict[str, dict[str, dict[str, Any]]] = {
     "kimi-k3": {"moonshot": {"tool_choices": ("none", "required")}},
     "kimi-fixed": {"moonshot": {"renamed_options": {"temperature": None, "top_p": None}}},
     "mistral": {_TEMPLATE: _MISTRAL_TEMPLATE, "azure": {"token_cap_field": "max_tokens"}},  # mlx-lm#1375
-    "gemma": {_TEMPLATE: {"system_rule": "first", "alternating_roles": True}},
+    "gemma": {_TEMPLATE: {"system_rule": "first", "user_rule": "first", "alternating_roles": True}},
     "qwen": {_TEMPLATE: {"system_rule": "first"}, "groq": {"thinking_effort": "default"}},
+    # Its template raises "No user query found" (lmstudio-bug-tracker#1586).
+    "qwen-3.5": dict.fromkeys((_TEMPLATE, _MAKER), _NEEDS_USER),
     "gpt-oss": {
         # vLLM does not enforce "required" for it, and its template has efforts and no switch.
         _TEMPLATE: {"tool_choices": ("none",), "thinking_words": "effort", "always_thinks": True},
@@ -258,7 +276,11 @@ LINEAGE_RULES: dict[str, dict[str, dict[str, Any]]] = {
     },
     "gpt-5.4": {"openai": _RESPONSES, "azure": _RESPONSES},
     "gpt-4": {"openai": {"thinking_words": None}, "azure": {"thinking_words": None}},
-    "claude": {"azure": {"api": "messages", "tool_choices": ALL_CHOICES}},
+    "claude": {_MAKER: {"strict_arguments": True}, "azure": {"api": "messages", "tool_choices": ALL_CHOICES}},
+    "claude-4.1": {_MAKER: {"exclusive_options": ("temperature", "top_p")}},  # ChatterUI#564
+    "claude-4.6": {_MAKER: {"assistant_last": False}},  # It takes no prefill (CLIProxyAPI#5319).
+    "claude-opus-5": {"anthropic": {"system_rule": "after_user"}},
+    "claude-unforced": dict.fromkeys((_MAKER, "azure"), _UNFORCED),  # celeste-python#393
     "gemini": {"openrouter": {"schema_rules": PROVIDERS["gemini"].schema_rules}},
     "always-thinks": {_MAKER: {"always_thinks": True}},
 }

@@ -10,7 +10,9 @@ from toolwire.providers.schemas import SCHEMA_RULES
 
 IdRule = Literal["any", "short", "nine", "kimi"]
 ThinkingWords = Literal["effort", "switch", "adaptive", "enable_thinking", "reasoning", "template"]
-SystemRule = Literal["anywhere", "first"]
+SystemRule = Literal["anywhere", "first", "after_user"]
+UserRule = Literal["optional", "somewhere", "first"]
+ConstraintKind = Literal["choice", "strict", "schema"]
 TextParts = Literal["anywhere", "user", "nowhere"]
 ALL_CHOICES = ("none", "required", "named")
 FUNCTION = "function"
@@ -43,7 +45,9 @@ class Provider:
         id_rule: Call ids are "any" text, "short" (40 of `a-zA-Z0-9_-`), "nine" letters or digits,
             or "kimi" (`functions.NAME:N`).
         empty_content: The content of a turn that has only calls.
-        system_rule: System messages may stand "anywhere", or are merged into one that stands "first".
+        system_rule: System messages may stand "anywhere", only "first", or also right "after_user" turns.
+            Those before the model's first turn are merged into one, and a later one becomes a user's turn.
+        user_rule: A user's turn is "optional", has to stand "somewhere", or has to come "first".
         developer_role: It knows the role "developer"; otherwise that is sent as "system".
         user_after_tool: A user turn may directly follow a tool's result.
         alternating_roles: Neighbouring user turns, and assistant turns, have to be merged.
@@ -56,16 +60,22 @@ class Provider:
         api_paths: The path of each protocol that it does not serve under `base_url`.
         api_rules: The fields that have other values in one of the protocols.
         may_ignore_tools: It answers as usual when the model's chat template has no place for tools.
-        schema_beside_tools: It holds the answer to a JSON schema, and still lets the model call tools.
+        constraint: What makes it decode only a valid call on a second try: a forced "choice", that and
+            "strict" tools, or a response "schema". None if nothing does.
+        takes_schema: It takes a JSON schema for the answer. Otherwise that goes into the prompt.
+        schema_beside_tools: With a schema for the answer, the model can still call tools. None if not known.
+        answers_in_reasoning: An answer that is held to a schema may come as reasoning.
         unsigned_thinking: Responses and Messages take back reasoning that the server did not sign.
         message_names: A message may carry a `name`.
         assistant_last: A history may end in an assistant's turn.
         strict_names: A tool's name is at most 64 of `a-zA-Z0-9_-`.
+        strict_arguments: An argument's name is at most 64 of `a-zA-Z0-9_.-`.
         schema_rules: How tools' schemas are rewritten, by the names in the providers page.
         text_parts: The turns whose text may be a list of parts: "anywhere", only a "user"'s, or "nowhere".
         media_in_results: A tool's result may hold media. Otherwise they move to a user turn.
         media_kinds: Which of "image", "audio", "video" and "file" the model reads; None for all.
         renamed_options: Its own name for a setting, or None for one that it refuses.
+        exclusive_options: Settings of which it takes only one. The first that is set is sent.
         body_fields: Added to each request of chat completions.
         thinking_words: How thinking is switched, by the names in the providers page; None if it cannot be.
         thinking_effort: The effort that `thinking=True` stands for, where only an effort turns thinking on.
@@ -92,6 +102,7 @@ class Provider:
     id_rule: IdRule = "any"
     empty_content: Literal[""] | None = None
     system_rule: SystemRule = "anywhere"
+    user_rule: UserRule = "optional"
     developer_role: bool = False
     user_after_tool: bool = True
     alternating_roles: bool = False
@@ -104,16 +115,21 @@ class Provider:
     api_paths: Mapping[str, str] = field(default_factory=dict, hash=False)
     api_rules: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     may_ignore_tools: bool = False
-    schema_beside_tools: bool = False
+    constraint: ConstraintKind | None = "choice"
+    takes_schema: bool = True
+    schema_beside_tools: bool | None = None
+    answers_in_reasoning: bool = False
     unsigned_thinking: bool = False
     message_names: bool = True
     assistant_last: bool = True
     strict_names: bool = False
+    strict_arguments: bool = False
     schema_rules: tuple[str, ...] = ()
     text_parts: TextParts = "user"
     media_in_results: bool = True
     media_kinds: tuple[str, ...] | None = None
     renamed_options: Mapping[str, str | None] = field(default_factory=dict, hash=False)
+    exclusive_options: tuple[str, ...] = ()
     body_fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
     thinking_words: ThinkingWords | None = "effort"
     thinking_effort: str = "medium"
@@ -129,12 +145,15 @@ class Provider:
             "tool_choices",
             "schema_rules",
             "media_kinds",
+            "exclusive_options",
         ):
             if isinstance(getattr(self, name), str):
                 raise UsageError(f"Provider.{name} takes a tuple of strings, not one string.")
         for name, values, allowed in (
             ("id_rule", [self.id_rule], get_args(IdRule)),
             ("system_rule", [self.system_rule], get_args(SystemRule)),
+            ("user_rule", [self.user_rule], get_args(UserRule)),
+            ("constraint", [self.constraint], (*get_args(ConstraintKind), None)),
             ("text_parts", [self.text_parts], get_args(TextParts)),
             ("tool_choices", self.tool_choices, ALL_CHOICES),
             ("api", [self.api], get_args(Api)),

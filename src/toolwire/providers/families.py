@@ -20,6 +20,7 @@ class Family:
     lineage: tuple[str, ...] = ()
 
 
+_NEWER_CLAUDE = ("claude", "claude-4.1", "claude-4.6")
 # The first match wins, so a fine-tune comes before its base: Hermes 3 is a Llama, and speaks Hermes.
 _FAMILIES = (
     Family(r"hermes|groq.*tool-use|smollm-?3\b|granite-?4(?![.-][2-9]\b)", "hermes"),
@@ -40,8 +41,9 @@ _FAMILIES = (
     Family(r"deepseek.*(v[23]|r1)", "deepseek-v3"),
     Family(r"deepseek", "deepseek"),
     Family(r"qwen-?2[.p-]?5-?coder", "hermes-or-bare-json", ("qwen",)),
-    Family(r"qwen-?[4-9](?![\d.]*b\b|\d)", "qwen-xml", ("qwen",)),
-    Family(r"qwen-?3(-?coder|[.p]\d(?![\d.]*b\b)|-[5-9]\b(?!-bit))", "qwen-xml", ("qwen",)),
+    Family(r"qwen-?[4-9](?![\d.]*b\b|\d)", "qwen-xml", ("qwen", "qwen-3.5")),
+    Family(r"qwen-?3-?coder", "qwen-xml", ("qwen",)),
+    Family(r"qwen-?3([.p]\d(?![\d.]*b\b)|-[5-9]\b(?!-bit))", "qwen-xml", ("qwen", "qwen-3.5")),
     Family(r"nemotron-?3\b|granite-?4|mimo|lfm-?3\b|step(fun)?-?(3[.p-][5-9]\b|5\b)", "qwen-xml"),
     Family(r"qwen|qwq", "hermes", ("qwen",)),
     Family(r"gpt-?oss", "harmony", ("gpt-oss",)),
@@ -93,8 +95,15 @@ _FAMILIES = (
     Family(r"gpt-(5\.([4-9]|\d\d)|[6-9]\b)|gpt-5.*-(pro|codex)|^o\d-pro|^codex", None, ("gpt-5.4",)),
     Family(r"^o[134](-|$)|^gpt-5(-mini|-nano|-\d|$)", None, ("always-thinks",)),
     Family(r"gpt-(3\.?5|4)", None, ("gpt-4",)),
-    Family(r"claude-(3|(haiku|sonnet|opus)-4(-[015]\b|-\d{8}|$))", None, ("claude", "claude-4.5")),
-    Family(r"claude", None, ("claude",)),
+    Family(
+        r"claude-(haiku|sonnet|opus)-4[.-][15]\b|claude-4[.-][15]\b",
+        None,
+        ("claude", "claude-budget", "claude-4.1"),
+    ),
+    Family(r"claude-([23]|(haiku|sonnet|opus)-4(-0\b|[-@]\d{8}|$))", None, ("claude", "claude-budget")),
+    Family(r"claude-(fable|mythos)-(5[.-][1-9]\b|[6-9])", None, (*_NEWER_CLAUDE, "claude-unforced")),
+    Family(r"claude-opus-[5-9]", None, (*_NEWER_CLAUDE, "claude-opus-5")),
+    Family(r"claude", None, _NEWER_CLAUDE),
     Family(r"gemini-2\.5-flash", None, ("gemini",)),
     Family(r"gemini-(2\.5|[3-9])", None, ("gemini", "always-thinks")),
     Family(r"gemini", None, ("gemini",)),

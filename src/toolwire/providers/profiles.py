@@ -27,15 +27,18 @@ def profile_of(provider: Provider, model: str) -> Json:
         "tool_calling": known.tool_call,
         # LangChain reads this as "send a JSON schema beside the tools". The data also sets it for models
         # that only have a JSON mode, such as DeepSeek's, or that refuse a schema beside tools (Groq's).
-        "structured_output": bool(known.structured_output) and provider.schema_beside_tools,
+        "structured_output": bool(known.structured_output and provider.schema_beside_tools),
     }
     return {name: value for name, value in profile.items() if value is not None}
 
 
-def media_kinds(profile: Json) -> tuple[str, ...] | None:
-    """The kinds of media that a profile does not rule out; None if it says nothing of them."""
+def rules_from(profile: Json) -> Json:
+    """The fields of `Provider` that a profile sets: the media that the model reads, and its highest cap."""
     takes = {kind: profile.get(f"{name}_inputs") for name, kind in _INPUT_KINDS.items()}
-    return tuple(kind for kind in takes if takes[kind] is not False) if False in takes.values() else None
+    rules: Json = {"most_tokens": most} if (most := profile.get("max_output_tokens")) else {}
+    if False in takes.values():
+        rules["media_kinds"] = tuple(kind for kind in takes if takes[kind] is not False)
+    return rules
 
 
 def _context_window(provider: str, model: str) -> Json:

@@ -30,6 +30,9 @@ _BOUNDS = (
     "maxLength",
     "maxItems",
 )
+_STRICT_KEYWORDS = frozenset(
+    {"type", "title", "description", "enum", "items", "properties", "required", "additionalProperties"}
+)
 _UNSAID = frozenset({"title", *_META})
 # Each reference may be used twice by the one before, so inlining all of them can be exponential.
 _MOST_INLINED = 20_000
@@ -115,6 +118,7 @@ def _inline(root: Json, keeps: Callable[[Json], bool]) -> Json:
 
 
 def _no_refs(root: Json) -> Json:
+    """Each `$ref` is inlined."""
     bare = _without(root, ("$defs", "definitions"))
     return (
         _without(_inline(root, lambda _: False), ("$defs", "definitions"))
@@ -131,6 +135,7 @@ def _local_refs(root: Json) -> Json:
 
 
 def _object_root(root: Json) -> Json:
+    """The root has a `type` and `properties`."""
     if isinstance(root.get("$ref"), str):
         root = {**_target(root, root["$ref"]), **_without(root, ["$ref"])}
     return (
@@ -257,19 +262,82 @@ def _typed(shape: Any) -> Any:
 
 
 def _gemini_keywords(node: Json) -> Json:
+    """What Gemini refuses moves into the description."""
     if isinstance(node.get("type"), list) and "anyOf" not in node:
-        node = {**_without(node, ["type"]), "anyOf": [{"type": kind} for kind in node["type"]]}
+        members = {
+            key: node[key] for key in ("properties", "required") if key in node and "object" in node["type"]
+        }
+        branches = [{"type": kind, **(members if kind == "object" else {})} for kind in node["type"]]
+        node = {**_without(node, ["type", *members]), "anyOf": branches}
     unknown = ["examples", "exclusiveMinimum", "exclusiveMaximum"]
     if node.get("type") == "string" and node.get("format") not in ("date-time", "enum"):
         unknown.append("format")
     if not all(isinstance(value, str) for value in node.get("enum", ())):
         unknown.append("enum")
+    if "properties" in node and node.keys().isdisjoint(("type", "anyOf")):
+        node = {"type": "object", **node}
+    if node.get("type") != "object":  # opencode#11889
+        unknown += ["properties", "required"]
+    elif lacking := [name for name in node.get("required", ()) if name not in node.get("properties", ())]:
+        declared = [name for name in node["required"] if name not in lacking]  # hermes-agent#64054
+        node = _described({**node, "required": lacking}, ["required"]) | (
+            {"required": declared} if declared else {}
+        )
     return _described(node, unknown)
 
 
 def _ollama_keywords(root: Json) -> Json:
+    """What Ollama drops moves into the description."""
     described = _everywhere(lambda node: _described(node, [key for key in node if key not in _OLLAMA_KEEPS]))
     return _map_children(root, described)
+
+
+def is_all_required(node: Json) -> bool:
+    """Whether `closed_schema` makes it a strict schema, in which no key of any object may be left out."""
+    properties = node.get("properties")
+    if not node.keys() <= _STRICT_KEYWORDS or not isinstance(node.get("type"), str):
+        return False
+    if node["type"] == "array":
+        return isinstance(node.get("items"), dict) and is_all_required(node["items"])
+    if node["type"] != "object":
+        return True
+    if not (isinstance(properties, dict) and node.get("required", []) == list(properties)):
+        return False
+    return not node.get("additionalProperties") and all(
+        isinstance(p, dict) and is_all_required(p) for p in properties.values()
+    )
+
+
+def with_keys_renamed(root: Json, names: Mapping[str, str]) -> Json:
+    """Properties under other names. Each one's description says what it is really called."""
+
+    def renamed(node: Json) -> Json:
+        if isinstance(node.get("required"), list):
+            node = {**node, "required": [names.get(str(name), name) for name in node["required"]]}
+        if not isinstance(node.get("properties"), dict):
+            return node
+        properties = {
+            names.get(name, name): _described({**shape, "name": name}, ["name"])
+            if name in names and isinstance(shape, dict)
+            else shape
+            for name, shape in node["properties"].items()
+        }
+        return {**node, "properties": properties}
+
+    return _everywhere(renamed)(root)
+
+
+def property_names(root: Json) -> list[str]:
+    """At any depth."""
+    names: list[str] = []
+
+    def note(node: Json) -> Json:
+        names.extend(node["properties"] if isinstance(node.get("properties"), dict) else ())
+        return node
+
+    with suppress(RecursionError):
+        _everywhere(note)(root)
+    return names
 
 
 def closed_schema(node: Json) -> Json:

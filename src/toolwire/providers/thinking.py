@@ -13,13 +13,15 @@ LEAST_BUDGET = _BUDGETS["minimal"]
 EFFORTS = tuple(_BUDGETS)
 
 
-def with_thinking(provider: Provider, thinking: bool | str | None) -> Provider:
-    """The provider with the rules that depend on thinking: several refuse a forced choice while it is on."""
+def with_thinking(provider: Provider, model: str, thinking: bool | str | None) -> Provider:
+    """The provider with the rules that depend on thinking: several refuse a forced choice under it."""
     if thinking is False and provider.choices_unthinking:
         return replace(provider, tool_choices=provider.choices_unthinking)
     if thinking and provider.api == "messages" and not provider.self_hosted:
         refused = dict.fromkeys(provider.refused_while_thinking)
-        choices = tuple({"none"} & set(provider.tool_choices))
+        choices = provider.tool_choices
+        if not _is_adaptive_claude(model):
+            choices = tuple({"none"} & set(choices))
         return replace(
             provider, tool_choices=choices, renamed_options={**provider.renamed_options, **refused}
         )
@@ -71,8 +73,12 @@ def thinking_fields(provider: Provider, model: str, thinking: bool | str) -> Jso
 def _for_messages(provider: Provider, model: str, thinking: bool | str, effort: str | None) -> Json:
     if not thinking:
         return {"thinking": {"type": "disabled"}}
-    lineage = family_of(model).lineage
     efforts = {"output_config": {"effort": "low" if effort == "minimal" else effort}} if effort else {}
-    if provider.thinking_words == "adaptive" or ("claude" in lineage and "claude-4.5" not in lineage):
+    if provider.thinking_words == "adaptive" or _is_adaptive_claude(model):
         return {"thinking": {"type": "adaptive"}, **efforts}
     return {"thinking": {"type": "enabled", "budget_tokens": _BUDGETS[effort or "medium"]}}
+
+
+def _is_adaptive_claude(model: str) -> bool:
+    lineage = family_of(model).lineage
+    return "claude" in lineage and "claude-budget" not in lineage

@@ -18,7 +18,7 @@ from toolwire.conversation import (
 from toolwire.errors import InvalidToolCallsError
 from toolwire.formats.prompts import demand_for_a_call
 
-Cause = Literal["invalid_calls", "no_call", "empty", "broken", "paused"]
+Cause = Literal["invalid_calls", "no_call", "empty", "broken", "paused", "unformatted"]
 
 ASKED_AGAIN = "asked_again"
 """The key of a reply's metadata that lists each new try that led to it, with its `cause` and `reason`."""
@@ -67,7 +67,11 @@ class AskingPolicy:
         pauses = earlier.count("paused")
         if flaw is None or flaw.cause == "paused":  # A server that runs its own tools needs its reply back.
             return "ask" if flaw and pauses < _MOST_PAUSES else "accept"
-        if len(earlier) - pauses < self.reasks and not (flaw.cause == "empty" and "empty" in earlier):
+        if flaw.cause == "unformatted":  # No fault of the model's: it had not been given the format.
+            return "ask"
+        if len(earlier) - pauses - earlier.count("unformatted") < self.reasks and not (
+            flaw.cause == "empty" and "empty" in earlier
+        ):
             return "ask"
         return "accept" if self.hands_back else "give_up"
 

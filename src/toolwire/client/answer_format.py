@@ -1,0 +1,65 @@
+"""`response_format`, also on a server that lacks schemas, or where a schema shuts out the tools."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from toolwire.arguments.keywords import Budget
+from toolwire.arguments.validation import validate
+from toolwire.conversation import Json, Message, Request, Text, Thinking, to_json
+from toolwire.history.repair import Repair, Report, with_instruction
+from toolwire.rules.asking import Flaw
+
+
+def wanted_schema(request: Request) -> Json | None:
+    """The schema that `response_format` sets for the answer, if any."""
+    wanted = request.options.get("response_format")
+    if not (isinstance(wanted, dict) and wanted.get("type") in ("json_object", "json_schema")):
+        return None
+    return (wanted.get("json_schema") or {}).get("schema") or {"type": "object"}
+
+
+def without_format(request: Request, report: Report) -> Request:
+    """The model first gets to call its tools. `unformatted` then says whether its answer will do."""
+    report(Repair("setting", 0, "response_format waits for the answer: it would shut out the tools"))
+    options = {name: value for name, value in request.options.items() if name != "response_format"}
+    return replace(request, options=options)
+
+
+def in_json_mode(request: Request, schema: Json, report: Report) -> Request:
+    if request.options["response_format"]["type"] == "json_object":
+        return request
+    report(Repair("setting", 0, "response_format sent as json_object, with its schema in the prompt"))
+    options = {**request.options, "response_format": {"type": "json_object"}}
+    return replace(request, messages=with_instruction(request.messages, _demand(schema)), options=options)
+
+
+def unformatted(reply: Message, schema: Json) -> Flaw | None:
+    """The flaw of an answer that was written without its schema, unless it fits all the same."""
+    if reply.calls or reply.provider_fields.get("refusal"):
+        return None
+    value = read_json(reply.text)
+    if isinstance(value, dict) and not validate(value, schema, Budget()).misfits:
+        return None
+    return Flaw("unformatted", "the answer is not yet in the response format", _demand(schema))
+
+
+def take_answer_from_reasoning(reply: Message) -> None:
+    """Only for a reply that is nothing but one JSON value, which is then no reasoning."""
+    if all(isinstance(part, Thinking) for part in reply.parts) and isinstance(
+        read_json(reply.reasoning), dict | list
+    ):
+        reply.parts = [Text(reply.reasoning)]
+
+
+def read_json(text: str) -> Any:
+    """None if it is not JSON."""
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _demand(schema: Json) -> str:
+    return f"Give your answer as JSON, and nothing else. It has to fit this schema: {to_json(schema)}"

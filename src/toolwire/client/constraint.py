@@ -1,0 +1,119 @@
+"""A second try under a constraint: the server can then decode only a valid call to an allowed tool."""
+
+from dataclasses import replace
+
+from toolwire.client.answer_format import read_json
+from toolwire.conversation import (
+    InvalidToolCall,
+    Json,
+    Message,
+    Part,
+    Request,
+    Text,
+    Tool,
+    ToolChoice,
+    says,
+    to_json,
+)
+from toolwire.history.calls import read_call
+from toolwire.history.ids import fresh_id
+from toolwire.providers import UNKNOWN, Provider
+from toolwire.providers.description import ConstraintKind
+from toolwire.providers.schemas import closed_schema, is_all_required, rewrite_schema
+from toolwire.rules.second_try import Allowed
+
+_AS_JSON = 'Write the call as JSON: {"name": ..., "arguments": {...}}.'
+_OR_WORDS = ' If you cannot make it, write {"answer": "..."} with what you have to say or ask.'
+_WORDS = {
+    "type": "object",
+    "properties": {"answer": {"type": "string"}},
+    "required": ["answer"],
+    "additionalProperties": False,
+}
+
+
+def kind_for(
+    provider: Provider, allowed: Allowed, *, is_server: bool, is_prompted: bool
+) -> ConstraintKind | None:
+    """The constraint that this request can have."""
+    kind = provider.constraint
+    can_force = "required" in provider.tool_choices and not is_prompted
+    if kind is None or (kind == "schema" and not is_server):
+        return None
+    if is_server and provider.self_hosted and not can_force:
+        return "schema"
+    if kind == "schema" or (kind == "strict" and not is_prompted):
+        return kind
+    return "choice" if can_force and allowed == "call" else None
+
+
+def next_kind(failed: ConstraintKind) -> Json:
+    """The rules for an unknown server that has refused or ignored a constraint."""
+    return {"constraint": None if failed == "schema" else "schema"}
+
+
+def is_unknown(provider: Provider) -> bool:
+    return provider.name == UNKNOWN.name
+
+
+def by_choice(request: Request, provider: Provider, kind: ConstraintKind, allowed: Allowed) -> Request:
+    is_forced = allowed == "call" and "required" in provider.tool_choices
+    if is_forced and not request.must_call:
+        request = replace(request, tool_choice=ToolChoice("required"))
+    # On a server of one's own, a forced choice binds the arguments too.
+    if kind == "strict" and not (is_forced and provider.self_hosted):
+        request = replace(request, tools=[_strict(tool, provider) for tool in request.tools])
+    return request
+
+
+def by_schema(request: Request, tools: list[Tool], allowed: Allowed) -> Request:
+    """The tools stay in the prompt as they were, and the reply is one of `tools`' calls, as JSON."""
+    options, may_answer = list(map(_call_schema, tools)), allowed == "call_or_words"
+    options += [_WORDS] * may_answer
+    described = {"name": "call", "schema": options[0] if len(options) == 1 else {"anyOf": options}}
+    return replace(
+        request,
+        tool_choice=None,
+        options={**request.options, "response_format": {"type": "json_schema", "json_schema": described}},
+    )
+
+
+def with_json_demand(messages: list[Message], allowed: Allowed) -> list[Message]:
+    return [*messages, says("user", _AS_JSON + _OR_WORDS * (allowed == "call_or_words"))]
+
+
+def read_json_reply(reply: Message) -> None:
+    """Turn the JSON that `by_schema` asked for into a call or an answer. A server may have ignored it."""
+    text = reply.text.strip()
+    if reply.calls or not text.startswith("{"):
+        return
+    part: Part
+    match read_json(text):
+        case {"name": str(name), "arguments": dict(arguments)}:
+            part = read_call(fresh_id(), name, to_json(arguments))
+        case {"answer": str(answer)}:
+            part = Text(answer)
+        case _:
+            part = InvalidToolCall(fresh_id(), "unknown", text, "the call is cut off, or is not JSON")
+    reply.parts = [*(other for other in reply.parts if not isinstance(other, Text)), part]
+    if reply.tool_calls and reply.finish_reason == "stop":
+        reply.metadata["finish_reason"] = "tool_calls"
+
+
+def _strict(tool: Tool, provider: Provider) -> Tool:
+    """A hosted provider refuses `strict` on a schema that has an optional key."""
+    schema = tool.parameters or {}
+    if not (provider.self_hosted or is_all_required(schema)):
+        return tool
+    fields = {**(tool.fields or {}), "strict": True}
+    return replace(tool, fields=fields, parameters=schema if provider.self_hosted else closed_schema(schema))
+
+
+def _call_schema(tool: Tool) -> Json:
+    arguments = {"additionalProperties": False, **rewrite_schema(tool.parameters, ("no_refs", "object_root"))}
+    return {
+        "type": "object",
+        "properties": {"name": {"enum": [tool.name]}, "arguments": arguments},
+        "required": ["name", "arguments"],
+        "additionalProperties": False,
+    }
