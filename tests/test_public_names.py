@@ -10,7 +10,8 @@ from toolwire.cli.app import app
 NAMES = {
     "toolwire": """CallProgress ChatToolwire HistoryError Hooks InvalidToolCall InvalidToolCallsError
         LimitError Limits Provider ReasoningDelta Repair Reply StreamError StreamParser TextDelta ToolCall
-        ToolwireError UsageError add_messages aparse_stream create_agent format_for message_field parse_stream
+        ToolwireError UsageError add_messages aparse_stream create_agent format_for
+        init_chat_model message_field parse_stream
         route_tools to_langchain to_openai""",
     "toolwire.formats": "Format format_for format_from_template format_names register_format",
     "toolwire.gateway": "create_app",

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from toolwire.history.repair import Repair
     from toolwire.hooks import Hooks, create_agent
     from toolwire.langchain.chat import ChatToolwire
+    from toolwire.langchain.configurable import init_chat_model
     from toolwire.langchain.messages import to_langchain
     from toolwire.langchain.routing import add_messages, route_tools
     from toolwire.limits import Limits
@@ -50,6 +51,7 @@ __all__ = [
     "aparse_stream",
     "create_agent",
     "format_for",
+    "init_chat_model",
     "message_field",
     "parse_stream",
     "route_tools",
@@ -65,6 +67,7 @@ _MODULES = {
     "hooks": "Hooks create_agent",
     "limits": "Limits",
     "langchain.chat": "ChatToolwire",
+    "langchain.configurable": "init_chat_model",
     "langchain.routing": "add_messages route_tools",
     "conversation": "InvalidToolCall ToolCall",
     "protocols.chat": "to_openai",
