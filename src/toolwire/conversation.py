@@ -215,6 +215,7 @@ class Relayed:
         thinking: What stands for some of those in another protocol.
         needs: The fields that another protocol can neither carry nor do without.
         portable: Takes out of the messages and the tools what only `api` has.
+        native: Puts back, for a server of that protocol, what was moved as the request was read.
     """
 
     api: Api
@@ -222,6 +223,7 @@ class Relayed:
     thinking: bool | str | None = None
     needs: tuple[str, ...] = ()
     portable: "Callable[[Request], Request] | None" = None
+    native: "Callable[[Request], Request] | None" = None
 
 
 @dataclass(frozen=True, slots=True)

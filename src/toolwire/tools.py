@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
-from toolwire.conversation import Acceptor, Json, Tool, ToolChoice
+from toolwire.conversation import Acceptor, Json, Opaque, Request, Tool, ToolChoice
 from toolwire.errors import UsageError
 
 _CHOICES = {
@@ -33,6 +33,24 @@ class BoundTool(dict[str, Any]):
 
 def read_tools(tools: Iterable[Any] | None) -> list[Tool]:
     return [_read_tool(tool) for tool in tools or ()]
+
+
+def changed_tools(request: Request) -> list[Tool]:
+    """The tools after the blocks by which a system turn of Messages defines, adds or removes one."""
+    turns = (message for message in request.messages if message.role == "system")
+    blocks = [part.value for turn in turns for part in turn.parts if type(part) is Opaque]
+    if not blocks:
+        return request.tools
+    tools, removed = {tool.name: tool for tool in request.tools}, set[str]()
+    for block in blocks:
+        if not isinstance(change := block.get("tool"), dict):
+            continue
+        name = str(change.get("name"))
+        if "definition" in change:
+            defined = _read_tool(change["definition"])
+            name, tools[defined.name] = defined.name, defined
+        (removed.add if block.get("type") == "tool_removal" else removed.discard)(name)
+    return [tool for name, tool in tools.items() if name not in removed]
 
 
 def read_choice(choice: Any, tools: Sequence[Tool]) -> ToolChoice | None:

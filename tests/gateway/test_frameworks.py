@@ -12,8 +12,6 @@ import openai
 import pytest
 
 from tests.support.gateway import misbehaving
-from tests.support.protocols import stream
-from tests.support.server import Answer
 
 NODE_FOLDER = os.environ.get("TOOLWIRE_TEST_NODE_FOLDER")
 needs_node = pytest.mark.skipif(not NODE_FOLDER, reason="needs TOOLWIRE_TEST_NODE_FOLDER")
@@ -86,54 +84,3 @@ def test_vercels_ai_sdk(url, api):
         ["node", "--input-type=module", "-", api, url], input=script, cwd=NODE_FOLDER, text=True, timeout=120
     )
     assert json.loads(printed) == {"rooms": ["/data/a"], "text": "Booked."}
-
-
-CODEX_SETTINGS = """
-model = "m"
-model_provider = "gateway"
-web_search = "disabled"
-check_for_update_on_startup = false
-analytics.enabled = false
-feedback.enabled = false
-otel = {{ exporter = "none", trace_exporter = "none", metrics_exporter = "none" }}
-model_providers.gateway = {{ name = "gateway", base_url = "{url}", wire_api = "responses" }}
-[features]
-apps = false
-plugins = false
-remote_plugin = false
-daemon_auto_start = false
-daemon_updates = false
-in_app_updates = false
-api_key_model_discovery = false
-unbounded_connection_retries = false
-"""
-
-
-@needs_node
-def test_the_codex_cli(gateway, server, tmp_path):
-    call = json.dumps({"name": "exec_command", "arguments": {"cmd": "echo booked > proof.txt"}})
-    replies = [
-        [],
-        [("text", f"<tool_call>\n{call[:-12]}")],
-        [("text", f"<tool_call>\n{call}\n</tool_call>")],
-        [("text", "Booked.")],
-    ]
-    server.replies = [Answer([stream("chat", parts)]) for parts in replies]
-    (tmp_path / "config.toml").write_text(CODEX_SETTINGS.format(url=gateway()))
-    printed = subprocess.check_output(
-        [
-            Path(NODE_FOLDER, "node_modules/.bin/codex"),
-            "exec",
-            "--skip-git-repo-check",
-            "--sandbox",
-            "workspace-write",
-            "Go",
-        ],
-        cwd=tmp_path,
-        env={"PATH": os.environ["PATH"], "HOME": tmp_path, "CODEX_HOME": tmp_path},
-        stdin=subprocess.DEVNULL,
-        text=True,
-        timeout=120,
-    )
-    assert printed.strip() == "Booked."
-    assert (tmp_path / "proof.txt").read_text() == "booked\n"

@@ -116,15 +116,15 @@ def test_a_status_and_its_delay_pass_through_without_the_servers_key(gateway, se
     assert first.status_code == 429
     assert first.headers["retry-after"] == "7"
     assert first.json()["error"]["message"] == "slow down, [key]"
-    assert second.status_code == 400
-    assert second.json()["error"]["code"] == "context_length_exceeded"
+    assert second.status_code == (200 if api == "responses" and is_streamed else 400)
+    assert '"code":"context_length_exceeded"' in second.text
 
 
 @pairs
-def test_usage_counts_every_try_and_unknown_fields_pass(gateway, server, api, upstream):
+def test_usage_has_the_last_trys_input_and_unknown_fields_pass(gateway, server, api, upstream):
     server.replies = [Answer([stream(upstream, parts)]) for parts in ([], DONE)]
     usage = post(gateway(upstream), api, min_p=0.1, timeout=3, api_base="elsewhere").json()["usage"]
-    assert usage.get("input_tokens", usage.get("prompt_tokens")) == 10
+    assert usage.get("input_tokens", usage.get("prompt_tokens")) == 5
     assert [server.bodies[0].get(name) for name in ("min_p", "timeout", "api_base")] == [0.1, 3, None]
 
 
@@ -164,7 +164,7 @@ def test_codexs_custom_and_namespace_tools(gateway, server):
     lines = post(
         url, "responses", input=asked, tools=[patch], stream=True, store=False, include=["x"]
     ).text.splitlines()
-    events = [json.loads(line[5:]) for line in lines if line.startswith("data:")]
+    events = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
     custom, function = (event["item"] for event in events if event["type"] == "response.output_item.done")
     assert custom["type"] == "custom_tool_call"
     assert custom["input"] == "*** Begin\n"
@@ -212,9 +212,9 @@ def test_claude_codes_own_fields_go_only_to_a_server_of_its_protocol(gateway, se
     [
         ("responses", "responses", {"previous_response_id": "r"}, "previous_response_id"),
         ("responses", "chat", {"input": [{"type": "item_reference", "id": "r"}]}, "input[0]"),
-        ("responses", "chat", {"tools": [{"type": "web_search"}]}, "web_search"),
+        ("responses", "chat", {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "web_search"),
         ("responses", "chat", {"tools": [{"type": "function"}]}, "tools[0]"),
-        ("messages", "chat", {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "web_search"),
+        ("messages", "chat", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash"),
         ("messages", "chat", {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
         ("chat", "messages", {"seed": 1}, "seed"),
         ("chat", "chat", {"n": 2}, "$.n"),

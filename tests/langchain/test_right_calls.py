@@ -56,6 +56,11 @@ def stateful(on: bool, state: Annotated[dict, InjectedState]):
     """Switch."""
 
 
+@tool
+def by_name(n: int, runtime):
+    """Count."""
+
+
 def gathering(n: int, inner: Mail | None = None, **options):
     """Take options."""
 
@@ -66,6 +71,7 @@ def gathering(n: int, inner: Mail | None = None, **options):
         (mail, "mail", {"from": "ada"}),
         (mail, "mail", {"from": "ada", "urgent": "yes"}),
         (Mail, "Mail", {"from": "ada", "urgent": 1}),
+        (by_name, "by_name", {"n": 1}),
         (free, "free", {"n": 1, "more": 2}),
         (stateful, "stateful", {"on": "yes"}),
         (stateful, "stateful", {"on": True, "state": {}}),

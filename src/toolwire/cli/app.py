@@ -142,12 +142,14 @@ def run(
 @app.command()
 def serve(
     model: Annotated[
-        str | None,
+        list[str] | None,
         Option(
             "--model", "-m", help="Send every request to this model. Left out, each request names its own."
         ),
     ] = None,
-    base_url: opt.BaseUrl = None,
+    base_url: Annotated[
+        list[str] | None, Option(help="The server's address.", rich_help_panel="Model")
+    ] = None,
     provider: opt.ProviderName = None,
     format: opt.FormatName = None,
     key_variable: opt.KeyVariable = None,
@@ -156,17 +158,25 @@ def serve(
     max_tokens: opt.MaxTokens = None,
     extra_body: opt.ExtraBody = None,
     middleware: opt.Middleware = None,
-    reask: Annotated[int, Option(min=0, help="How often to ask again after an unusable reply.")] = 2,
+    models: Annotated[
+        str | None, Option(metavar="FILE|MODULE[:NAME]", help="Serve several: a dict `models`, by name.")
+    ] = None,
+    reask: Annotated[
+        int | None, Option(min=0, help="How often to ask again after an unusable reply.", show_default="2")
+    ] = None,
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="How long the server may be silent.", show_default="600")
+    ] = None,
     host: Annotated[str, Option(help="Any but loopback needs a key in TOOLWIRE_SERVE_KEY.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = 4000,
     workers: Annotated[int, Option(min=1, help="Processes.")] = 1,
 ) -> None:
     """Serve a model to any client, in chat completions, Responses and Messages."""
-    from toolwire.cli.serve import ServeChoice, run_serve
+    from toolwire.cli.serve import ServeChoice, only, run_serve
 
     chosen = opt.ModelChoice(
-        model,
-        base_url,
+        only(model, "--model"),
+        only(base_url, "--base-url"),
         provider,
         format,
         key_variable,
@@ -175,7 +185,7 @@ def serve(
         max_tokens=max_tokens,
         extra_body=extra_body,
     )
-    run_serve(ServeChoice(chosen, middleware or [], reask, host), port, workers)
+    run_serve(ServeChoice(chosen, middleware or [], host, models, reask, timeout), port, workers)
 
 
 @app.command()

@@ -1,11 +1,11 @@
-"""The user's own tools and middleware, from `FILE`, `MODULE` or either with `:NAME`."""
+"""The user's own tools, middleware and models, from `FILE`, `MODULE` or either with `:NAME`."""
 
 import functools
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -33,10 +33,24 @@ def load_middleware(places: list[str]) -> list[Any]:
     return made
 
 
-def _load(place: str, what: str, *tests: Callable[[Any, ModuleType], bool]) -> list[Any]:
+def load_models(place: str) -> dict[str, Any]:
+    """The module's dict `models`, or the one that is named."""
+    location, name = _located(place)
+    members = vars(_import(location))
+    models = members.get(name) if name else members.get("models", members.get("MODELS"))
+    if not isinstance(models, Mapping):
+        raise UsageError(f'{location} needs a dict `{name or "models"}`: {{"name": ChatToolwire(...), ...}}.')
+    return dict(models)
+
+
+def _located(place: str) -> tuple[str, str]:
     location, _, name = place.rpartition(":")
-    if not (location and name.isidentifier()):  # The colon in C:\tools.py does not start a name.
-        location, name = place, ""
+    # The colon in C:\tools.py does not start a name.
+    return (location, name) if location and name.isidentifier() else (place, "")
+
+
+def _load(place: str, what: str, *tests: Callable[[Any, ModuleType], bool]) -> list[Any]:
+    location, name = _located(place)
     module = _import(location)
     if name:
         if not hasattr(module, name):

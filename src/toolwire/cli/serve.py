@@ -26,8 +26,16 @@ _PACKAGES = ("starlette", "uvicorn", "prometheus_client")
 class ServeChoice:
     model: ModelChoice
     middleware: list[str]
-    reask: int
     host: str
+    models: str | None = None
+    reask: int | None = None
+    timeout: float | None = None
+
+
+def only(values: list[str] | None, flag: str) -> str | None:
+    if values and len(values) > 1:
+        raise UsageError(f"{flag} is given {len(values)} times. To serve several models, use --models FILE.")
+    return values[0] if values else None
 
 
 def run_serve(choice: ServeChoice, port: int, workers: int) -> None:
@@ -65,7 +73,7 @@ def worker_app() -> "Starlette":
 
 
 def _build(choice: ServeChoice) -> "Starlette":
-    from toolwire.cli.loading import load_middleware
+    from toolwire.cli.loading import load_middleware, load_models
     from toolwire.gateway import create_app
     from toolwire.gateway.access import LOOPBACK
     from toolwire.gateway.record import logger
@@ -75,13 +83,19 @@ def _build(choice: ServeChoice) -> "Starlette":
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
+    given = {"reask": choice.reask, "timeout": choice.timeout}
+    settings = {name: value for name, value in given.items() if value is not None}
+    if choice.models and (settings or choice.model != ModelChoice()):
+        raise UsageError("With --models, each model has its own settings. Give them in that file.")
     any_model = bool(choice.model.base_url or choice.model.provider) and not choice.model.model
+    lone = replace(choice.model, model="any") if any_model else choice.model
+    key = os.environ.get(_KEY_VARIABLE, "").strip() or None
     return create_app(
-        (replace(choice.model, model="any") if any_model else choice.model).build(reask=choice.reask),
+        load_models(choice.models) if choice.models else lone.build(**settings),
         middleware=load_middleware(choice.middleware),
         any_model=any_model,
-        key=os.environ.get(_KEY_VARIABLE, "").strip() or None,
-        hosts=(*LOOPBACK, choice.host) if _is_loopback(choice.host) else None,
+        key=key,
+        hosts=None if key else (*LOOPBACK, choice.host),
     )
 
 

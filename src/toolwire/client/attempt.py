@@ -21,6 +21,7 @@ from toolwire.protocols.base import token_cap
 from toolwire.providers.argument_names import message_with
 from toolwire.rules.asking import Flaw
 from toolwire.rules.calls import check_calls
+from toolwire.rules.probes import accept_probe
 
 
 class Attempt:
@@ -79,6 +80,8 @@ class Attempt:
             read_json_reply(reply)
         if self._fitted.argument_names:
             reply.parts = message_with(self._fitted.argument_names, reply).parts
+        if self.request.relayed:
+            accept_probe(reply, self.request)
         if reply.calls:
             check_calls(reply, self._tools, self.request)
         if self.request.model:

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 import httpx2
 
 from toolwire.client.body import Body
-from toolwire.client.bridge import in_loop, in_thread, run_briefly
+from toolwire.client.bridge import in_loop, in_own_thread, in_thread, run_briefly
 from toolwire.client.context import ContextSize
 from toolwire.client.exchange import Exchange
 from toolwire.client.faults import Fault, advised, reported
@@ -98,6 +98,12 @@ class Endpoint(Source):
         path = path.removesuffix(PROTOCOLS[api].path) + "/models"
         return self._transport.fetch(HttpRequest(path, None, headers, self._query, _FACTS_SECONDS), loop)
 
+    async def post_below(self, api: Api, below: str, body: Json, headers: Mapping[str, str]) -> Any:
+        """The answer at a path below a protocol's own, such as "/count_tokens", or None."""
+        path, own = self._route(api)
+        sent = HttpRequest(path + below, body, {**own, **headers}, self._query, _FACTS_SECONDS)
+        return await in_own_thread(partial(self._transport.fetch, sent, asyncio.get_running_loop()))
+
     def stream(self, request: Request, provider: Provider) -> Deltas:
         if not self._transport.has_sync:
             yield from in_loop(self.astream(request, provider))
@@ -134,11 +140,12 @@ class Endpoint(Source):
         return in_thread(self.stream(request, provider))
 
     async def _astream(self, request: Request, provider: Provider) -> AsyncDeltas:
+        # Not the loop's shared threads: a server that hangs would fill them, and so stall all others.
         loop = asyncio.get_running_loop()
         if self._may_ignore_tools(request, provider):
-            await asyncio.to_thread(self._check_tools, request.model, loop)
+            await in_own_thread(partial(self._check_tools, request.model, loop))
         if (size := self._size_of(request.model, provider)) and size.is_stale:
-            await asyncio.to_thread(size.refresh, partial(self._fetch, loop))
+            await in_own_thread(partial(size.refresh, partial(self._fetch, loop)))
         exchange = Exchange(request, provider, size)
         sent = self._http_request(exchange)
         with self._faults(sent, None):
@@ -146,7 +153,7 @@ class Endpoint(Source):
         with self._faults(sent, response):
             async with aclosing(response):
                 if self._may_ignore_tools(request, _provider_behind(response)):
-                    await asyncio.to_thread(self._check_tools, request.model, loop)
+                    await in_own_thread(partial(self._check_tools, request.model, loop))
                 body, pieces = self._body(response, exchange), response.aiter_bytes()
                 with _only_if_whole(response):
                     async for piece in pieces:
@@ -160,7 +167,7 @@ class Endpoint(Source):
                 return
         fault = exchange.after(self._http_fault(sent, response, body))
         if fault.kind == "no_tools":
-            await asyncio.to_thread(self.facts, request.model, loop)
+            await in_own_thread(partial(self.facts, request.model, loop))
         raise fault
 
     def _fetch(self, loop: asyncio.AbstractEventLoop | None, path: str, body: Json | None) -> Any:

@@ -5,13 +5,14 @@ from dataclasses import replace
 from toolwire.conversation import Request
 from toolwire.errors import UsageError
 from toolwire.protocols import PROTOCOLS
-from toolwire.providers import Provider
+from toolwire.providers import UNKNOWN, Provider
 from toolwire.providers.thinking import EFFORTS, thinking_fields
 
 # With these, a client could get past the operator's cap on llama-server or Ollama, or take all its memory.
 _OPERATORS_OWN = frozenset(
     {"n_predict", "num_predict", "num_ctx", "options", "keep_alive", "truncate", "shift"}
 )
+_RUN_BY_CLIENT = ("bash_", "text_editor_", "computer_", "memory_")
 
 
 def for_server(request: Request, provider: Provider | None, model: str) -> Request:
@@ -25,8 +26,14 @@ def for_server(request: Request, provider: Provider | None, model: str) -> Reque
         request = replace(
             request, options={k: v for k, v in request.options.items() if k not in _OPERATORS_OWN}
         )
-    if relayed is None or (provider and provider.api == relayed.api):
+    if relayed is None:
         return request
+    if provider and provider.api == relayed.api:
+        # A known self-hosted server runs no tools. An unknown one may be a proxy for one that does.
+        runs_none = provider.self_hosted and provider.name != UNKNOWN.name
+        request = _without_server_tools(request) if runs_none else request
+        return relayed.native(request) if relayed.native else request
+    request = _without_server_tools(request)
     uncarried = PROTOCOLS[provider.api].uncarried if provider else ()
     options = {name: value for name, value in request.options.items() if name not in relayed.own_options}
     tools = (f"tools: {tool.name}" for tool in request.tools if not tool.is_function)
@@ -37,6 +44,13 @@ def for_server(request: Request, provider: Provider | None, model: str) -> Reque
         options["thinking"] = relayed.thinking
     request = replace(request, options=options)
     return relayed.portable(request) if relayed.portable else request
+
+
+def _without_server_tools(request: Request) -> Request:
+    """Coding agents offer a web search to any model. If the choice forces such a tool, it stays."""
+    kept = [tool for tool in request.tools if tool.is_function or tool.name.startswith(_RUN_BY_CLIENT)]
+    is_forced = "tool_choice" in request.options.get("extra_body", ()) or (request.must_call and not kept)
+    return request if is_forced or len(kept) == len(request.tools) else replace(request, tools=kept)
 
 
 def _can_think_so(provider: Provider, model: str, thinking: bool | str | None) -> bool:

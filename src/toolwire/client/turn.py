@@ -13,7 +13,7 @@ from toolwire.client.faults import Fault, as_fault
 from toolwire.client.model import NO_WORKAROUND, Model
 from toolwire.client.retry import after_reply, lasting, wait_after, work_around
 from toolwire.client.source import remember
-from toolwire.conversation import Message, Request, ToolChoice, says
+from toolwire.conversation import Json, Message, Request, ToolChoice, says
 from toolwire.deltas import TurnEvent
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import ReasoningDelta, TextDelta
@@ -28,6 +28,9 @@ class Turn:
         report: Is told of each repair to the request.
         wants_progress: `CallProgress` events are made.
         hands_back: An unusable reply is returned once the tries are spent, and raises nothing.
+
+    Attributes:
+        usages: The tokens of each reply so far. The last reply's `usage` has their sum.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class Turn:
         self._request = request
         self._asking = AskingPolicy(model.reasks, hands_back)
         self._retried = 0
+        self.usages: list[Json] = []
         self._workaround = model.source.workarounds.get(self._name, NO_WORKAROUND)
         self._first_number = len(failed) + 1
         self._earlier: list[tuple[Message, Flaw]] = []
@@ -102,6 +106,11 @@ class Turn:
         request, setup = self._model.prepare(self._request, self._workaround)
         number = self._first_number + len(self._earlier) if self._wants_progress else 0
         repairs: list[Repair] = []
+        for at, tool in enumerate(self._request.tools) if request.relayed else ():
+            if not tool.is_function and tool not in request.tools:
+                repairs.append(
+                    Repair("server_tool", at, f"{tool.name} left out: the server does not have it")
+                )
         attempt = Attempt(self._source, request, setup, repairs.append, number)
         # Later attempts repeat the repairs of the first, and add some to messages that the caller never saw.
         for repair in () if self._earlier else repairs:
@@ -139,6 +148,7 @@ class Turn:
     def _end(self, attempt: Attempt) -> Generator[list[TurnEvent], None, None]:
         reply = attempt.finish()
         self._workaround = after_reply(reply, attempt, self._workaround)
+        self.usages += [reply.usage] if reply.usage else []
         self._remember_workaround()
         yield [*attempt.assembler.rejections()]
         flaw = judge(reply, self._request) or attempt.unformatted(reply)

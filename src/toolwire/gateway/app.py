@@ -1,7 +1,7 @@
 """The gateway's routes, and the way of one request through it."""
 
-import asyncio
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,32 +15,36 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from toolwire.client.endpoint import Endpoint
+from toolwire.client.faults import Fault
 from toolwire.client.model import Model
 from toolwire.client.turn import Turn
 from toolwire.conversation import Api, Json, Message, Request
 from toolwire.errors import UsageError
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
-from toolwire.gateway.delivery import Delivery, send_json
+from toolwire.gateway.delivery import Delivery, send_json, with_request_id
 from toolwire.gateway.incoming import Incoming, checked, picked
 from toolwire.gateway.messages import MessagesWriter, read_messages
-from toolwire.gateway.middleware import HookedModel
 from toolwire.gateway.problems import Problem, as_problem
 from toolwire.gateway.record import Record, Recorder, logger
 from toolwire.gateway.responses_reply import ResponsesWriter
 from toolwire.gateway.responses_request import read_responses
-from toolwire.gateway.writer import UNNAMED, Writer
+from toolwire.gateway.tokens import estimate, servers_count
+from toolwire.gateway.upstreams import Upstream, Upstreams
+from toolwire.gateway.writer import UNNAMED, Writer, new_id
 from toolwire.history.repair import unsigned
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.faults import model_errors
-from toolwire.langchain.settings import core_of
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.rules.asking import gave_up, judge
 
 _CLIENT_LEFT = 499
+# OpenAI's SDK wants "/v1" in its address, and Anthropic's adds it. Either gets either address.
+_PREFIXES = ("/v1", "/v1/v1", "")
+# OpenRouter and LiteLLM take the last two for further models, which the operator has not named.
+_CHOOSE_MODELS = ("model", "models", "fallbacks")
 _SIDES: dict[Api, tuple[Callable[[Json], Incoming], Callable[[Incoming], Writer]]] = {
     "chat": (read_chat, ChatWriter),
     "responses": (read_responses, ResponsesWriter),
@@ -49,7 +53,7 @@ _SIDES: dict[Api, tuple[Callable[[Json], Incoming], Callable[[Incoming], Writer]
 
 
 def create_app(
-    model: ChatToolwire,
+    model: ChatToolwire | Mapping[str, ChatToolwire],
     *,
     middleware: Sequence[Middleware] = (),
     any_model: bool = False,
@@ -59,44 +63,32 @@ def create_app(
     """An ASGI app that serves `model` in chat completions, Responses and Messages.
 
     Args:
-        model: Its `reask` is how often it is asked again after an unusable reply.
+        model: One that answers to any name, or several by name. A name may be a glob, such as
+            "claude-*haiku*", and the first match wins.
         middleware: Its model hooks run on each request.
-        any_model: Pass each request's model name on to the server, in place of `model`'s own.
+        any_model: Pass each request's model name on to the server, in place of the one `model`'s own.
         key: What callers have to send as their API key.
-        hosts: The names that `Host` and `Origin` may have. None allows any.
+        hosts: The names that `Host` and `Origin` may have. None allows any, and so does a `key` alone.
 
     Raises:
         UsageError: A middleware needs tools, stored state or a pause.
     """
-    if not isinstance(model, ChatToolwire):
-        raise UsageError(f"The gateway serves a ChatToolwire, not {type(model).__name__}.")
     if key is not None and not key.strip():
         raise UsageError("The gateway's key is empty.")
-    gateway = _Gateway(model, middleware, any_model, key and key.strip(), hosts)
-    completions = [
-        Route(f"/v1{PROTOCOLS[api].path}", _Route(gateway, api), methods=["POST"]) for api in _SIDES
-    ]
-    others = [
-        Route("/v1/models", gateway.models),
-        Route("/metrics", gateway.metrics),
-        Route("/health", gateway.health),
-    ]
-    return Starlette(routes=[*completions, *others], exception_handlers={Problem: _refuse})
+    upstreams = Upstreams(model, middleware, any_model)
+    gateway = _Gateway(upstreams, key and key.strip(), None if key and hosts is LOOPBACK else hosts)
+    posts = {PROTOCOLS[api].path: _Route(gateway, api, gateway.complete) for api in _SIDES}
+    posts["/messages/count_tokens"] = _Route(gateway, "messages", gateway.count)
+    routes = [Route("/metrics", gateway.metrics), Route("/health", gateway.health)]
+    for prefix in _PREFIXES:
+        routes += (Route(prefix + path, route, methods=["POST"]) for path, route in posts.items())
+        routes.append(Route(f"{prefix}/models", gateway.models))
+    return Starlette(routes=routes, exception_handlers={Problem: _refuse})
 
 
 class _Gateway:
-    def __init__(
-        self,
-        model: ChatToolwire,
-        middleware: Sequence[Middleware],
-        any_model: bool,
-        key: str | None,
-        hosts: Collection[str] | None,
-    ) -> None:
-        # A server's status and retry delay go to the client, which has retries of its own.
-        self._model = model if model.max_retries is not None else model.model_copy(update={"max_retries": 0})
-        self._hooked = HookedModel(self._model, middleware) if middleware else None
-        self._any_model = any_model
+    def __init__(self, upstreams: Upstreams, key: str | None, hosts: Collection[str] | None) -> None:
+        self._upstreams = upstreams
         self._key = key
         self._hosts = hosts
         self._recorder = Recorder()
@@ -112,86 +104,97 @@ class _Gateway:
     async def models(self, http: HttpRequest) -> Response:
         """In a shape that OpenAI's and Anthropic's SDKs and Codex all read."""
         self._admit(http)
-        names, source = [self._model.model or UNNAMED], core_of(self._model).source
-        if self._any_model and isinstance(source, Endpoint):
-            listed = await asyncio.to_thread(source.listed_models, asyncio.get_running_loop())
-            if not (isinstance(listed, dict) and "data" in listed):
-                raise Problem(502, "The server behind the gateway did not list its models.", "server")
-            names = [
-                entry["id"] for entry in listed["data"] or () if isinstance(entry, dict) and "id" in entry
-            ]
+        names = await self._upstreams.names()
         fields = {"object": "model", "type": "model", "created": 0, "created_at": "1970-01-01T00:00:00Z"}
         data = [{"id": name, "display_name": name, "owned_by": "toolwire", **fields} for name in names]
         return JSONResponse({"object": "list", "data": data, "has_more": False, "models": []})
 
-    async def complete(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
-        record, delivery = Record(api), None
+    async def serve(self, api: Api, work: "_Work", scope: Scope, receive: Receive, send: Send) -> None:
+        record, delivery, request = Record(api, new_id("req")), None, None
+        send = with_request_id(send, record.id)
         try:
-            incoming = await self._read(api, HttpRequest(scope, receive))
-            record.model = incoming.request.model
+            upstream, incoming = await self._read(api, HttpRequest(scope, receive))
+            request, record.model = incoming.request, incoming.request.model or UNNAMED
             delivery = Delivery(_SIDES[api][1](incoming), receive, send)
-            if (document := await delivery.run(self._answer(incoming.request, delivery, record))) is None:
+            if (document := await delivery.run(work(upstream, delivery, record))) is None:
                 raise ClientDisconnect
             await delivery.succeed(document)
         except ClientDisconnect:
             record.status = _CLIENT_LEFT
         except Exception as error:
-            problem = as_problem(error)
+            problem = as_problem(error, request, record.model)
             record.status = problem.status
             record.faults[f"failed_{problem.kind}"] += 1
+            if isinstance(error, Fault) and error.request_id:
+                record.notes["server_id"] = str(error.request_id)
             if problem.kind == "internal":
-                logger.exception("A request failed inside the gateway.")
+                logger.exception("The request %s failed inside the gateway.", record.id)
             await (
                 delivery.fail(problem) if delivery else send_json(send, problem.status, problem.document(api))
             )
         finally:
             self._recorder.keep(record)
 
+    async def complete(self, upstream: Upstream, delivery: Delivery, record: Record) -> Json:
+        request, hooked = delivery.writer.incoming.request, upstream.hooked
+        ask = partial(self._ask, delivery, record)
+        if hooked:
+            request = replace(request, live=request.live and not hooked.holds_back)
+            reply = await hooked.reply_to(request, ask, record.id)
+            _require_usable(reply, delivery.writer)  # A hook may have changed or replaced the model's reply.
+        else:
+            reply = await ask(upstream.model, request)
+        if record.usages and reply.usage:  # A client takes the input for the size of its context.
+            inputs = {name: count for name, count in record.usages[-1].items() if name.startswith("input")}
+            reply = replace(reply, usage={"output_tokens": reply.usage["output_tokens"], **inputs})
+        return delivery.writer.finish(reply)
+
+    async def count(self, upstream: Upstream, delivery: Delivery, record: Record) -> Json:
+        """Middleware may keep words from the server, so with any the server is not asked."""
+        incoming, record.api = delivery.writer.incoming, "count_tokens"
+        request = incoming.request = replace(incoming.request, live=False)
+        counted = None if upstream.hooked else await servers_count(upstream.model, request)
+        return {"input_tokens": counted or estimate(request.messages, request.tools)}
+
     def _admit(self, http: HttpRequest) -> None:
         check_hosts(http.headers, self._hosts)
         check_key(http.headers, self._key)
 
-    async def _read(self, api: Api, http: HttpRequest) -> Incoming:
+    async def _read(self, api: Api, http: HttpRequest) -> tuple[Upstream, Incoming]:
         self._admit(http)
         body = checked(await read_body(http), dict[str, Any])
         try:
             incoming = _SIDES[api][0](body)
         except MISSHAPEN as error:
             raise UsageError(f"The body is not in the shape of a {api} request ({error!r}).") from None
-        if not self._any_model:
-            incoming.request.options.pop("model", None)
-            incoming.request.options.update({"model": self._model.model} if self._model.model else {})
-        elif not incoming.request.model:
-            raise UsageError("`model` is missing.")
-        if api == "messages" and (betas := http.headers.get("anthropic-beta")):
-            incoming.add_own_option("extra_headers", {"anthropic-beta": betas})
-        return incoming
-
-    async def _answer(self, request: Request, delivery: Delivery, record: Record) -> Json:
-        is_live = request.live and not (self._hooked and self._hooked.holds_back)
-        ask = partial(self._ask, delivery, record)
-        request = replace(request, live=is_live)
-        if not self._hooked:
-            return delivery.writer.finish(await ask(core_of(self._model), request))
-        reply = await self._hooked.reply_to(request, ask)
-        _require_usable(reply, delivery.writer)  # A hook may have changed or replaced the model's reply.
-        return delivery.writer.finish(reply)
+        upstream, options = self._upstreams.chosen_by(incoming.request.model), incoming.request.options
+        if not self._upstreams.any_model:
+            for name in _CHOOSE_MODELS:
+                options.pop(name, None)
+            options.update({"model": upstream.model.name} if upstream.model.name else {})
+        if api == "messages" and (betas := http.headers.getlist("anthropic-beta")):
+            incoming.add_own_option("extra_headers", {"anthropic-beta": ",".join(betas)})
+        return upstream, incoming
 
     async def _ask(self, delivery: Delivery, record: Record, model: Model, request: Request) -> Message:
         turn, writer = Turn(model, request, report=record.add_repair), delivery.writer
+        record.model = request.model or model.name or UNNAMED
         try:
             with model_errors():
                 async with aclosing(turn.aevents()) as batches:
                     async for events in batches:
-                        if events and request.live:
-                            writer.add(events)
+                        if request.live and writer.add(events):
+                            record.first_output_at = record.first_output_at or time.monotonic()
                             await delivery.flush()
         finally:
             record.faults.update(f"asked_again_{cause}" for cause in turn.causes)
-        reply = turn.reply
-        _require_usable(reply, writer)
-        record.add_reply(reply)
-        return reply
+            record.usages += turn.usages
+        _require_usable(turn.reply, writer)
+        record.add_reply(turn.reply)
+        return turn.reply
+
+
+_Work = Callable[[Upstream, Delivery, Record], Coroutine[Any, Any, Json]]
 
 
 @dataclass
@@ -200,9 +203,10 @@ class _Route:
 
     gateway: _Gateway
     api: Api
+    work: _Work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.gateway.complete(self.api, scope, receive, send)
+        await self.gateway.serve(self.api, self.work, scope, receive, send)
 
 
 def _require_usable(reply: Message, writer: Writer) -> None:

@@ -9,7 +9,7 @@ from toolwire.conversation import Json, Message, Relayed, ToolCall, to_json
 from toolwire.errors import UsageError
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import Writer, new_id, openai_usage
+from toolwire.gateway.writer import DONE, Writer, encode, new_id, openai_usage
 from toolwire.history.reading import read_history
 from toolwire.tools import read_tools
 
@@ -108,6 +108,9 @@ class ChatWriter(Writer):
         self._calls: list[Json] = []
         self._fields: Json = {}
         self._delta({"role": "assistant", "content": ""})
+        # All of an event but its words is the same each time.
+        event = encode({**self._head, "model": self.model, "choices": []})
+        self._opening = b'data: %b{"index":0,"finish_reason":null,"delta":' % event.removesuffix(b"]}")
 
     def _delta(self, delta: Json, **choice: Any) -> None:
         choices = [{"index": 0, "delta": delta, "finish_reason": None, **choice}]
@@ -115,7 +118,7 @@ class ChatWriter(Writer):
 
     def _write_words(self, field: str, text: str) -> None:
         if self._is_streamed:
-            self._delta({field: text})
+            self._pending.append(b"%b%b}]}\n\n" % (self._opening, encode({field: text})))
         else:
             self._words[field].append(text)
 
@@ -152,7 +155,7 @@ class ChatWriter(Writer):
         self._delta({}, **choice)
         if self.incoming.wants_usage:
             self._emit({**totals, "choices": []})
-        self._pending.append(b"data: [DONE]\n\n")
+        self._pending.append(DONE)
         words = {name: "".join(pieces) for name, pieces in self._words.items() if pieces}
         message = {**fields, "role": "assistant", "content": None, **words}
         message |= {"tool_calls": self._calls} if self._calls else {}

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any
 
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
 
 from toolwire.conversation import Json
 from toolwire.gateway.problems import Problem
@@ -66,7 +66,7 @@ class Delivery:
             await send_json(self._send, 200, document)
 
     async def fail(self, problem: Problem) -> None:
-        if self._has_started:
+        if self._has_started or self.writer.streams_problem(problem):
             self.writer.fail(problem)
             await self.flush(is_last=True)
         else:
@@ -77,6 +77,18 @@ class Delivery:
     async def _wait_for_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
+
+
+def with_request_id(send: Send, request_id: str) -> Send:
+    """OpenAI's SDK reads the first header, and Anthropic's the second."""
+    named = [(b"x-request-id", request_id.encode()), (b"request-id", request_id.encode())]
+
+    def sending(message: Message) -> Awaitable[None]:
+        if "status" in message:
+            message["headers"] = [*message["headers"], *named]
+        return send(message)
+
+    return sending
 
 
 async def send_json(send: Send, status: int, document: Json, headers: dict[str, str] | None = None) -> None:

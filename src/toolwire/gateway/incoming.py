@@ -17,7 +17,7 @@ from toolwire.tools import read_choice
 
 _Shape = TypeVar("_Shape")
 # A server behind the gateway, such as LiteLLM, may take these for an address or a key.
-_NEVER_SENT = frozenset({"api_key", "api_base", "base_url", "extra_headers", "extra_query"})
+_NEVER_SENT = frozenset({"api_key", "api_base", "base_url", "extra_headers", "extra_query", "user_config"})
 # The core reads these as settings of its own. From a client they are ordinary fields of the body.
 _SENT_AS_THEY_ARE = ("timeout", "extra_body", "tool_choice")
 _ENVELOPE = "toolwire:"
@@ -29,10 +29,12 @@ class Incoming:
 
     Attributes:
         tool_origins: For a function that stands for another kind of tool, how its call is written.
+        body: The request as it came.
     """
 
     api: Api
     request: Request
+    body: Json = field(default_factory=dict)
     wants_usage: bool = True
     tool_origins: dict[str, Json] = field(default_factory=dict)
 
@@ -65,6 +67,8 @@ def core_request(
     for name in ("max_completion_tokens", "max_output_tokens"):
         if name in options:
             options["max_tokens"] = options.pop(name)
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        choice, tools = _allowed(choice.get("allowed_tools", choice), tools)
     try:
         chosen = read_choice(choice, tools)
     except UsageError:
@@ -75,6 +79,19 @@ def core_request(
         options["extra_body"] = kept
     relayed = replace(relayed, own_options=tuple(name for name in relayed.own_options if name in options))
     return Request(messages, tools, chosen, options, live=bool(body.get("stream")), relayed=relayed)
+
+
+def _allowed(choice: Json, tools: list[Tool]) -> tuple[Any, list[Tool]]:
+    """A choice among some of the tools, as its mode and those tools."""
+    named = (entry.get("function", entry) for entry in choice["tools"])
+    names = {flat_name(each.get("namespace"), each.get("name")) or each["type"] for each in named}
+    if unknown := names - {tool.name for tool in tools}:
+        raise UsageError(f"`tool_choice` allows {min(unknown)[:100]!r}, which is not among the tools.")
+    return choice.get("mode", "auto"), [tool for tool in tools if tool.name in names]
+
+
+def flat_name(namespace: str | None, name: str | None) -> str:
+    return f"{namespace}__{name}" if namespace else name or ""
 
 
 def picked(body: Json, names: Iterable[str]) -> Json:

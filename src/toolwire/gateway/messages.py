@@ -21,12 +21,18 @@ from toolwire.conversation import (
 from toolwire.gateway.chat import SettingsShape
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
+from toolwire.gateway.tokens import estimate
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
 from toolwire.history.reading import read_history
-from toolwire.tools import read_tools
+from toolwire.protocols.messages import FIELDS_BESIDE_DELTA, FIELDS_IN_DELTA
+from toolwire.tools import changed_tools, read_tools
 
-_HINTS = ("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed")
-_NEED_MESSAGES = ("container", "mcp_servers")
+_HINTS = (
+    *("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed", "safeguards"),
+    *("inference_geo", "diagnostics", "billing_policy", "compaction", "server_timeout_minutes"),
+    *("fallbacks", "fallback_credit_token"),
+)
+_NEED_MESSAGES = ("container", "mcp_servers", "thread", "resumption", "prefill")
 _READ = ("messages", "system", "stop_sequences", "output_format")
 _STOP_REASONS = {
     "tool_call": "tool_use",
@@ -94,22 +100,24 @@ def _portable(request: Request) -> Request:
     """Without what servers of other protocols refuse: cache marks, own blocks, the attribution line."""
     tools = [
         replace(tool, fields=picked(tool.fields, ["strict"])) if tool.fields else tool
-        for tool in request.tools
+        for tool in changed_tools(request)
+        if tool.is_function
     ]
-    return replace(request, messages=list(map(_unmarked, request.messages)), tools=tools)
+    messages = (_unmarked(message) for message in request.messages)
+    return replace(request, messages=[m for m in messages if m.role != "system" or m.text], tools=tools)
 
 
 def _unmarked(message: Message) -> Message:
     if not (message.as_list or message.provider_fields or message.role in ("assistant", "system")):
         return message
     parts = [_unmarked_part(part, message.role) for part in message.parts]
-    as_list = message.as_list
+    as_list, fields = message.as_list, _without_mark(message.provider_fields)
+    if message.role == "system":
+        parts, fields = [part for part in parts if not isinstance(part, Opaque)], {}
     texts = [part.text for part in parts if isinstance(part, Text) and not part.fields]
     if message.role != "user" and as_list and len(texts) == len(parts):
         parts, as_list = [Text("\n".join(texts))], False
-    message = replace(
-        message, parts=parts, as_list=as_list, provider_fields=_without_mark(message.provider_fields)
-    )
+    message = replace(message, parts=parts, as_list=as_list, provider_fields=fields)
     if message.role == "system" and not as_list and message.text.startswith(_ATTRIBUTION):
         message.parts = [Text(message.text.partition("\n")[2])]
     return message
@@ -140,6 +148,7 @@ def _open_envelopes(message: Message) -> None:
 
 class MessagesWriter(Writer):
     def ping(self) -> None:
+        self._greet()
         self._emit({"type": "ping"})
 
     def fail(self, problem: Problem) -> None:
@@ -151,11 +160,25 @@ class MessagesWriter(Writer):
         self._open_kind = ""
         self._pieces: list[str] = []
         self._follows_thinking = False
+        self._has_greeted = not self._is_streamed
+        self._first_usage: Json = {}
+
+    def _starts_with(self, event: Json) -> None:
+        self._first_usage = event["usage"]
+
+    def _greet(self) -> None:
+        """The first event waits for the first output, by when the server may have counted the input."""
+        if self._has_greeted:
+            return
+        self._has_greeted, request = True, self.incoming.request
+        usage = {**_counted(self._reply), "output_tokens": 0} if self._reply else self._first_usage
+        if not any(count for name, count in usage.items() if name.endswith("input_tokens")):
+            usage = {"input_tokens": estimate(request.messages, request.tools), "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        usage = {"input_tokens": 0, "output_tokens": 0}
         self._emit({"type": "message_start", "message": {**self._head, **empty, "usage": usage}})
 
     def _open(self, block: Json) -> None:
+        self._greet()
         self._close()
         self._emit({"type": "content_block_start", "index": len(self._blocks), "content_block": block})
         self._blocks.append(block)
@@ -195,7 +218,11 @@ class MessagesWriter(Writer):
     def _native(self, fields: Json, *, is_whole: bool) -> None:
         if not is_whole:
             return
-        if fields["type"] == "thinking":
+        if fields["type"] == "text":  # The end of a block whose words have been written.
+            for citation in fields.get("citations", ()) if self._open_kind == "text" else ():
+                self._delta("citations", citation=citation)
+            self._close()
+        elif fields["type"] == "thinking":
             if self._open_kind != "thinking":
                 self._open({"type": "thinking", "thinking": "", "signature": ""})
             self._blocks[-1]["signature"] = fields["signature"]
@@ -223,22 +250,29 @@ class MessagesWriter(Writer):
         if (refusal := reply.provider_fields.get("refusal")) and not is_native:
             self._text(str(refusal))
             meaning = "refusal"
+        self._greet()
         self._close()
         own_reason = (
             reply.finish_reason
-            if is_native and reply.finish_reason in ("stop_sequence", "pause_turn")
+            if is_native and reply.finish_reason in ("stop_sequence", "pause_turn", "compaction")
             else None
         )
         ending = {"stop_reason": own_reason or _STOP_REASONS.get(meaning, "end_turn"), "stop_sequence": None}
-        ending |= picked(reply.metadata, ("stop_sequence", "stop_details", "container"))
-        read, written, cached, cached_now, _ = counts(reply)
-        counted = {
-            "input_tokens": read - cached - cached_now,
-            "output_tokens": written,
-            "cache_read_input_tokens": cached,
-            "cache_creation_input_tokens": cached_now,
+        ending |= picked(reply.metadata, FIELDS_IN_DELTA)
+        beside = {
+            **picked(reply.metadata, FIELDS_BESIDE_DELTA),
+            "usage": usage_with(reply, is_native, _counted(reply)),
         }
-        usage = usage_with(reply, is_native, counted)
-        self._emit({"type": "message_delta", "delta": ending, "usage": usage})
+        self._emit({"type": "message_delta", "delta": ending, **beside})
         self._emit({"type": "message_stop"})
-        return {**self._head, "model": self.model, "content": self._blocks, **ending, "usage": usage}
+        return {**self._head, "model": self.model, "content": self._blocks, **ending, **beside}
+
+
+def _counted(reply: Message) -> Json:
+    read, written, cached, cached_now, _ = counts(reply)
+    return {
+        "input_tokens": read - cached - cached_now,
+        "output_tokens": written,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": cached_now,
+    }

@@ -15,7 +15,6 @@ from langchain.agents.middleware import (
     hook_config,
 )
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
-from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from toolwire.client.model import Model
 from toolwire.client.relaying import for_server
@@ -28,6 +27,7 @@ from toolwire.hooks.plan import Hook, Middleware, Plan
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.messages import from_core, to_ai_message
 from toolwire.langchain.settings import core_of
+from toolwire.langchain.tools import bound_dict
 from toolwire.middleware import Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit, WordGuard
 from toolwire.middleware.guard import checks_output
 from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
@@ -42,6 +42,7 @@ class _Context:
     request: Request
     system: SystemMessage | None
     ask: Ask
+    request_id: str
 
 
 class HookedModel:
@@ -63,12 +64,12 @@ class HookedModel:
             warnings.filterwarnings("ignore", "_ToModel")  # It is inside any cache, and changes no request.
             self._agent = create_agent(model, middleware=[_FromClient(), *middleware, _ToModel(model)])
 
-    async def reply_to(self, request: Request, ask: Ask) -> Message:
+    async def reply_to(self, request: Request, ask: Ask, request_id: str) -> Message:
         messages = [from_core(message) for message in request.messages]
         for redactor in self._redactors:
             _redact_results(redactor, messages)
         system = messages.pop(0) if isinstance(messages[0], SystemMessage) else None
-        context: Any = _Context(request, cast("SystemMessage | None", system), ask)
+        context: Any = _Context(request, cast("SystemMessage | None", system), ask, request_id)
         state = await self._agent.ainvoke({"messages": cast("Any", messages)}, context=context)
         last = state["messages"][-1] if state["messages"] else None
         is_new = isinstance(last, AIMessage) and all(last is not message for message in messages)
@@ -109,7 +110,7 @@ class _ToModel(AgentMiddleware[Any, Any, Any]):
         if not isinstance(request.model, ChatToolwire):
             portable = for_server(replace(context.request, options=options), None, "")
             return await handler(request.override(model_settings=portable.options))
-        tools = read_tools(t if isinstance(t, dict) else convert_to_openai_tool(t) for t in request.tools)
+        tools = read_tools(t if isinstance(t, dict) else bound_dict(t) for t in request.tools)
         history = read_history([*filter(None, [request.system_message]), *request.messages])
         choice = read_choice(request.tool_choice, tools)
         changed = replace(context.request, messages=history, tools=tools, tool_choice=choice, options=options)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from langchain.agents.middleware import PIIDetectionError
 
 from toolwire.client.faults import Fault
-from toolwire.conversation import Api, Json
+from toolwire.conversation import Api, Json, Request
 from toolwire.errors import HistoryError, InvalidToolCallsError, LimitError, ToolwireError, UsageError
+from toolwire.gateway.overflow import OVERFLOW_CODE, worded
+from toolwire.gateway.tokens import estimate
 from toolwire.protocols.base import error_text
 
 _STATUS_OF_KIND = {
     **dict.fromkeys(("overflow", "invalid_request", "no_tools"), 400),
-    "authentication": 401,
     "credit": 402,
     "not_found": 404,
     "rate_limit": 429,
@@ -27,8 +28,6 @@ _TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
-# Coding agents shorten their history when they see these words.
-_OVERFLOW_CODE, _OVERFLOW_WORDS = "context_length_exceeded", "prompt is too long"
 _LONGEST_MESSAGE = 2000
 NO_RETRY = {"x-should-retry": "false"}
 """The gateway has asked again itself, and an SDK's own retries would multiply that."""
@@ -53,11 +52,12 @@ class Problem(Exception):
         return {"type": "error", "error": self.error()} if api == "messages" else {"error": self.error()}
 
 
-def as_problem(error: Exception) -> Problem:
+def as_problem(error: Exception, request: Request | None = None, model: str = "") -> Problem:
+    """`request` is the client's, and `model` the one that was asked."""
     if isinstance(error, Problem):
         return error
     if isinstance(error, Fault):
-        return _from_fault(error)
+        return _from_fault(error, request, model)
     if isinstance(error, InvalidToolCallsError):
         return Problem(502, str(error), "invalid_calls", headers=NO_RETRY)
     if isinstance(error, (UsageError, HistoryError, LimitError, PIIDetectionError)):
@@ -67,18 +67,20 @@ def as_problem(error: Exception) -> Problem:
     return Problem(500, f"The gateway or its middleware failed with {type(error).__name__}.", "internal")
 
 
-def _from_fault(fault: Fault) -> Problem:
+def _from_fault(fault: Fault, request: Request | None, model: str) -> Problem:
     status = fault.status_code if (fault.status_code or 0) >= 400 else None
     message = str(fault) if fault.detail is None else error_text(fault.detail)
     problem = Problem(status or _STATUS_OF_KIND.get(fault.kind, 502), message, fault.kind, fault.code)
-    if fault.kind == "overflow":
-        problem.status, problem.code = 400, _OVERFLOW_CODE
-        problem.message = message if _OVERFLOW_WORDS in message else f"{_OVERFLOW_WORDS}: {message}"
+    if fault.kind == "overflow" and request:
+        size = estimate(request.messages, request.tools)
+        problem.status, problem.code = 400, OVERFLOW_CODE
+        problem.message = worded(message, request.options.get("max_tokens"), size)
+    if fault.kind == "authentication":  # With a 401, the caller would take its own key for the wrong one.
+        problem.status, problem.code = 502, "upstream_authentication"
+        problem.message = f"The gateway's own key for the server of {model!r} failed, not yours: {message}"
     if fault.retry_after is not None:
         problem.headers["retry-after"] = str(math.ceil(fault.retry_after))
         problem.headers["retry-after-ms"] = str(round(fault.retry_after * 1000))
-    if fault.request_id and str(fault.request_id).isascii() and str(fault.request_id).isprintable():
-        problem.headers["x-request-id"] = problem.headers["request-id"] = str(fault.request_id)
     if not fault.is_retryable:
         problem.headers |= NO_RETRY
     return problem

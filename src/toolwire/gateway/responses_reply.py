@@ -5,10 +5,23 @@ from typing import Any
 
 from toolwire.conversation import Json, Message, ToolCall, to_json
 from toolwire.gateway.incoming import picked
+from toolwire.gateway.overflow import OVERFLOW_CODE
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import Writer, new_id, openai_usage
+from toolwire.gateway.writer import DONE, Writer, new_id, openai_usage
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# A response repeats its request's settings. Open Responses requires each, so these stand for any left out.
+_SETTINGS: Json = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "previous_response_id")),
+    **dict.fromkeys(("prompt_cache_key", "safety_identifier", "user")),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), 0),
+    **dict.fromkeys(("temperature", "top_p"), 1),
+    "parallel_tool_calls": True,
+    "tool_choice": "auto",
+    "truncation": "disabled",
+    "service_tier": "default",
+    "metadata": {},
+}
 
 
 class ResponsesWriter(Writer):
@@ -22,6 +35,11 @@ class ResponsesWriter(Writer):
         self._emit({**error, "type": "error", "error": error, "sequence_number": self._sequence})
         self._sequence += 1
         self._event("failed", response={**self._response("failed"), "error": error})
+        self._pending.append(DONE)
+
+    def streams_problem(self, problem: Problem) -> bool:
+        """To Codex a 400 is only a wrong request. It compacts after `response.failed` with this code."""
+        return self._is_streamed and problem.code == OVERFLOW_CODE
 
     def _start(self) -> None:
         self._id, self._created_at = new_id("resp"), int(time.time())
@@ -31,7 +49,9 @@ class ResponsesWriter(Writer):
         self._pieces: list[str] = []
         self._follows_thinking = False
         self._next_message: Json = {}
+        self._settings = _settings_of(self.incoming.body)
         self._event("created", response=self._response("in_progress"))
+        self.ping()
 
     def _response(self, status: str) -> Json:
         return {
@@ -43,10 +63,9 @@ class ResponsesWriter(Writer):
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "parallel_tool_calls": self.incoming.request.options.get("parallel_tool_calls", True),
-            "tool_choice": "auto",
-            "tools": [],
-            "store": False,
+            "completed_at": int(time.time()) if status == "completed" else None,
+            "usage": None,
+            **self._settings,
         }
 
     def _event(self, kind: str, **fields: Any) -> None:
@@ -68,7 +87,12 @@ class ResponsesWriter(Writer):
             return
         item, text = self._items[-1], "".join(self._pieces)
         if self._open_kind == "message" and self._pieces:
-            part = {"type": "output_text", "text": text, "annotations": item.pop("annotations", [])}
+            part = {
+                "type": "output_text",
+                "text": text,
+                "annotations": item.pop("annotations", []),
+                "logprobs": [],
+            }
             self._item_event("output_text.done", content_index=0, text=text, logprobs=[])
             self._item_event("content_part.done", content_index=0, part=part)
             item.update(content=[part], status="completed")
@@ -86,7 +110,7 @@ class ResponsesWriter(Writer):
             message = {"type": "message", "id": new_id("msg"), "role": "assistant", "status": "in_progress"}
             self._open({**message, "content": [], **(native or self._next_message)})
             self._next_message = {}
-            part = {"type": "output_text", "text": "", "annotations": []}
+            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
             self._item_event("content_part.added", content_index=0, part=part)
         self._pieces.append(text)
         self._item_event("output_text.delta", content_index=0, delta=text, logprobs=[])
@@ -104,6 +128,10 @@ class ResponsesWriter(Writer):
         self._item_event("reasoning_summary_text.delta", summary_index=0, delta=text)
 
     def _native(self, fields: Json, *, is_whole: bool) -> None:
+        if fields["type"] == "annotations":
+            if self._open_kind == "message":
+                self._items[-1]["annotations"] = fields["annotations"]
+            return
         if fields["type"] == "message":
             self._close()
             self._next_message = picked(fields, ("id", "phase"))
@@ -116,6 +144,16 @@ class ResponsesWriter(Writer):
 
     def _call(self, call: ToolCall) -> None:
         origin = self.incoming.tool_origins.get(call.name) or {"type": "function", "name": call.name}
+        if origin["type"] == "tool_search":
+            search = {
+                "type": "tool_search_call",
+                "id": new_id("tsc"),
+                "call_id": call.id,
+                "execution": "client",
+            }
+            self._open({**search, "arguments": call.args, "status": "in_progress"})
+            self._close({"status": "completed"})
+            return
         if origin["type"] == "custom":
             kind, key, events = "custom_tool_call", "input", "custom_tool_call_input"
             text = given if isinstance(given := call.args.get("input", ""), str) else to_json(given)
@@ -151,15 +189,41 @@ class ResponsesWriter(Writer):
                 }
             )
             self._close({"content": [{"type": "refusal", "refusal": refusal}], "status": "completed"})
-        self._close()
-        usage = openai_usage(reply, is_native, "input_tokens", "output_tokens")
         status = "incomplete" if meaning in _INCOMPLETE else "completed"
+        self._close({"status": status} if self._open_kind == "message" else None)
+        usage = openai_usage(reply, is_native, "input_tokens", "output_tokens")
         response = {
             **self._response(status),
             "output": self._items,
             "usage": usage,
+            "tools": _functions_of(self.incoming.body),  # They are long, so only the last event has them.
         }
         if status == "incomplete":
             response["incomplete_details"] = {"reason": _INCOMPLETE[meaning]}
         self._event(status, response=response)
+        self._pending.append(DONE)
         return response
+
+
+def _settings_of(body: Json) -> Json:
+    settings = _SETTINGS | picked(body, _SETTINGS)
+    text, reasoning = body.get("text") or {}, body.get("reasoning")
+    format = text.get("format") or {"type": "text"}
+    if format["type"] == "json_schema":
+        format = {"name": "output", "description": None, "strict": False, "schema": None} | picked(
+            format, format
+        )
+    if isinstance(choice := settings["tool_choice"], dict) and choice.get("type") == "allowed_tools":
+        settings["tool_choice"] = {"mode": "auto", **choice}
+    return settings | {
+        "text": {**picked(text, text), "format": format},
+        "reasoning": {"effort": None, "summary": None, **reasoning} if reasoning else None,
+        "tools": [],
+        "store": False,
+        "background": False,
+    }
+
+
+def _functions_of(body: Json) -> list[Json]:
+    unset = dict.fromkeys(("description", "parameters", "strict"))
+    return [unset | tool for tool in body.get("tools") or () if tool["type"] == "function"]

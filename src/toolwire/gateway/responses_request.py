@@ -1,5 +1,6 @@
 """A request of OpenAI's Responses, from the server's side."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from toolwire.conversation import (
     Origin,
     Part,
     Relayed,
+    Request,
     Text,
     Thinking,
     Tool,
@@ -19,7 +21,15 @@ from toolwire.conversation import (
 )
 from toolwire.errors import UsageError
 from toolwire.gateway.chat import FunctionShape, SettingsShape, TokenCap
-from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
+from toolwire.gateway.incoming import (
+    Incoming,
+    checked,
+    core_request,
+    flat_name,
+    is_envelope,
+    open_envelope,
+    picked,
+)
 from toolwire.gateway.writer import OWN_ID_MARK
 from toolwire.history.content import text_of
 from toolwire.history.reading import read_entry, read_message
@@ -27,10 +37,14 @@ from toolwire.history.reading import read_entry, read_message
 _HINTS = (
     *("include", "reasoning", "text", "metadata", "truncation", "service_tier", "max_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "client_metadata"),
+    *("prompt_cache_options", "context_management", "access_programs", "moderation", "storage_routing"),
 )
 _NEED_STATE = ("previous_response_id", "conversation", "background", "prompt")
 _STATELESS = "The gateway stores nothing, so send the whole history in `input`, with `store: false`."
-_CALLS = ("function_call", "custom_tool_call")
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
+_SEARCH = "tool_search"
+_WITH_TOOLS = ("additional_tools", "tool_search_output")
 # The client would have to run these, and only calls of functions are checked.
 _UNCHECKED_TOOLS = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -40,6 +54,7 @@ class _ToolShape(Struct):
     type: str
     name: str = ""
     description: str | None = None
+    execution: str | None = None
     format: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
 
@@ -50,6 +65,7 @@ class _ItemShape(Struct):
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: str | list[dict[str, Any]] | None = None
     call_id: str | None = None
+    execution: str | None = None
     name: str | None = None
     namespace: str | None = None
     summary: list[dict[str, Any]] | None = None
@@ -66,6 +82,7 @@ class _TextShape(Struct):
 
 class _ReasoningShape(Struct):
     effort: str | None = None
+    summary: str | None = None
 
 
 class _Shape(SettingsShape):
@@ -83,17 +100,22 @@ def read_responses(body: Json) -> Incoming:
     for name in filter(body.get, _NEED_STATE):
         raise UsageError(f"`{name}` needs state. {_STATELESS}")
     items = [] if isinstance(shape.input, str) else list(zip(shape.input, body["input"], strict=True))
-    added = [tool for item, _ in items if item.type == "additional_tools" for tool in item.tools or ()]
+    added = [tool for item, _ in items if item.type in _WITH_TOOLS for tool in item.tools or ()]
     origins: dict[str, Json] = {}
-    tools = _functions([*(shape.tools or ()), *added], "", origins)
+    offered = _functions([*(shape.tools or ()), *added], "", origins)
+    # Each search lists its finds, also those that an earlier one has loaded.
+    tools = list({tool.name if tool.is_function else id(tool): tool for tool in offered}.values())
     messages = [says("user", shape.input)] if isinstance(shape.input, str) else _history(items)
     system = [says("system", shape.instructions)] if shape.instructions else []
     choice = shape.tool_choice
     if isinstance(choice, dict) and choice.get("namespace"):
-        choice = {**choice, "name": _flat_name(choice["namespace"], choice.get("name"))}
+        choice = {**choice, "name": flat_name(choice["namespace"], choice.get("name"))}
+    native = _with_instructions if shape.instructions else None
     effort = shape.reasoning and shape.reasoning.effort
-    needs = tuple(f"input: {item.type}" for item, _ in items if _is_servers_own(item.type))
-    relayed = Relayed("responses", _HINTS, False if effort == "none" else effort or None, needs)
+    needs = tuple(f"input: {item.type}" for item, _ in items if _is_needed_by_server(item))
+    relayed = Relayed(
+        "responses", _HINTS, False if effort == "none" else effort or None, needs, native=native
+    )
     read_fields = ("input", "instructions", "store", *_NEED_STATE)
     request = core_request(body, read_fields, [*system, *messages], tools, choice, relayed)
     if shape.text and shape.text.format and (kind := shape.text.format.type) != "text":
@@ -102,11 +124,15 @@ def read_responses(body: Json) -> Incoming:
             "type": kind,
             **({"json_schema": described} if described else {}),
         }
-    return Incoming("responses", request, tool_origins=origins)
+    return Incoming("responses", request, body, tool_origins=origins)
 
 
-def _flat_name(namespace: str | None, name: str | None) -> str:
-    return f"{namespace}__{name}" if namespace else name or ""
+def _with_instructions(request: Request) -> Request:
+    """The first system message back in the field that it came in."""
+    first, *rest = request.messages
+    if first.role != "system" or first.as_list or not rest:
+        return request
+    return replace(request, messages=rest, options={**request.options, "instructions": first.text})
 
 
 def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> list[Tool]:
@@ -115,15 +141,18 @@ def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> l
     for at, tool in enumerate(tools):
         shape = checked(tool, _ToolShape, f"$.tools[{at}]")
         if shape.type == "namespace":
-            functions += _functions(shape.tools or [], _flat_name(namespace, shape.name), origins)
+            functions += _functions(shape.tools or [], flat_name(namespace, shape.name), origins)
         elif shape.type in _UNCHECKED_TOOLS:
             raise UsageError(
                 f"`tools: {shape.type}` cannot be carried. Offer it as a function or a custom tool."
             )
+        elif shape.type == _SEARCH and shape.execution == "client":
+            origins[_SEARCH] = {"type": _SEARCH}
+            functions.append(Tool(_SEARCH, shape.description, checked(tool.get("parameters") or {}, Json)))
         elif shape.type not in ("function", "custom"):
             functions.append(Tool(shape.type, fields=tool, is_function=False))
         else:
-            name = _flat_name(namespace, checked(tool, FunctionShape, f"$.tools[{at}]").name)
+            name = flat_name(namespace, checked(tool, FunctionShape, f"$.tools[{at}]").name)
             function = Tool(name, shape.description, tool.get("parameters"), picked(tool, ["strict"]))
             if shape.type == "custom":
                 function.description, function.parameters = _described(shape), _FREE_TEXT
@@ -143,8 +172,21 @@ def _described(tool: _ToolShape) -> str:
     return f"{tool.description}\n\n{usage}" if tool.description else usage
 
 
-def _is_servers_own(kind: str) -> bool:
-    return kind.removesuffix("_output") not in (*_CALLS, "message", "reasoning", "additional_tools")
+def _is_clients(item: _ItemShape) -> bool:
+    """Whether the item is a call that the client runs, or its result."""
+    return item.type in (*_CALLS, *_RESULTS) and item.execution != "server"
+
+
+def _is_needed_by_server(item: _ItemShape) -> bool:
+    """Another server does without the record of a web search, but not without a compaction."""
+    return not (item.type in ("message", "reasoning", *_WITH_TOOLS, *_RESULTS) or item.type.endswith("_call"))
+
+
+def _output_of(shape: _ItemShape, item: Json) -> Any:
+    if shape.type != "tool_search_output":
+        return item.get("output") or ""
+    found = [tool.name for tool in _functions(shape.tools or [], "", {})]
+    return f"You can now call these tools: {', '.join(found)}." if found else "No tool was found."
 
 
 def _history(items: list[tuple[_ItemShape, Json]]) -> list[Message]:
@@ -154,8 +196,8 @@ def _history(items: list[tuple[_ItemShape, Json]]) -> list[Message]:
     for position, (shape, item) in enumerate(items):
         if shape.type == "item_reference" or (shape.type == "message" and not shape.role):
             raise UsageError(f"`input[{position}]` has no role, or refers to a stored item. {_STATELESS}")
-        if shape.type.removesuffix("_output") in _CALLS and shape.type.endswith("_output"):
-            result = {"role": "tool", "tool_call_id": shape.call_id, "content": item.get("output") or ""}
+        if shape.type in _RESULTS and _is_clients(shape):
+            result = {"role": "tool", "tool_call_id": shape.call_id, "content": _output_of(shape, item)}
             messages.append(read_message(result, position))
         elif shape.type == "message" and shape.role != "assistant":
             messages.append(read_message({"role": shape.role, "content": shape.content or ""}, position))
@@ -180,9 +222,11 @@ def _assistant_part(shape: _ItemShape, item: Json) -> Part:
         native = picked({**item, "id": servers_id}, ("type", "id", "summary", "content", "encrypted_content"))
         text = text_of(shape.content or shape.summary)
         return Thinking(text, native if item.get("encrypted_content") or shape.content else None)
-    if shape.type not in _CALLS:
+    if not _is_clients(shape):
         return Opaque(item)
-    name = _flat_name(shape.namespace, shape.name)
+    if shape.type == "tool_search_call":
+        return read_entry({"id": shape.call_id, "name": _SEARCH, "arguments": item.get("arguments")})
+    name = flat_name(shape.namespace, shape.name)
     if shape.type == "custom_tool_call":
         return ToolCall(shape.call_id or "", name, {"input": item.get("input")})
     call = read_entry({"id": shape.call_id, "name": name, "arguments": item.get("arguments")})

@@ -2,8 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -14,9 +14,11 @@ from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
 from toolwire.gateway.incoming import Incoming, envelope_of
 from toolwire.gateway.problems import Problem
+from toolwire.gateway.tokens import estimate
 from toolwire.history.ids import fresh_id
 
 encode = msgspec.json.Encoder().encode
+DONE = b"data: [DONE]\n\n"
 UNNAMED = "toolwire"
 """The name of a model that has none, such as the user's own function."""
 OWN_ID_MARK = "_tw"
@@ -39,6 +41,7 @@ class Writer(ABC):
         self.model = incoming.request.model or UNNAMED
         self._is_streamed = incoming.request.live
         self._pending: list[bytes] = []
+        self._reply: Message | None = None
         self.has_written = False
         self._start()
 
@@ -47,21 +50,29 @@ class Writer(ABC):
         taken, self._pending = b"".join(self._pending), []
         return taken
 
-    def add(self, events: Iterable[Any]) -> None:
-        """Write what arrives live. Pieces that arrived together go out as one."""
-        run: list[str] = []
-        kind: type | None = None
-        event: Any
-        for event in (*events, None):
-            if run and type(event) is not kind:
-                (self._text if kind is TextDelta else self._thinking)("".join(run))
-                run, self.has_written = [], True
-            kind = type(event)
+    def add(self, events: list[Any]) -> bool:
+        """Write what arrives live, if anything, and say so. Pieces that came together go out as one."""
+        if len(events) == 1 and type(events[0]) is TextDelta:  # As nearly always, with a real model.
+            self._text(events[0].text)
+            self.has_written = True
+            return True
+        has_news = False
+        for kind, run in groupby(events, type):
             if kind is TextDelta or kind is ReasoningDelta:
-                run.append(event.text)
-            elif kind is NativePart:
-                self._native(event.fields, is_whole=event.is_whole)
-                self.has_written = True
+                (self._text if kind is TextDelta else self._thinking)("".join(event.text for event in run))
+                has_news = True
+            for event in run if kind is NativePart else ():
+                if event.fields.get("type") == "message_start":
+                    self._starts_with(event.fields)
+                else:
+                    self._native(event.fields, is_whole=event.is_whole)
+                    has_news = True
+        self.has_written |= has_news
+        return has_news
+
+    def streams_problem(self, problem: Problem) -> bool:
+        """Whether the client has to get the problem as an event, and not as a status."""
+        return False
 
     def speaks_like(self, reply: Message) -> bool:
         """Whether the client's protocol is the one that the reply came in."""
@@ -69,7 +80,15 @@ class Writer(ABC):
 
     def finish(self, reply: Message) -> Json:
         """Write the rest, and return the whole reply as a document. Invalid calls are never written."""
-        is_native = self.speaks_like(reply)
+        is_native, request = self.speaks_like(reply), self.incoming.request
+        if self.incoming.api != "chat" and not (reply.usage or {}).get("input_tokens"):
+            # Coding agents decide by these when to compact.
+            guessed = {
+                "input_tokens": estimate(request.messages, request.tools),
+                "output_tokens": estimate([reply]),
+            }
+            reply = replace(reply, usage=guessed | {k: v for k, v in (reply.usage or {}).items() if v})
+        self._reply = reply
         envelope = None if is_native else envelope_of(reply)
         earlier_ids = {call.id for message in self.incoming.request.messages for call in message.calls}
         self.model = reply.metadata.get("model_name") or self.model
@@ -102,6 +121,9 @@ class Writer(ABC):
                 self._native(part.native, is_whole=True)
         elif isinstance(part, Opaque) and is_native:
             self._native(part.value, is_whole=True)
+
+    def _starts_with(self, event: Json) -> None:  # noqa: B027
+        """The server's own first event, in the client's protocol."""
 
     def _emit(self, event: Json) -> None:
         if self._is_streamed:
@@ -150,12 +172,12 @@ def counts(reply: Message) -> tuple[int, int, int, int, int]:
 
 def openai_usage(reply: Message, is_native: bool, read_as: str, written_as: str) -> Json:
     """OpenAI's two protocols differ only in their names for input and output, such as "prompt_tokens"."""
-    read, written, cached, _, reasoning = counts(reply)
+    read, written, cached, cached_now, reasoning = counts(reply)
     counted = {
         read_as: read,
         written_as: written,
         "total_tokens": read + written,
-        f"{read_as}_details": {"cached_tokens": cached},
+        f"{read_as}_details": {"cached_tokens": cached, "cache_write_tokens": cached_now},
         f"{written_as}_details": {"reasoning_tokens": reasoning},
     }
     return usage_with(reply, is_native, counted)

@@ -51,6 +51,7 @@ RepairKind = Literal[
     "content",
     "tool_name",
     "tool_schema",
+    "server_tool",
     "setting",
 ]
 

@@ -16,6 +16,7 @@ from toolwire.conversation import Json
 from toolwire.tools import BoundTool
 
 _MOST_INLINED = 20_000
+_RUNTIME = "runtime"  # `ToolNode` injects it by its name, though the schema shows it.
 
 
 def bound_dict(tool: Any, strict: bool | None = None) -> Json:
@@ -57,6 +58,7 @@ def _accepts(tool: Any, args: Json, undeclared: set[str]) -> bool:
         model, injected, function = _described(tool)
         if not issubclass(model, BaseModel):
             return bool(model.parse_obj(args)) and not undeclared  # Pydantic 1.
+        injected &= set(model.model_fields)
         given = {key: value for key, value in args.items() if key not in injected}
         if any(error["loc"][:1] not in zip(injected) for error in _errors(model, given, None)):
             return False
@@ -72,10 +74,10 @@ def _described(tool: Any) -> tuple[Any, set[str], Any]:
     if isinstance(tool, type):
         return tool, set(), None
     if not isinstance(tool, BaseTool):
-        return create_schema_from_function("Arguments", tool, include_injected=False), set(), tool
+        return create_schema_from_function("Arguments", tool, include_injected=False), {_RUNTIME}, tool
     model: Any = tool.get_input_schema()
     function = tool.func or tool.coroutine if isinstance(tool, StructuredTool) else tool._run
-    return model, set(getattr(model, "model_fields", ())) - set(tool.args), function
+    return model, set(getattr(model, "model_fields", ())) - set(tool.args) | {_RUNTIME}, function
 
 
 def _errors(model: type[BaseModel], args: Json, extra: Any) -> Iterator[Any]:

@@ -48,7 +48,8 @@ class Audit(ModelWrapper):
         return await adrive(self._around_tool(request), handler)
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
-        names = (getattr(request.model, field, None) for field in ("model_name", "model", "model_id"))
+        fields = (getattr(request.model, field, None) for field in ("model_name", "model", "model_id"))
+        names = (request.model_settings.get("model"), *fields)
         name = next((name for name in names if name and isinstance(name, str)), type(request.model).__name__)
         return self._recorded(request, {"kind": "model", "name": name}, self._describe_reply)
 
@@ -62,6 +63,10 @@ class Audit(ModelWrapper):
     def _recorded(self, request: Any, subject: _Record, describe: Callable[[Any], _Record]) -> Steps[Any]:
         thread = getattr(getattr(request.runtime, "execution_info", None), "thread_id", None)
         record = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "thread": thread, **subject}
+        if isinstance(
+            request_id := getattr(getattr(request.runtime, "context", None), "request_id", None), str
+        ):
+            record["request_id"] = request_id
         started = perf_counter()
 
         def write(outcome: _Record) -> BlockingCall:

@@ -45,6 +45,9 @@ _EVENTS = frozenset(
     | {"content_block_start", "content_block_delta", "content_block_stop"}
 )
 _CALL_KEYS = ("type", "id", "name", "input")
+# A reply's own fields, inside the `delta` of its last event and beside it.
+FIELDS_IN_DELTA = ("stop_sequence", "stop_details", "container", "safeguard_results")
+FIELDS_BESIDE_DELTA = ("context_management", "diagnostics", "input_transformations")
 _JSON_MODE = "Answer with one JSON object, and nothing else."
 
 
@@ -228,9 +231,10 @@ class MessagesDecoder(Decoder):
         if kind == "content_block_stop" and (block := self._by_index.get(event.get("index"))):
             return _close(block)
         if kind == "message_delta":
-            self._note({"usage": event.get("usage"), **(event.get("delta") or {})})
+            self._note({**event, **(event.get("delta") or {})})
         elif kind == "message_start":
-            return self._message(event["message"])
+            deltas = self._message(event["message"])
+            return [NativePart({"type": kind, "usage": dict(self._usage)}), *deltas]
         elif kind in ("message", "message_stop"):
             deltas = self._message(event) if kind == "message" else []
             # A stream that stops inside a block, with no reason, was truncated on its way.
@@ -285,7 +289,7 @@ class MessagesDecoder(Decoder):
             if ended_normally(self.ending.finish_reason or "stop"):
                 self.ending.finish_reason = reason
         self._refusal = as_text((fields.get("stop_details") or {}).get("explanation")) or self._refusal
-        for name in ("stop_sequence", "stop_details", "container"):
+        for name in (*FIELDS_IN_DELTA, *FIELDS_BESIDE_DELTA):
             if fields.get(name):
                 self.ending.metadata[name] = fields[name]
 
@@ -302,6 +306,8 @@ class MessagesDecoder(Decoder):
             )
         elif kind in ("text", "thinking"):
             block.citations += fields.get("citations") or ()
+            if kind == "text" and block.number and self._blocks[-2].fields["type"] == "text":
+                deltas.append(NativePart({"type": "text"}))  # Citations belong to one block's words.
             deltas += self._add(index, {"type": f"{kind}_delta", kind: fields.get(kind)})
         return deltas
 
@@ -344,10 +350,8 @@ class MessagesDecoder(Decoder):
 
 def _close(block: _Block) -> list[Delta]:
     was_closed, block.is_closed = block.is_closed, True
-    native = (
-        None if was_closed or block.fields["type"] == "text" else (_layout_entry(block) or {}).get("native")
-    )
-    return [NativePart(native)] if native else []
+    native = None if was_closed else (_layout_entry(block) or {}).get("native")
+    return [NativePart({"type": block.fields["type"], **native})] if native else []
 
 
 def _layout_entry(block: _Block) -> Json | None:

@@ -391,6 +391,10 @@ class ResponsesDecoder(Decoder):
             if rest := text_of(content)[item.length :]:
                 item.length += len(rest)
                 deltas.append(TextPiece(rest))
+            if cited := [
+                a for part in content if isinstance(part, dict) for a in part.get("annotations") or ()
+            ]:
+                deltas.append(NativePart({"type": "annotations", "annotations": cited}))
             return [*deltas, KeptSize(len(repr(fields)) - item.length)]
         if kind == "reasoning" and not item.length:
             for section, part in enumerate(fields.get("content") or fields.get("summary") or ()):

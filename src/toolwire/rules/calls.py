@@ -9,6 +9,7 @@ from toolwire.arguments.stray_markup import without_stray_markup
 from toolwire.arguments.validation import Path, Verdict, path_text, validate
 from toolwire.conversation import Call, InvalidToolCall, Json, Message, Request, Tool, ToolCall
 from toolwire.history.calls import invalidated
+from toolwire.tools import changed_tools
 
 ONE_AT_A_TIME = "only one call may be made in a reply"
 
@@ -32,7 +33,7 @@ def check_calls(reply: Message, tools: Mapping[str, Tool], request: Request = _N
     for at, call in enumerate(reply.parts):
         if not isinstance(call, ToolCall | InvalidToolCall):
             continue
-        tool = tools.get(name := bound_name(call.name, tools))
+        tool = tools.get(name := bound_name(call.name, tools)) or _defined_later(name, request)
         if isinstance(call, ToolCall) and name != call.name:
             call.repairs += (f"read the name {call.name!r} as {name!r}",)
         call.name = tool.name if tool else call.name
@@ -106,6 +107,10 @@ def _without(value: Any, paths: Collection[Path]) -> Any:
         else:
             copy[step] = _without(value[step], rests)
     return copy
+
+
+def _defined_later(name: str, request: Request) -> Tool | None:
+    return next((tool for tool in changed_tools(request) if tool.is_function and tool.name == name), None)
 
 
 def _names(tools: Mapping[str, Tool]) -> list[str]:
