@@ -17,6 +17,7 @@ PACKAGES = (
 HEAD = "# Reference\n\nEvery public name, generated from its docstring by `docs/reference.py`.\n"
 # Their settings and fields are described in their docstrings, or on the page about models.
 WITHOUT_SIGNATURE = ("ChatToolwire", "Provider", "Format", "Reply")
+WITH_MANY_FIELDS = ("Provider", "Format")
 
 
 def signature(thing):
@@ -43,7 +44,10 @@ def as_markdown(docstring):
 def entry(level, name, thing):
     is_plain = inspect.isclass(thing) and issubclass(thing, (BaseException, dict))
     called = "" if is_plain or name in WITHOUT_SIGNATURE else f"`{name}{signature(thing)}`\n\n"
-    return f"{'#' * level} {name}\n\n{called}{as_markdown(thing.__doc__)}\n"
+    text = as_markdown(thing.__doc__)
+    if name in WITH_MANY_FIELDS:
+        text = f"{text.partition('Attributes:')[0]}`help({name})` lists its fields."
+    return f"{'#' * level} {name}\n\n{called}{text}\n"
 
 
 def entries(package, seen):

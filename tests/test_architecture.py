@@ -24,6 +24,7 @@ CORE = (
     "formats",
     "providers",
     "history",
+    "rules",
     "assembly",
     "protocols",
     "client",
@@ -98,3 +99,10 @@ def test_the_core_help_and_parse_load_no_langchain(code):
         [sys.executable, "-c", script], input="Hi", capture_output=True, text=True, check=True
     )
     assert not [name for name in done.stderr.split() if name.startswith(("langchain", "langgraph", "openai"))]
+
+
+def test_each_file_that_the_page_names_exists():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    assert [
+        name for name in named if not any((base / name).exists() for base in (ROOT, SOURCE, SOURCE / "hooks"))
+    ] == []

@@ -1,4 +1,8 @@
-"""Opt-in: a real llama-server with SmolLM2-1.7B-Instruct. docs/architecture.md says how to start it."""
+"""Opt-in: a real llama-server with a q8_0 GGUF of SmolLM2-1.7B-Instruct.
+
+llama-server -m SmolLM2-1.7B-Instruct-q8_0.gguf --jinja --port 8089 -c 2048 -np 1 &
+TOOLWIRE_TEST_LLAMA_URL=http://127.0.0.1:8089/v1 uv run pytest tests/test_llama_server.py
+"""
 
 import asyncio
 import json

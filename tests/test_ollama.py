@@ -8,8 +8,10 @@ import os
 import subprocess
 import sys
 
+import httpx2
 import pytest
 from langchain.agents import create_agent as stock_agent
+from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 
 from tests.support.gateway import serving
@@ -18,6 +20,7 @@ from toolwire import ChatToolwire, Provider, create_agent
 from toolwire.gateway import create_app
 
 URL = os.environ.get("TOOLWIRE_TEST_OLLAMA_URL")
+NOTE = "the north shelf holds bolts, nuts and washers, and it was counted again in the late evening."
 GREEDY = {"temperature": 0, "max_tokens": 100}
 
 pytestmark = [
@@ -39,7 +42,7 @@ def finishes_a_loop(model, build=create_agent):
 
 
 @pytest.mark.parametrize("name", ["tools", "leaky", "chat"])
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", [*APIS, "ollama"])
 def test_a_tool_loop_with_no_settings(api, name):
     assert finishes_a_loop(ChatToolwire(model=f"granite4:{name}", base_url=URL, api=api, **GREEDY))
 
@@ -48,6 +51,28 @@ def test_a_tool_loop_with_no_settings(api, name):
 def test_langchains_own_model_finishes_it_through_the_gateway(name):
     with serving(create_app(ChatToolwire(model=f"granite4:{name}", base_url=URL))) as url:
         assert finishes_a_loop(ChatOpenAI(model="m", base_url=url, api_key="none", **GREEDY), stock_agent)
+
+
+def test_a_history_beyond_the_default_context_is_read_whole():
+    history = [
+        message
+        for day in range(200)
+        for message in (("user", f"Note {day}: {NOTE}"), ("assistant", "Noted."))
+    ]
+    settings = {"model": "granite4:chat", "base_url": URL, "max_tokens": 1}
+    with serving(create_app(ChatToolwire(**settings))) as url:
+        models = [
+            ChatToolwire(**settings, provider="ollama"),
+            ChatToolwire(**settings, http_client=httpx2.Client(timeout=900)),
+            ChatOpenAI(model="m", base_url=url, api_key="none"),
+        ]
+        [read] = {model.invoke([*history, "Thanks."]).usage_metadata["input_tokens"] for model in models}
+    assert read > 7000
+
+
+def test_a_request_beyond_the_models_length_is_an_error():
+    with pytest.raises(ContextOverflowError):
+        ChatToolwire(model="granite4:leaky", base_url=URL, provider="ollama").invoke("word " * 33000)
 
 
 def test_the_probe_prints_a_line_that_works():
