@@ -69,6 +69,13 @@ def in_protocol(api, peer, make_peer, deltas=5000):
     return timed(f"{api}: invoke, a call in {deltas:,} deltas", runs, "".join(payloads.words(deltas)), 11)
 
 
+def on_ollama(name, read, deltas, messages=QUESTION, repeats=11):
+    pieces = payloads.ollama_stream(deltas)
+    models = {"toolwire": clients.toolwire_on_ollama(pieces), "ChatOllama": clients.chat_ollama(pieces)}
+    runs = {peer: partial(read, model.bind_tools(payloads.TOOLS), messages) for peer, model in models.items()}
+    return timed(f"ollama: {name}", runs, "".join(payloads.words(deltas)), repeats)
+
+
 def new_models():
     """Each is built with no client of its own, and asks a server on loopback."""
     with Server(lambda body: text_reply("Hi")) as server:
@@ -100,6 +107,9 @@ def run():
         new_models(),
         in_protocol("responses", "ChatOpenAI", partial(clients.chat_openai, use_responses_api=True)),
         in_protocol("messages", "ChatAnthropic", clients.chat_anthropic),
+        on_ollama("invoke, text in 5,000 deltas", invoked, 5000),
+        on_ollama("streamed text, 5,000 deltas", streamed, 5000),
+        on_ollama("a request with 400 messages", invoked, 1, payloads.history(400), repeats=41),
     ]
 
 

@@ -5,6 +5,7 @@ import json
 import os
 
 import anthropic
+import httpx
 import httpx2
 import openai
 from langchain_anthropic import ChatAnthropic
@@ -16,6 +17,7 @@ from langchain_openai import ChatOpenAI
 from toolwire import ChatToolwire
 
 URL = "http://mock.test/v1"
+_LINES = {"content-type": "application/x-ndjson"}
 _HEADERS = {"content-type": "text/event-stream"}
 
 
@@ -41,6 +43,27 @@ def chat_anthropic(pieces):
     # It has no setting for a client of one's own.
     vars(model)["_client"] = anthropic.Anthropic(base_url=URL, api_key="k", http_client=http_client(pieces))
     return model
+
+
+def chat_ollama(pieces):
+    from langchain_ollama import ChatOllama
+
+    def answer(request):
+        return httpx.Response(200, headers=_LINES, content=iter(pieces))
+
+    return ChatOllama(model="m", base_url=URL, sync_client_kwargs={"transport": httpx.MockTransport(answer)})
+
+
+def toolwire_on_ollama(pieces):
+    def answer(request):
+        if request.url.path != "/api/chat":
+            return httpx2.Response(
+                200, json={"model_info": {"general.architecture": "a", "a.context_length": 2**17}}
+            )
+        return httpx2.Response(200, headers=_LINES, content=iter(pieces))
+
+    client = httpx2.Client(transport=httpx2.MockTransport(answer))
+    return ChatToolwire(model="m", provider="ollama", base_url=URL, http_client=client)
 
 
 def chat_litellm(pieces):

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
+from tests.support.ollama import as_lines, line
 from tests.support.protocols import EVENTS, as_sse, pieces
 from tests.support.streams import delta, events, part, schema
 
@@ -40,6 +41,10 @@ def text_stream(deltas):
     return as_pieces(
         [delta(role="assistant", content=""), *(delta(content=word) for word in words(deltas)), delta("stop")]
     )
+
+
+def ollama_stream(deltas):
+    return [as_lines([each]) for each in (*(line(content=word) for word in words(deltas)), line("stop"))]
 
 
 def history(length):
