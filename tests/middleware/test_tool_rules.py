@@ -13,11 +13,13 @@ from langchain_core.tools import StructuredTool, ToolException
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 from pydantic import BaseModel
+from starlette.testclient import TestClient
 
 from tests.support.agents import tool_loop
 from tests.support.protocols import bodies
-from tests.support.streams import delta, mock_model, part, text_reply
+from tests.support.streams import delta, mock_model, part, schema, text_reply
 from toolwire import Hooks, InvalidToolCallsError, UsageError, create_agent
+from toolwire.gateway import create_app
 from toolwire.middleware import ToolRules
 
 NAMES = ["find", "check", "pay", "close"]
@@ -143,6 +145,22 @@ def test_structured_output_waits_for_the_required_steps():
     )
     assert agent.invoke(GO)["structured_response"] == Report()
     assert ran == ["find"]
+
+
+def test_behind_the_gateway_the_client_gets_only_calls_that_keep_the_rules():
+    rules = ToolRules(after={"close": ["find"]}, final="close")
+    messages, offered = [{"role": "user", "content": "Go"}], list(map(schema, NAMES))
+    app = create_app(scripted("close", "find", "close", "pay"), middleware=[rules])
+    with TestClient(app, base_url="http://localhost/v1") as client:
+        for _ in range(3):
+            response = client.post("/chat/completions", json={"messages": messages, "tools": offered})
+            messages.append(reply := response.raise_for_status().json()["choices"][0]["message"])
+            for call in reply.get("tool_calls") or ():
+                messages.append(
+                    {"role": "tool", "tool_call_id": call["id"], "content": call["function"]["name"]}
+                )
+    assert [message["content"] for message in messages if message["role"] == "tool"] == ["find", "close"]
+    assert messages[-1]["content"] == "close"
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,10 @@ from toolwire.providers.description import ConstraintKind
 from toolwire.providers.schemas import closed_schema, is_all_required, rewrite_schema
 from toolwire.rules.second_try import Allowed
 
-_AS_JSON = 'Write the call as JSON: {"name": ..., "arguments": {...}}.'
-_OR_WORDS = ' If you cannot make it, write {"answer": "..."} with what you have to say or ask.'
+_CALL_OR_WORDS = (
+    'Reply with the call as {"name": ..., "arguments": {...}}. '
+    'If you cannot make it, reply {"answer": "..."} with what you have to say or ask.'
+)
 _WORDS = {
     "type": "object",
     "properties": {"answer": {"type": "string"}},
@@ -78,8 +80,9 @@ def by_schema(request: Request, tools: list[Tool], allowed: Allowed) -> Request:
     )
 
 
-def with_json_demand(messages: list[Message], allowed: Allowed) -> list[Message]:
-    return [*messages, says("user", _AS_JSON + _OR_WORDS * (allowed == "call_or_words"))]
+def with_way_out(messages: list[Message]) -> list[Message]:
+    """A call's shape needs no words, and a small model copies any into its arguments. An answer's does."""
+    return [*messages, says("user", _CALL_OR_WORDS)]
 
 
 def read_json_reply(reply: Message) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from toolwire.client.answer_format import in_json_mode, wanted_schema, without_format
 from toolwire.client.choice import honoured_by
-from toolwire.client.constraint import by_choice, by_schema, kind_for, with_json_demand
+from toolwire.client.constraint import by_choice, by_schema, kind_for, with_way_out
 from toolwire.client.model import Setup
 from toolwire.client.options import fit_options
 from toolwire.client.source import Source
@@ -50,8 +50,8 @@ def fit_request(request: Request, source: Source, setup: Setup, report: Report) 
     prompted = text_format.format if not (text_format.leaked or source.writes_tools) else None
     allowed = second_try(request)
     kind = allowed and kind_for(provider, allowed, is_server=source.is_server, is_prompted=bool(prompted))
-    if allowed and kind == "schema":
-        request = replace(request, messages=with_json_demand(request.messages, allowed))
+    if allowed == "call_or_words" and kind == "schema":
+        request = replace(request, messages=with_way_out(request.messages))
 
     is_declared = not (prompted or source.writes_tools)
     keys = legal_argument_names(request.tools) if provider.strict_arguments and is_declared else {}

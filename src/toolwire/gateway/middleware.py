@@ -18,7 +18,7 @@ from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolM
 
 from toolwire.client.model import Model
 from toolwire.client.relaying import for_server
-from toolwire.conversation import Message, Request, Thinking
+from toolwire.conversation import Message, Request, Thinking, says
 from toolwire.errors import UsageError
 from toolwire.history.content import detail_text, read_part
 from toolwire.history.reading import read_history, read_message
@@ -72,6 +72,10 @@ class HookedModel:
         context: Any = _Context(request, cast("SystemMessage | None", system), ask, request_id)
         state = await self._agent.ainvoke({"messages": cast("Any", messages)}, context=context)
         last = state["messages"][-1] if state["messages"] else None
+        if isinstance(
+            last, ToolMessage
+        ):  # A hook has ended the run on a result, as `ToolRules(final=)` does.
+            return says("assistant", last.text)
         is_new = isinstance(last, AIMessage) and all(last is not message for message in messages)
         return _as_reply(last) if is_new and last else Message("assistant", [])
 

@@ -23,6 +23,8 @@ from toolwire.rules.order import ToolOrder
 
 _MOST_TRIES = 3
 _MOST_BROKEN_REPLIES = 6
+# Without it, a small model tends to send the final tool a title in place of its answer.
+_COPY_THE_ANSWER = "Copy your whole answer, word for word, into its arguments."
 _TOO_EARLY = "it may be called only after"
 
 
@@ -107,7 +109,8 @@ class ToolRules(ModelWrapper):
                 raise _gave_up(reason)
             tries.append({"cause": "broken_rule", "reason": reason})
             discarded.append(reply)
-            asked = _asked_again(asked, response, reason, {step: tools[step] for step in steps})
+            is_last = set(steps) <= set(self._order.final)
+            asked = _asked_again(asked, response, reason, {step: tools[step] for step in steps}, is_last)
         if reply and tries:
             reply.response_metadata[ASKED_AGAIN] = [*tries, *reply.response_metadata.get(ASKED_AGAIN, ())]
             if usages := [each.usage_metadata for each in (*discarded, reply) if each.usage_metadata]:
@@ -140,7 +143,11 @@ class ToolRules(ModelWrapper):
 
 
 def _asked_again(
-    request: ModelRequest[Any], response: ModelResponse[Any], reason: str, steps: Mapping[str, Any]
+    request: ModelRequest[Any],
+    response: ModelResponse[Any],
+    reason: str,
+    steps: Mapping[str, Any],
+    is_last: bool,
 ) -> ModelRequest[Any]:
     """The discarded reply and why it was, and then a call to one of `steps` is forced."""
     reply, answers = last_reply(response.result)
@@ -152,6 +159,8 @@ def _asked_again(
     ]
     demand = demand_for_a_call([Tool(name) for name in steps])
     demand = demand if told else f"{reason[0].upper()}{reason[1:]}. {demand}"
+    if is_last and reply.text.strip():
+        demand = f"{demand} {_COPY_THE_ANSWER}"
     messages: list[Any] = [*request.messages, *response.result, *told, HumanMessage(demand)]
     if len(steps) == 1:
         return request.override(messages=messages, tool_choice=next(iter(steps)), response_format=None)
