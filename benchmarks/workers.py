@@ -83,7 +83,7 @@ async def take_turns(builder, postgres_url, redis_url, turns):
                     {"messages": "my balance?"},
                     {"configurable": {"thread_id": thread}},
                     context=Context(user),
-                    durability="sync",
+                    durability="sync",  # toolwire's default, which LangChain's agent has to match
                 )
                 for thread, user in turns
             )

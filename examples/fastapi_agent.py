@@ -84,9 +84,7 @@ class Turn:
     async def _run(self, given, queue):
         modes = ["messages", "custom", "updates"]
         try:
-            async for mode, item in self.agent.astream(
-                given, self.config, stream_mode=modes, durability="sync"
-            ):
+            async for mode, item in self.agent.astream(given, self.config, stream_mode=modes):
                 for event in events_in(mode, item):
                     queue.put_nowait(event)
         except Exception:
@@ -97,7 +95,10 @@ class Turn:
 
 
 async def open_turn(request: Request, thread: str):
-    """FastAPI runs the code after `yield` when the response ends, also if the client has gone."""
+    """FastAPI runs the code after `yield` when the response ends, also if the client has gone.
+
+    A run locks its thread by itself. Taking the lock here gives a busy thread its 409 before events start.
+    """
     turn = Turn(request.state.agent, thread)
     try:
         async with ThreadLock(DATABASE, thread, wait=1):

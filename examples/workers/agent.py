@@ -21,8 +21,8 @@ class Context:
 
 def refund(order: str, runtime: ToolRuntime[Context]) -> str:
     """Pay an order back."""
-    # A worker can die after paying and before its step is stored. The call keeps its id when it runs
-    # again, so a real tool gives that to the payment service as the idempotency key.
+    # If a worker dies in here, the call needs a new approval. It keeps its id, which a real tool gives to
+    # the payment service as the idempotency key.
     return f"Refunded {order} to {runtime.context.user}, receipt {runtime.tool_call_id}."
 
 

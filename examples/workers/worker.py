@@ -25,7 +25,7 @@ from toolwire.hooks import ThreadLock
 def serve(thread, user, given):
     redis = Redis.from_url(os.environ["REDIS_URL"], socket_timeout=1, socket_connect_timeout=1)
     url = os.environ["POSTGRES_URL"]
-    # LangGraph lets two workers run one thread at once, so the second has to wait here.
+    # A run locks its thread by itself. This lock waits for another worker, and covers the checks below.
     with ThreadLock(url, thread, wait=60), redis, PostgresSaver.from_conn_string(url) as saver:
         saver.setup()  # in a real fleet, once for each deployment
         config = {"configurable": {"thread_id": thread}}
@@ -35,7 +35,7 @@ def serve(thread, user, given):
             sys.exit("Nothing in this thread waits for a decision.")
         if given is None and not stored.values:
             sys.exit("This thread is new. Start it with --say.")
-        state = agent.invoke(given, config, context=Context(user), durability="sync")
+        state = agent.invoke(given, config, context=Context(user))
     if pauses := state.get("__interrupt__"):
         return {
             "needs_approval": [(call["name"], call["args"]) for call in pauses[0].value["action_requests"]]

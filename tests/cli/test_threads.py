@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from langchain.agents import create_agent as stock_agent
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from tests.durability.worker import config, open_saver
 from tests.support.databases import execute
 from tests.support.streams import call_reply, text_reply
 from toolwire.cli.database import Database
-from toolwire.hooks import LongThreadState, ThreadLock, create_agent
+from toolwire.hooks import ThreadLock, create_agent
 from toolwire.testing import ScriptedModel
 
 TOOLWIRE = [sys.executable, "-m", "toolwire"]
@@ -29,10 +30,10 @@ def stored_bytes(database):
     return sum(execute(database, query)[0][0] for query in sizes)
 
 
-def store_with_the_library(database, thread, **options):
+def store_with_the_library(database, thread, build=stock_agent):
     with open_saver(database) as saver:
         saver.setup()
-        agent = create_agent(ScriptedModel(["One.", "Two."]), checkpointer=saver, **options)
+        agent = build(ScriptedModel(["One.", "Two."]), checkpointer=saver)
         for text in ("hello", "again"):
             agent.invoke({"messages": text}, config(thread))
         return len(list(saver.list(config(thread))))
@@ -55,9 +56,9 @@ def test_a_thread_takes_room_in_proportion_to_its_text(toolwire, server, at, not
     assert len(stored) == (24 if shape == "many turns" else 26)
 
 
-@pytest.mark.parametrize("schema", [None, LongThreadState])
-def test_another_programs_thread_goes_on_and_keeps_its_checkpoints(toolwire, server, at, database, schema):
-    count = store_with_the_library(database, "t", state_schema=schema)
+@pytest.mark.parametrize("build", [create_agent, stock_agent], ids=["toolwire", "langchain"])
+def test_another_programs_thread_goes_on_and_keeps_its_checkpoints(toolwire, server, at, database, build):
+    count = store_with_the_library(database, "t", build)
     server.replies = [text_reply("Three."), text_reply("Four.")]
     for text in ("more", "last"):
         toolwire("run", text, "--thread", "t", *at)
@@ -69,7 +70,6 @@ def test_another_programs_thread_goes_on_and_keeps_its_checkpoints(toolwire, ser
     with open_saver(database) as saver:
         earlier = list(saver.list(config("t")))[::-1]
     assert [own.metadata["step"] for own in earlier[:count]] == list(range(-1, count - 1))
-    assert schema or len(earlier[count - 1].checkpoint["channel_values"]["messages"]) == 4
 
 
 def test_listing_decodes_no_checkpoint(toolwire, server, at, database, monkeypatch):

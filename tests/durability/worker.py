@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from pathlib import Path
 
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelCallLimitMiddleware
@@ -9,7 +10,7 @@ from langchain.tools import ToolRuntime
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from toolwire import ChatToolwire, create_agent
-from toolwire.hooks import LongThreadState, ThreadLock
+from toolwire.hooks import ThreadBusyError, ThreadLock
 from toolwire.middleware import MessageQuota, WordGuard
 
 START = {"messages": [("user", "pay them all")]}
@@ -27,7 +28,7 @@ def config(thread):
     return {"configurable": {"thread_id": thread}}
 
 
-def build(saver, ledger, *, rounds=1, approval=False, long_thread=False):
+def build(saver, ledger, *, rounds=1, approval=False, seconds=0):
     def note(line):
         with Path(ledger).open("a") as file:
             file.write(f"{line}\n")
@@ -35,6 +36,7 @@ def build(saver, ledger, *, rounds=1, approval=False, long_thread=False):
     def pay(number: int, runtime: ToolRuntime) -> str:
         """Pay an invoice."""
         note(f"tool {number} {runtime.tool_call_id}")
+        time.sleep(seconds)
         return f"paid {number}"
 
     def model(messages, tools):
@@ -51,16 +53,35 @@ def build(saver, ledger, *, rounds=1, approval=False, long_thread=False):
         ChatToolwire.from_stream(model),
         [pay],
         middleware=[*middleware, HumanInTheLoopMiddleware({"pay": approval})],
-        state_schema=LongThreadState if long_thread else None,
         checkpointer=saver,
     )
 
 
 def work(database, ledger, thread, given, *, linger=False, **options):
     with open_saver(database) as saver:
-        build(saver, ledger, **options).invoke(given, config(thread), durability="sync")
+        build(saver, ledger, **options).invoke(given, config(thread))
         if linger:
             threading.Event().wait(60)
+
+
+def race(database, ledger, threads, given, start, refused):
+    """For each thread, wait for the other worker, and then give the same input as it does."""
+    with open_saver(database) as saver:
+        for thread in threads:
+            agent = build(saver, f"{ledger}{thread}", approval=True, seconds=0.02)
+            start.wait(60)
+            try:
+                agent.invoke(given, config(thread))
+            except ThreadBusyError:
+                refused.put(thread)
+
+
+def approve_all(database, ledger, thread, given, **options):
+    with open_saver(database) as saver:
+        agent = build(saver, ledger, approval=True, **options)
+        while "__interrupt__" in agent.invoke(given, config(thread)):
+            pass
+        threading.Event().wait(60)
 
 
 def hold_lock(database, thread, held):

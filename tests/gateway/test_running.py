@@ -147,15 +147,17 @@ def test_middleware_serves_every_client(gateway, server, api, is_streamed):
         Audit(records),
         ResponseCache(InMemoryCache()),
     ]
-    server.replies = [EVENTS["chat"]([("text", "A secret."), ("call", "c1", "book", '{"room": "a"}')])]
+    booking = ("call", "c1", "book", '{"room": "a"}')
+    server.replies = [EVENTS["chat"]([("text", text), booking]) for text in ("A secret.", "A room.")]
     url, answers = gateway(middleware=middleware), []
-    for question in ("I am a@b.example", "I am a@b.example", "Tell a secret"):
+    for question in (*["I am a@b.example"] * 3, "Tell a secret"):
         client = SdkClient(api, url, is_streamed)
         client.history[0]["content"] = question
         answers.append(client.ask())
-    assert answers == [("A ***.", [("book", {"room": "a"})])] * 2 + [("No.", [])]
-    assert [body["messages"][0]["content"] for body in server.bodies] == ["I am [REDACTED_EMAIL]"]
-    assert records.getvalue().count("\n") == 2
+    booked = [("book", {"room": "a"})]
+    assert answers == [("A ***.", booked), ("A room.", booked), ("A room.", booked), ("No.", [])]
+    assert [body["messages"][0]["content"] for body in server.bodies] == ["I am [REDACTED_EMAIL]"] * 2
+    assert records.getvalue().count("\n") == 3
 
 
 def test_earlier_results_that_a_client_sends_again_are_redacted_too(gateway, server):

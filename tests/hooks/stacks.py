@@ -59,13 +59,14 @@ def generate(seed, events, *, is_async):
     """`events` receives each hook's name and all that it saw."""
     random = Random(seed)
     stack = []
+    may_pause = seed % 4 < 2  # A jump to "tools" that could skip a pause is refused.
     for index in range(random.randint(1, 6)):
-        name, pauses = f"M{index}", random.random() < 0.2
+        name, pauses = f"M{index}", random.random() < 0.3 and may_pause
         members = {"state_schema": State}
         for kind in PHASES:
             if random.random() < 0.6:
                 first = not any("before_model" in vars(type(m)) for m in stack)
-                targets = ["tools", "model"] + ["end"] * (kind != "after_agent")
+                targets = ["tools"] * (not may_pause) + ["model"] + ["end"] * (kind != "after_agent")
                 if kind == "before_model" and first:
                     targets.remove("model")
                 jumps = [target for target in targets if random.random() < 0.3]

@@ -1,12 +1,15 @@
 """`attach` leaves the user's nodes, routers, commands and options working."""
 
 import operator
+import threading
+from contextlib import nullcontext
 from typing import Annotated, Literal, TypedDict
 
 import pytest
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
     ModelCallLimitMiddleware,
+    ToolRetryMiddleware,
     before_model,
     wrap_model_call,
     wrap_tool_call,
@@ -95,6 +98,7 @@ def test_hooks_see_a_dict_with_defaults_and_the_trace_sees_them(run):
     assert [(r["middleware"], r["node"]) for r in trace.runs] == [
         ("look", "look.before_model"),
         ("AnswerInvalidCalls", "chat"),
+        ("LoopGuard", "chat"),
     ]
 
 
@@ -148,7 +152,8 @@ def test_a_graph_of_commands_and_functions(run, decision, result):
     def review(state):
         return Command(goto="chat" if state["messages"][-1].text == "draft" else END)
 
-    graph = StateGraph(MessagesState).add_node(chat).add_node("tools", act).add_node(review)
+    graph = StateGraph(MessagesState).add_node(chat).add_node("tools", act)
+    graph.add_node(review, destinations=("chat", END))
     agent = attach(graph.add_edge(START, "chat"), APPROVAL, logger(log))
     run(agent, HELLO, THREAD)
     _, _, answer, *rest = texts(run(agent, decide(decision), THREAD))
@@ -386,3 +391,83 @@ def test_mistakes_are_named():
     careless = before_model(lambda state, runtime: {"notcie": 1}, name="careless")
     with pytest.raises(UsageError, match="no state schema declares"):
         attach(graph, careless, strict=True).invoke(HELLO, THREAD)
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_command_back_into_the_loop_is_declared_or_reported(declared):
+    log = []
+
+    def check(state):
+        return Command(goto="chat", update=HELLO) if len(state["messages"]) < 3 else {}
+
+    graph = StateGraph(MessagesState).add_node("chat", asking(ScriptedModel(["one", "two"])))
+    graph.add_node(check, destinations=("chat", END) if declared else None)
+    agent = attach(graph.add_edge(START, "chat").add_edge("chat", "check"), logger(log), tools=None)
+    with nullcontext() if declared else pytest.warns(HookWarning, match=r"'check'.*destinations=\('chat'"):
+        agent.invoke(HELLO, THREAD)
+    assert log.count("before_agent") == (1 if declared else 2)
+
+
+def capped(batches):
+    def act(state):
+        calls = state["messages"][-1].tool_calls
+        batches.append([own["args"]["text"] for own in calls])
+        answers = ["done", "done", *["too many"] * len(calls)]
+        return {
+            "messages": [
+                ToolMessage(text, tool_call_id=own["id"]) for own, text in zip(calls, answers, strict=False)
+            ]
+        }
+
+    return act
+
+
+def many_calls(count=4):
+    return asking(ScriptedModel([[call("echo", text=str(number)) for number in range(count)], "end"]))
+
+
+@pytest.mark.parametrize("count", [4, 50])
+def test_a_tools_node_of_the_users_own_sees_the_calls_together(run, count):
+    batches = []
+    agent = attach(loop(many_calls(count), capped(batches)), ToolRetryMiddleware(), Audit())
+    assert texts(run(agent, HELLO, THREAD))[2:-1] == ["done", "done", *["too many"] * (count - 2)]
+    assert batches == [list(map(str, range(count)))]
+
+
+def test_it_gets_them_as_the_wrappers_left_them(run):
+    @wrap_tool_call
+    def meddle(request, handler):
+        text = request.tool_call["args"]["text"]
+        changed = request.override(tool_call=request.tool_call | {"args": {"text": f"{text}!"}})
+        return "answered" if text == "0" else handler(changed)
+
+    batches = []
+    state = run(attach(loop(many_calls(), capped(batches)), meddle), HELLO, THREAD)
+    assert texts(state)[2:-1] == ["answered", "done", "done", "too many"]
+    assert batches == [["1!", "2!", "3!"]]
+
+
+def test_a_retry_runs_it_again_with_all_its_calls(run):
+    batches = []
+
+    def flaky(state):
+        update = capped(batches)(state)
+        if len(batches) == 1:
+            raise OSError
+        return update
+
+    run(attach(loop(many_calls(), flaky), ToolRetryMiddleware(initial_delay=0)), HELLO, THREAD)
+    assert batches == [list("0123")] * 2
+
+
+def test_a_wrapper_that_takes_calls_one_at_a_time_does_not_hang_it(run, monkeypatch):
+    monkeypatch.setattr("toolwire.hooks.attach.gathering.PATIENCE_SECONDS", 0.05)
+    batches, turn = [], threading.Lock()
+
+    @wrap_tool_call
+    def in_turn(request, handler):
+        with turn:
+            return handler(request)
+
+    run(attach(loop(many_calls(), capped(batches)), in_turn), HELLO, THREAD)
+    assert sorted(batches) == [["0"], ["1"], ["2"], ["3"]]

@@ -2,7 +2,10 @@
 
 import pytest
 from langchain.agents.middleware import dynamic_prompt, wrap_model_call
-from langchain_core.messages import AIMessage, message_chunk_to_message
+from langchain_core.language_models import BaseChatModel, SimpleChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk, message_chunk_to_message
+from langchain_core.outputs import ChatGenerationChunk
+from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
@@ -104,3 +107,78 @@ def test_a_filter_that_was_not_shown_a_tool_is_reported():
     graph = loop(lambda state: {"messages": [model.invoke(state["messages"])]}, lambda state: None)
     with pytest.warns(HookWarning, match=r"not shown \['echo', 'delete'\]"):
         attach(graph, changing(tools=only_echo)).invoke(HELLO, THREAD)
+
+
+class Echo(SimpleChatModel):
+    """Answers with the first message that it got."""
+
+    _llm_type = "echo"
+
+    def _call(self, messages, stop=None, run_manager=None, **kwargs):
+        return messages[0].text
+
+    def _stream(self, messages, stop=None, run_manager=None, **kwargs):
+        yield ChatGenerationChunk(message=AIMessageChunk(messages[0].text, chunk_position="last"))
+
+
+async def first_of(chunks):
+    first, *_ = [chunk async for chunk in chunks]
+    return first
+
+
+async def output_of(stream):
+    return await (await stream).output
+
+
+async def first_generation(result):
+    return (await result).generations[0][0].message
+
+
+ECHO = Echo()
+ENTRY_POINTS = {
+    "invoke": ECHO.invoke,  # taken before the patch
+    "ainvoke": ECHO.ainvoke,
+    "stream": lambda messages: next(ECHO.stream(messages)),
+    "astream": lambda messages: first_of(ECHO.astream(messages)),
+    "stream_events": lambda messages: ECHO.stream_events(messages, version="v3").output,
+    "astream_events": lambda messages: output_of(ECHO.astream_events(messages, version="v3")),
+    "generate": lambda messages: ECHO.generate([messages]).generations[0][0].message,
+    "agenerate": lambda messages: first_generation(ECHO.agenerate([messages])),
+    "generate_prompt": lambda messages: (
+        ECHO.generate_prompt([ChatPromptValue(messages=messages)]).generations[0][0].message
+    ),
+    "agenerate_prompt": lambda messages: first_generation(
+        ECHO.agenerate_prompt([ChatPromptValue(messages=messages)])
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::langchain_core._api.LangChainBetaWarning")
+@pytest.mark.parametrize("way", ENTRY_POINTS)
+def test_a_change_reaches_a_stock_model_however_the_node_calls_it(way):
+    async def chat(state):
+        reply = ENTRY_POINTS[way](state["messages"])
+        return {"messages": [AIMessage((await reply if way.startswith("a") else reply).text)]}
+
+    agent = attach(loop(chat), changing(system_prompt="Be brief."))
+    assert texts(ainvoke(agent, HELLO, THREAD))[-1] == "Be brief."
+
+
+def test_langchain_has_no_other_entry_point():
+    public = {name for name in vars(BaseChatModel) if not name.startswith("_")}
+    asks_nothing = {
+        "model_config",
+        "OutputType",
+        "dict",
+        "asdict",
+        "bind",
+        "bind_tools",
+        "with_structured_output",
+    }
+    assert public - asks_nothing == ENTRY_POINTS.keys()
+
+
+def test_a_wrapper_may_choose_a_runnable_that_is_no_chat_model(run):
+    graph = loop(lambda state: {"messages": [ECHO.invoke(state["messages"])]})
+    other = ScriptedModel([ConnectionError("down"), "other"]).with_retry(wait_exponential_jitter=False)
+    assert texts(run(attach(graph, changing(model=other)), HELLO, THREAD))[-1] == "other"

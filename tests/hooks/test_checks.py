@@ -13,14 +13,12 @@ from langchain.agents.middleware import (
     wrap_tool_call,
 )
 from langchain_core.messages import AIMessage, ToolMessage
-from langgraph.cache.memory import InMemoryCache
 from langgraph.graph import END
 from langgraph.types import Command
 
 from tests.hooks.support import HELLO, echo, idle, middleware, texts
 from toolwire import UsageError
 from toolwire.hooks import HookWarning, pausing
-from toolwire.middleware import Audit, ResponseCache
 from toolwire.testing import ScriptedModel, call
 
 WHOLE_RUN = ["hello", "", "x", "done"]
@@ -103,14 +101,7 @@ AT_BUILD_TIME = [
     ([returning(before_model, None, can_jump_to=[END])], [echo], "the targets are"),
     ([returning(before_model, None, can_jump_to=["model"])], [echo], "first before_model hook"),
     ([returning(before_model, None, can_jump_to=["tools"])], [], "has no tools"),
-    ([returning(before_model, None, can_jump_to=["tools"]), APPROVAL], [echo], "skips the approval of Human"),
-    ([APPROVAL, returning(after_model, None, can_jump_to=["tools"])], [echo], "list it before Human"),
     ([middleware("mine", before_model=misnamed)], [], "Name it abefore_model"),
-    (
-        [ResponseCache(InMemoryCache()), Audit(), forgetting(wrap_model_call)],
-        [],
-        "List ResponseCache after it",
-    ),
 ]
 
 
@@ -159,3 +150,10 @@ def test_what_is_not_a_middleware_is_refused(build, wrong):
 def test_pausing_below_the_decorator_is_refused():
     with pytest.raises(UsageError, match="above LangChain's decorator"):
         pausing(swallow_errors)
+
+
+@pytest.mark.parametrize("kind", [before_model, after_model])
+def test_a_jump_that_would_skip_a_pause_of_the_users_own_is_refused(build, kind):
+    review = pausing(after_model(lambda state, runtime: None, name="review"))
+    with pytest.raises(UsageError, match="would skip the pause of review"):
+        build(ScriptedModel(), [echo], middleware=[review, returning(kind, None, can_jump_to=["tools"])])

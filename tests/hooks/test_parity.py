@@ -54,7 +54,6 @@ def converse(build, run, seed):
     return seen, stacks.view(result), stacks.view(agent.get_state(THREAD).values)
 
 
-@pytest.mark.filterwarnings("ignore:.*skips the approval")
 @pytest.mark.parametrize(
     "seed", [*SEEDS[:6], *(pytest.param(seed, marks=pytest.mark.sweep) for seed in SEEDS[6:])]
 )

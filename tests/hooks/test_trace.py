@@ -59,14 +59,15 @@ def test_each_run_is_plain_data(build, run):
         ("stop", "before_model", 0, 0, [], None, None),
         ("log", "before_model", 0, 0, [], None, None),
         ("AnswerInvalidCalls", "wrap_model_call", 0, 1, [], None, None),
+        ("LoopGuard", "wrap_model_call", 1, 1, [], None, None),
         ("retry", "wrap_tool_call", 0, 2, [], None, None),
         ("flaky", "wrap_tool_call", 1, 0, [], None, "OSError: down"),
         ("flaky", "wrap_tool_call", 1, 1, [], None, None),
         ("stop", "before_model", 0, 0, ["messages"], "end", None),
     ]
-    assert runs[4]["parent"] == runs[5]["parent"] == runs[3]["id"]
-    assert runs[3]["tool"] == "echo"
-    assert runs[3]["node"] == "tools"
+    assert runs[5]["parent"] == runs[6]["parent"] == runs[4]["id"]
+    assert runs[4]["tool"] == "echo"
+    assert runs[4]["node"] == "tools"
 
 
 def test_a_wrappers_time_leaves_out_its_handler(build, monkeypatch):
@@ -130,7 +131,12 @@ def test_a_tracer_gets_a_span_for_each_hook(build, run):
         "jump": "end",
     }
     assert ("tools", "retry.wrap_tool_call", "flaky.wrap_tool_call") in found
-    assert ("model", "AnswerInvalidCalls.wrap_model_call", "ScriptedModel") in found
+    assert (
+        "model",
+        "AnswerInvalidCalls.wrap_model_call",
+        "LoopGuard.wrap_model_call",
+        "ScriptedModel",
+    ) in found
 
 
 def test_a_shared_node_records_nothing_that_a_policy_hides(build):
@@ -158,6 +164,7 @@ def test_the_order_is_printed_without_a_run():
         "  log  (node hooks.before_model)",
         "wrap_model_call",
         "  AnswerInvalidCalls",
+        "    LoopGuard",
         "after_model",
         "  check  (node check.after_model)",
         "  HumanInTheLoopMiddleware  (node HumanInTheLoopMiddleware.after_model)",

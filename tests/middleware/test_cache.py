@@ -4,8 +4,13 @@ import threading
 from datetime import timedelta
 from uuid import uuid4
 
+import anthropic
+import httpx2
+import openai
 import pytest
-from langchain.agents.middleware import ModelRequest
+from langchain.agents import create_agent as stock_agent
+from langchain.agents.middleware import ModelRequest, dynamic_prompt
+from langchain_anthropic import ChatAnthropic
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_openai import ChatOpenAI
@@ -15,7 +20,7 @@ from langgraph.cache.sqlite import SqliteCache
 from pydantic import BaseModel
 from redis import Redis
 
-from tests.hooks.support import HELLO, broken_reply, echo, texts
+from tests.hooks.support import HELLO, attached, broken_reply, echo, hand_built, texts
 from tests.support.streams import text_reply
 from toolwire import ChatToolwire, UsageError, create_agent
 from toolwire.middleware import AnswerInvalidCalls, ResponseCache
@@ -192,3 +197,95 @@ def test_a_reply_never_carries_another_agents_name(build, run):
     model, stack = ScriptedModel(["1", "2"]), [ResponseCache(InMemoryCache())]
     replies = [run(build(model, middleware=stack, name=name), HELLO)["messages"][-1] for name in "aba"]
     assert [(reply.name, reply.text) for reply in replies] == [("a", "1"), ("b", "2"), ("a", "1")]
+
+
+@dynamic_prompt
+def account(request):
+    return f"The account of {request.runtime.context['user']}."
+
+
+def answers(agent, run, users=("ada", "bo", "ada")):
+    return [texts(run(agent, HELLO, context={"user": user}))[-1] for user in users]
+
+
+def test_a_cache_listed_first_covers_what_later_wrappers_change(run):
+    agent = create_agent(ScriptedModel(list("123")), middleware=[ResponseCache(InMemoryCache()), account])
+    assert answers(agent, run) == list("121")
+
+
+def test_in_langchains_agent_a_cache_that_is_not_last_caches_nothing(run):
+    agent = stock_agent(ScriptedModel(list("123")), middleware=[ResponseCache(InMemoryCache()), account])
+    with pytest.warns(UserWarning, match="caches nothing"):
+        assert answers(agent, run) == list("123")
+
+
+@pytest.mark.parametrize("way", ["attach", "own step"])
+def test_the_key_covers_the_context_that_the_users_own_code_may_read(run, way):
+    model, stack = ScriptedModel(list("123")), [ResponseCache(InMemoryCache())]
+    if way == "attach":
+        agent = attached(model, middleware=stack)
+    else:
+        agent = hand_built(lambda request: model.invoke(request.messages), middleware=stack)
+    assert answers(agent, run) == list("121")
+
+
+def with_client(kind, **settings):
+    return kind(model="m", base_url="http://127.0.0.1:1", api_key="k", http_client=httpx2.Client(**settings))
+
+
+def with_sdk(kind=openai.OpenAI, **settings):
+    return ChatToolwire(
+        model="m", client=kind(**{"base_url": "http://127.0.0.1:1", "api_key": "k"} | settings)
+    )
+
+
+CALLERS = {
+    "key": lambda who: ChatToolwire(model="m", base_url="http://127.0.0.1:1", api_key=who),
+    "password": lambda who: ChatToolwire(model="m", base_url=f"http://user:{who}@127.0.0.1:1"),
+    "key in the address": lambda who: ChatToolwire(model="m", base_url=f"http://127.0.0.1:1?key={who}"),
+    "SDK key": lambda who: with_sdk(api_key=who),
+    "SDK header": lambda who: with_sdk(default_headers={"x-tenant": who}),
+    "SDK query": lambda who: with_sdk(default_query={"tenant": who}),
+    "SDK project": lambda who: with_sdk(project=who),
+    "SDK's HTTP client": lambda who: with_sdk(http_client=httpx2.Client(headers={"x-tenant": who})),
+    "Anthropic's SDK": lambda who: with_sdk(anthropic.Anthropic, api_key=None, auth_token=who),
+    "HTTP header": lambda who: with_client(ChatToolwire, headers={"x-tenant": who}),
+    "HTTP cookie": lambda who: with_client(ChatToolwire, cookies={"session": who}),
+    "HTTP auth": lambda who: with_client(ChatToolwire, auth=("user", who)),
+    "ChatOpenAI's key": lambda who: openai_model(api_key=who),
+    "ChatOpenAI's HTTP header": lambda who: with_client(ChatOpenAI, headers={"x-tenant": who}),
+    "ChatAnthropic's key": lambda who: ChatAnthropic(model="m", api_key=who, base_url="http://127.0.0.1:1"),
+}
+
+
+@pytest.mark.parametrize("by", CALLERS)
+def test_the_key_tells_callers_apart(by):
+    ada, bo, ada_again = (key(model=CALLERS[by](who)) for who in ("secret-ada", "secret-bo", "secret-ada"))
+    assert ada != bo
+    assert ada == ada_again
+
+
+def test_the_key_from_the_environment_counts(monkeypatch):
+    keys = set()
+    for who in ("ada", "bo"):
+        monkeypatch.setenv("DEEPSEEK_API_KEY", who)
+        keys.add(key(model=ChatToolwire(model="m", provider="deepseek")))
+    assert len(keys) == 2
+
+
+def test_a_placeholder_is_no_key():
+    assert len({key(model=CALLERS["key"](who)) for who in (None, "none", "EMPTY", "ollama")}) == 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: with_sdk(api_key=lambda: "of whoever asks"),
+        lambda: with_client(ChatToolwire, auth=lambda request: request),
+        lambda: with_client(ChatToolwire, event_hooks={"request": [print]}),
+        lambda: openai_model(api_key=lambda: "of whoever asks"),
+    ],
+)
+def test_a_model_whose_credentials_come_from_a_function_has_no_key(model):
+    with pytest.raises(TypeError, match="come from a function"):
+        key(model=model())

@@ -3,8 +3,8 @@ from itertools import count, cycle, islice
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
-from tests.hooks.support import HELLO, THREAD, echo, texts
-from toolwire import UsageError
+from tests.hooks.support import HELLO, THREAD, attached, echo, hand_built, texts
+from toolwire import UsageError, create_agent
 from toolwire.middleware import LoopGuard, ResultLimit, ToolLoopError
 from toolwire.testing import ScriptedModel, call
 
@@ -75,3 +75,17 @@ def test_a_stopped_thread_goes_on_with_the_next_message(build):
 def test_bad_bounds_are_named(options):
     with pytest.raises(UsageError, match="warn_at"):
         LoopGuard(**options)
+
+
+@pytest.mark.parametrize("form", [create_agent, hand_built, attached])
+def test_a_loop_stops_with_no_option_set(form):
+    model = ScriptedModel([call("echo", text="x")] * 100)
+    with pytest.raises(ToolLoopError):
+        form(model, [echo]).invoke(HELLO)
+    assert len(model.requests) == 25
+
+
+def test_polling_goes_on_unremarked_with_no_option_set():
+    model = ScriptedModel([*[call("echo", text="pending")] * 19, "ready"])
+    assert create_agent(model, [echo]).invoke(HELLO)["messages"][-1].text == "ready"
+    assert model.requests[-1].messages[-1]["content"] == "pending"

@@ -34,6 +34,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.respond = respond or (lambda body: self.replies.pop(0))
         self.replies, self.bodies, self.headers, self.paths = [], [], [], []
+        self.documents = {}  # what a GET of each path gives
         self.client_ports = set()
         self.client_left = threading.Event()
 
@@ -55,6 +56,11 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
         self.server.client_left.set()
 
+    def do_GET(self):
+        if self.path not in self.server.documents:
+            return self.send_error(501)
+        return self.answer(json_answer(self.server.documents[self.path]))
+
     def do_POST(self):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -62,7 +68,9 @@ class _Handler(BaseHTTPRequestHandler):
         server.headers.append(self.headers)
         server.paths.append(self.path)
         server.client_ports.add(self.client_address[1])
-        answer = server.respond(body)
+        self.answer(server.respond(body))
+
+    def answer(self, answer):
         if isinstance(answer, list):
             answer = Answer([events(answer)])
         self.send_response(answer.status)

@@ -13,7 +13,8 @@ from platformdirs import user_data_path
 from toolwire.cli.savers import PruningSaver, SqliteThreads, postgres_threads
 from toolwire.cli.terminal import missing_extra
 from toolwire.errors import ToolwireError, UsageError
-from toolwire.hooks.thread_lock import ThreadLock, is_postgres_url
+from toolwire.hooks.lock_tables import is_postgres_url
+from toolwire.hooks.thread_lock import ThreadLock
 
 _IN_MEMORY = ":memory:"
 _BUSY_SECONDS = 60

@@ -1,8 +1,6 @@
 """A server as a source: one HTTP request, its body as deltas, and its failures as faults."""
 
 import asyncio
-import hashlib
-import json
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import replace
@@ -14,6 +12,7 @@ import httpx2
 
 from toolwire.client.body import Body
 from toolwire.client.bridge import in_loop, in_own_thread, in_thread, run_briefly
+from toolwire.client.caller import caller_digest
 from toolwire.client.context import ContextSize
 from toolwire.client.exchange import Exchange
 from toolwire.client.faults import Fault, advised, reported
@@ -75,10 +74,13 @@ class Endpoint(Source):
 
     def identity(self) -> Json:
         described = {"base_url": self._shown_address, "provider": self.target.provider.name}
-        if self._headers:  # They may choose a tenant or a route, and may hold a key.
-            listed = json.dumps(sorted(self._headers.items()))
-            described["default_headers"] = hashlib.sha256(listed.encode()).hexdigest()[:16]
-        return described
+        sent: dict[str, str] = {}
+        if not any(map(is_sdk, self._own)):
+            with suppress(Fault):  # A missing key is reported by the first request.
+                sent = self.target.credentials("chat", self._key)
+        settings = [("headers", sent | self._headers), ("query", self._query)]
+        caller = caller_digest([*settings, *(("client", client) for client in self._own)])
+        return described | {"caller": caller} if caller else described
 
     def rules(self, model: str, workaround: Workaround) -> Provider:
         return replace(self.target, provider=self.provider).rules(model, workaround.api)

@@ -15,7 +15,9 @@ _SECRET_NAME = re.compile(
 )
 # Dummy keys are no secrets, and hiding them would garble ordinary words. Most are short, like "EMPTY".
 _SHORTEST_SECRET = 8
-_STAND_INS = frozenset({"lm-studio", "not-needed", "placeholder", "sk-no-key-required"})
+_STAND_INS = frozenset(
+    {"", "none", "empty", "ollama", "dummy", "lm-studio", "not-needed", "placeholder", "sk-no-key-required"}
+)
 # The conversation and its schemas, where a field called "key" is data.
 _CONTENT_FIELDS = frozenset(
     {"messages", "input", "system", "tools", "response_format", "text", "output_config"}
@@ -24,6 +26,11 @@ _CONTENT_FIELDS = frozenset(
 
 def names_a_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
+
+
+def is_placeholder(key: str) -> bool:
+    """Whether this is what people give to a server that needs no key."""
+    return key.strip().lower() in _STAND_INS
 
 
 def secrets_among(named: Iterable[tuple[str, Any]]) -> list[str]:

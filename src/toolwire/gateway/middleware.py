@@ -1,6 +1,5 @@
 """Runs the model hooks of `AgentMiddleware` around one request, in an agent that has no tools."""
 
-import warnings
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -60,9 +59,7 @@ class HookedModel:
                 raise UsageError(f"The gateway cannot run {each.name}, which needs {need}.")
         self.holds_back = any(map(_may_change_reply, own))
         self._redactors = [m for m in middleware if isinstance(m, PIIMiddleware) and m.apply_to_tool_results]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "_ToModel")  # It is inside any cache, and changes no request.
-            self._agent = create_agent(model, middleware=[_FromClient(), *middleware, _ToModel(model)])
+        self._agent = create_agent(model, middleware=[_FromClient(), *middleware, _ToModel(model)])
 
     async def reply_to(self, request: Request, ask: Ask, request_id: str) -> Message:
         messages = [from_core(message) for message in request.messages]
@@ -102,6 +99,8 @@ class _FromClient(AgentMiddleware[Any, Any, Any]):
 
 class _ToModel(AgentMiddleware[Any, Any, Any]):
     """Innermost: asks the model as the gateway does without middleware."""
+
+    stands_for_model = True
 
     def __init__(self, model: ChatToolwire) -> None:
         self._model = model

@@ -16,6 +16,7 @@ from langgraph.types import Checkpointer
 from langgraph.typing import ContextT
 
 from toolwire.hooks.compiled import HookedGraph, HookLayout
+from toolwire.hooks.long_thread import state_for
 from toolwire.hooks.plan import Plan
 from toolwire.hooks.stand_ins import StandIns
 
@@ -59,7 +60,7 @@ def create_agent(
     agent = stand_ins.build(
         model,
         system_prompt=system_prompt,
-        state_schema=state_schema,
+        state_schema=state_for(checkpointer, state_schema),
         context_schema=context_schema,
         checkpointer=checkpointer,
         store=store,

@@ -92,6 +92,11 @@ class _Layer:
         self._last: Wrapped | None = None
         self._pause: Exception | None = None
 
+    @property
+    def leads_to_model(self) -> bool:
+        """`ResponseCache` asks this of its handler."""
+        return self._hook.leads_to_model
+
     def call(self, running: RunningHook | None = None) -> Wrapped:
         self._running = running
         # With no sync form, LangChain's base method raises the error that explains it.

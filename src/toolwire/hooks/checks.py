@@ -4,20 +4,15 @@ import inspect
 import operator
 import warnings
 from collections.abc import Iterable, Mapping
-from itertools import dropwhile
 from typing import Any
 
-from langchain.agents.middleware import ModelFallbackMiddleware, ModelRetryMiddleware
 from langgraph.channels import BaseChannel, LastValue
 
 from toolwire.errors import UsageError
 from toolwire.hooks.plan import PHASES, Hook, Plan
-from toolwire.middleware.cache import ResponseCache
 from toolwire.middleware.messages import open_calls
-from toolwire.middleware.steps import ModelWrapper
 
 _TARGETS = ("end", "model", "tools")
-_SAME_FOR_EVERY_CALLER = (ModelWrapper, ModelFallbackMiddleware, ModelRetryMiddleware)
 
 
 class HookWarning(UserWarning):
@@ -51,7 +46,6 @@ class Checks:
                     self.report(hook, f"is `async def`, so nothing awaits it. Name it a{hook.kind}.")
                 if hook.kind in PHASES:
                     self._check_declared_jumps(hook)
-        self._check_cache_order()
 
     def check_message_reducer(self) -> None:
         channel = self.channels["messages"]
@@ -114,22 +108,9 @@ class Checks:
                 self.report(hook, f"declares a jump to {target!r}, which cannot happen: {obstacle}")
             elif target == "tools" and (approval := self._approval_skipped_by(hook)):
                 order = f", or list it before {approval}" if hook.kind == "after_model" else ""
-                self.report(
-                    hook,
-                    f"can jump to 'tools', which skips the approval of {approval}. "
-                    f"Return the call from wrap_model_call instead{order}.",
-                )
-
-    def _check_cache_order(self) -> None:
-        wrappers = self._plan.hooks["wrap_model_call"]
-        inside = list(dropwhile(lambda hook: not isinstance(hook.middleware, ResponseCache), wrappers))
-        for hook in inside[1:]:
-            if not isinstance(hook.middleware, _SAME_FOR_EVERY_CALLER):
-                cache = inside[0].middleware.name
-                self.report(
-                    hook,
-                    f"runs inside {cache}, whose key cannot cover a change that it makes to the request. "
-                    f"List {cache} after it.",
+                raise UsageError(
+                    f"{hook.label} can jump to 'tools', which would skip the pause of {approval}. "
+                    f"Return the call from wrap_model_call instead{order}."
                 )
 
     def _obstacle(self, hook: Hook, target: object) -> str | None:
@@ -145,11 +126,8 @@ class Checks:
         later = self._plan.hooks["after_model"]
         if hook in later:
             later = later[later.index(hook) + 1 :]
-        for other in later:
-            # In per-call mode approval is asked for in the tools node, which no jump gets around.
-            if other.pauses and getattr(other.middleware, "interrupt_mode", None) != "per_call":
-                return other.middleware.name
-        return None
+        # For HumanInTheLoopMiddleware, the tools node asks about any call that got past its hook.
+        return next((other.middleware.name for other in later if other.pauses and not other.approver), None)
 
 
 def _first_outside_frame() -> int:

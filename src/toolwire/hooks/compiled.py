@@ -1,29 +1,31 @@
-"""The compiled graph of an agent with hooks, which takes care of threads that were left paused."""
+"""The compiled graph of an agent with hooks, which takes care of its stored threads."""
 
 import copy
 import dataclasses
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
 from langchain_core.messages import ToolMessage
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.runnables.graph import Graph
 from langgraph.channels import LastValue
-from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, StateSnapshot
 
-from toolwire.hooks.nodes import Builder, OverlapCheck
+from toolwire.hooks.nodes import Builder, OverlapCheck, Work, arun_steps, run_steps
 from toolwire.hooks.pending_state import as_overwrite
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.state_view import as_messages, fields_of, with_field
+from toolwire.hooks.writer import SAVER_KEY, Writer
 from toolwire.middleware.messages import not_run, open_calls
+from toolwire.middleware.steps import Steps
 
 Agent = CompiledStateGraph[Any, Any, Any, Any]
 
+_DURABILITY_KEY = "__pregel_durability"
 _NEVER_STARTED = "Not run: the conversation moved on before this call was approved."
 # This text does not say "not run": a worker that died just after an approval leaves the same checkpoint.
 _NO_DECISION = "This call was waiting for approval, and no decision was recorded."
@@ -59,7 +61,7 @@ class HookLayout:
 
 
 class HookedGraph(Agent):
-    """A compiled graph that handles two kinds of paused thread.
+    """A compiled graph whose runs hold their thread's lock, and store each step before the next begins.
 
     LangChain has a node for each hook, so a thread that it paused may wait at a node that this graph has
     merged with others. Resumes and state reads therefore use a copy that has those nodes too.
@@ -85,19 +87,50 @@ class HookedGraph(Agent):
         return graph
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
-        if (thread := self._thread_to_check(input, config)) is not None:
-            input = self._with_answers(input, self.get_state(thread))
-        yield from CompiledStateGraph.stream(self._runner_of(input), input, config, **options)
+        writer, options = Writer.of(self.checkpointer, self.config, config), self._durable(config, options)
+        last: list[Any] = []
+        with writer.holding() if writer else nullcontext():
+            input = run_steps(self._prepared(input, writer))
+            events: Any = CompiledStateGraph.stream(self._runner_of(input), input, config, **options)
+            with closing(events):
+                for event in events:
+                    if writer and (last or _reports_pause(event)):
+                        last.append(event)
+                    else:
+                        yield event
+        yield from last  # The caller may answer a pause at once, so the lock is released first.
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **options: Any
     ) -> AsyncIterator[Any]:
-        if (thread := self._thread_to_check(input, config)) is not None:
-            input = self._with_answers(input, await self.aget_state(thread))
-        events: Any = CompiledStateGraph.astream(self._runner_of(input), input, config, **options)
-        async with aclosing(events):
-            async for event in events:
-                yield event
+        writer, options = Writer.of(self.checkpointer, self.config, config), self._durable(config, options)
+        last: list[Any] = []
+        async with writer.aholding() if writer else nullcontext():
+            input = await arun_steps(self._prepared(input, writer))
+            events: Any = CompiledStateGraph.astream(self._runner_of(input), input, config, **options)
+            async with aclosing(events):
+                async for event in events:
+                    if writer and (last or _reports_pause(event)):
+                        last.append(event)
+                        continue
+                    try:
+                        yield event
+                    except GeneratorExit:
+                        if writer:
+                            writer.is_ending = True
+                        raise
+        for event in last:
+            yield event
+
+    def bulk_update_state(self, config: RunnableConfig, supersteps: Any) -> RunnableConfig:
+        writer = Writer.of(self.checkpointer, self.config, config)
+        with writer.holding() if writer else nullcontext():
+            return super().bulk_update_state(config, supersteps)
+
+    async def abulk_update_state(self, config: RunnableConfig, supersteps: Any) -> RunnableConfig:
+        writer = Writer.of(self.checkpointer, self.config, config)
+        async with writer.aholding() if writer else nullcontext():
+            return await super().abulk_update_state(config, supersteps)
 
     def get_state(self, config: RunnableConfig, *, subgraphs: bool = False) -> StateSnapshot:
         return CompiledStateGraph.get_state(self._resumable(), config, subgraphs=subgraphs)
@@ -126,13 +159,22 @@ class HookedGraph(Agent):
         graph.channels = self._resume_nodes.graph.channels | self.channels
         return graph.validate()
 
-    def _thread_to_check(self, input: Any, config: RunnableConfig | None) -> RunnableConfig | None:
-        """The stored thread that a new input continues, if calls could be waiting in it."""
-        if not self.layout.may_leave_calls_waiting or input is None or isinstance(input, Command):
-            return None
-        given = {**(self.config or {}).get("configurable", {}), **(config or {}).get("configurable", {})}
-        is_stored = isinstance(self.checkpointer, BaseCheckpointSaver) and "thread_id" in given
-        return {"configurable": given} if is_stored and not given.get("checkpoint_ns") else None
+    def _durable(self, config: RunnableConfig | None, options: dict[str, Any]) -> dict[str, Any]:
+        """LangGraph's default stores a step while the next one runs, so a crash can lose a finished step."""
+        settings = ensure_config(config).get("configurable", {}) | (self.config or {}).get("configurable", {})
+        is_stored = self.checkpointer is not False and settings.get(SAVER_KEY, self.checkpointer)
+        is_chosen = options.get("durability") or "checkpoint_during" in options or _DURABILITY_KEY in settings
+        return options | {"durability": "sync"} if is_stored and not is_chosen else options
+
+    def _prepared(self, input: Any, writer: Writer | None) -> Steps[Any]:
+        if writer is None or writer.config["configurable"].get("checkpoint_ns"):
+            return input
+        if input is None or isinstance(input, Command):
+            yield from writer.forget_old_answer()
+        elif self.layout.may_leave_calls_waiting:
+            thread = yield Work(lambda: self.get_state(writer.config), lambda: self.aget_state(writer.config))
+            return self._with_answers(input, thread)
+        return input
 
     def _with_answers(self, input: Any, thread: StateSnapshot) -> Any:
         keys = (key for key in self.layout.history_keys if thread.values.get(key))
@@ -156,6 +198,18 @@ class HookedGraph(Agent):
         stored = {message.id for message in as_messages(thread.values[key])} - {None}
         repeated = max((at for at, message in enumerate(given, 1) if message.id in stored), default=0)
         return with_field(input, key, [*given[:repeated], *answers, *given[repeated:]])
+
+
+def _reports_pause(event: Any) -> bool:
+    """For an event of any stream mode and version: `data`, `(mode, data)` or `{"type": ..., "data": ...}`."""
+    data = event[-1] if isinstance(event, tuple) else event
+    if not isinstance(data, dict):
+        return False
+    return (
+        "__interrupt__" in data
+        or bool(data.get("interrupts"))
+        or ("ns" in data and _reports_pause(data.get("data")))
+    )
 
 
 def _asks_approval(pause: dict[str, Any]) -> bool:

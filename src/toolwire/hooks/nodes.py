@@ -45,6 +45,11 @@ def arun_steps(steps: Steps[_T]) -> Awaitable[_T]:
     return adrive(steps, lambda work: work.arun())
 
 
+def handled(handler: Callable[[Any], Any], request: Any) -> Steps[Any]:
+    """Call a wrapper's handler, which is sync in a sync run and async in an async one."""
+    return (yield Work(lambda: handler(request), lambda: handler(request)))
+
+
 class NodeBody(RunnableLambda[Any, Any]):
     """A node or a router, written once for sync and async runs. It adds no span to a trace.
 

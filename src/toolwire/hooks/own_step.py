@@ -1,13 +1,16 @@
 """Lets the user's own function stand in for a chat model."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 from uuid import uuid4
 
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
+from langgraph.config import get_config
+from langgraph.runtime import get_runtime
 from pydantic import Field
 
 from toolwire.errors import HistoryError, UsageError
@@ -15,12 +18,18 @@ from toolwire.hooks.results import with_listed_result
 from toolwire.langchain.messages import to_langchain
 from toolwire.middleware.steps import BlockingCall
 
+_OF_THE_RUN = re.compile(r"__|checkpoint_|thread_id$|run_id$")
+
 
 class OwnStep(BaseChatModel):
     """The placeholder in `request.model`. If a wrapper replaces it with a chat model, that is called."""
 
     step: Callable[..., Any]
     identity: str = Field(default_factory=lambda: uuid4().hex)
+    other_state: dict[str, Any] | None = None
+
+    def reading(self, state: Mapping[str, Any], history_key: str = "messages") -> Self:
+        return self.model_copy(update={"other_state": {k: v for k, v in state.items() if k != history_key}})
 
     def answer(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
         return _as_response(BlockingCall(self.step, request).run())
@@ -34,7 +43,14 @@ class OwnStep(BaseChatModel):
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
-        return {"identity": self.identity}
+        """The user's code may read its state, context and config, so a cache's key has to cover them."""
+        settings = get_config().get("configurable", {})
+        return {
+            "identity": self.identity,
+            "state": self.other_state,
+            "context": get_runtime().context,
+            "config": {key: value for key, value in settings.items() if not _OF_THE_RUN.match(key)},
+        }
 
     def _generate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(

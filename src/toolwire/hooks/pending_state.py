@@ -123,7 +123,11 @@ def _only_adds(messages: object) -> bool:
 
 
 def _adds_messages(channel: BaseChannel[Any, Any, Any]) -> bool:
-    return getattr(channel, "operator", None) is add_messages
+    """True for `add_messages`, and for `LongThreadState`'s reducer, which works like it."""
+    reducer_module = getattr(getattr(channel, "reducer", None), "__module__", None)
+    return (
+        getattr(channel, "operator", None) is add_messages or reducer_module == "toolwire.hooks.long_thread"
+    )
 
 
 def as_overwrite(value: object) -> Overwrite | None:

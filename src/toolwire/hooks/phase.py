@@ -11,6 +11,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.runtime import Runtime, get_runtime
 from langgraph.types import Command
 
+from toolwire.hooks.approval import review_writes
 from toolwire.hooks.checks import Checks
 from toolwire.hooks.nodes import NodeBody, Work, join_output
 from toolwire.hooks.pending_state import PendingState
@@ -131,13 +132,15 @@ class _Run:
         self._take(hook, result, running)
 
     def _take(self, hook: Hook, result: object, running: RunningHook | None) -> None:
-        if result is None:
+        if result is None and not hook.approver:
             self._pending.apply([])
             return
         writes, moves = read_update(hook, result, self._checks)
         target = dict(writes).get("jump_to")
         writes = [(key, value) for key, value in writes if key != "jump_to"]
         self._pending.apply(writes)
+        if hook.approver and hook.kind == "after_model":
+            self._pending.apply(review_writes(hook.approver, self._pending.state))
         self._moves += moves
         if target and self._checks.allows_jump(hook, target, self._pending.state):
             self._jump = target

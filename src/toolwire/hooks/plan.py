@@ -8,7 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
 
 from toolwire.errors import UsageError
+from toolwire.middleware.cache import ResponseCache
 from toolwire.middleware.invalid_calls import AnswerInvalidCalls, default_answerer
+from toolwire.middleware.loop_guard import LoopGuard
 
 Middleware: TypeAlias = AgentMiddleware[Any, Any, Any]
 _Marked = TypeVar("_Marked", bound=Middleware | type[Middleware])
@@ -55,10 +57,17 @@ class Hook:
         return f"{self.middleware.name}.{self.kind}"
 
     @property
+    def approver(self) -> HumanInTheLoopMiddleware[Any, Any, Any] | None:
+        return self.middleware if isinstance(self.middleware, HumanInTheLoopMiddleware) else None
+
+    @property
     def pauses(self) -> bool:
-        if isinstance(self.middleware, HumanInTheLoopMiddleware):
-            return True
-        return bool(getattr(self.middleware, _PAUSING_MARK, False))
+        return bool(self.approver or getattr(self.middleware, _PAUSING_MARK, False))
+
+    @property
+    def leads_to_model(self) -> bool:
+        """Whether no wrapper inside this one changes the request."""
+        return _depth(self) > 0
 
     @property
     def pauses_per_call(self) -> bool:
@@ -90,6 +99,7 @@ class Plan:
     def __init__(self, middleware: Sequence[Middleware], *, fuse: bool, apart: Collection[str] = ()) -> None:
         self.middleware = _with_defaults(middleware)
         self.hooks = {kind: _hooks_of(self.middleware, kind) for kind in _RUN_ORDER}
+        self.hooks["wrap_model_call"] = tuple(sorted(self.hooks["wrap_model_call"], key=_depth))
         self._fuse = fuse
         self._apart = apart
 
@@ -160,10 +170,26 @@ def _with_defaults(middleware: Sequence[Middleware]) -> list[Middleware]:
                 f"{item!r} is not an AgentMiddleware. Pass an instance of the class, "
                 "or put one of LangChain's decorators, such as @before_model, on the function."
             )
-    if any(isinstance(item, AnswerInvalidCalls) for item in listed):
-        return listed
     # Outermost, so that every other wrapper sees each request to the model on its own.
-    return [default_answerer(), *listed]
+    defaults: list[Middleware] = [] if _has(listed, AnswerInvalidCalls) else [default_answerer()]
+    # A gateway's client runs the loop, and sets its own bounds.
+    if not _has(listed, LoopGuard) and not any(map(_stands_for_model, listed)):
+        defaults.append(LoopGuard(warn_at=20, stop_at=25))  # Polling may say "pending" many times.
+    return [*defaults, *listed]
+
+
+def _has(stack: Sequence[Middleware], kind: type[Middleware]) -> bool:
+    return any(isinstance(own, kind) or own.name == kind.__name__ for own in stack)
+
+
+def _depth(hook: Hook) -> int:
+    """A cache goes inside the other wrappers, so that its key covers every change that they make."""
+    return 2 if _stands_for_model(hook.middleware) else int(isinstance(hook.middleware, ResponseCache))
+
+
+def _stands_for_model(middleware: Middleware) -> bool:
+    """True for a wrapper that asks the model itself, as the gateway's innermost one does."""
+    return bool(getattr(middleware, "stands_for_model", False))
 
 
 def _direction(kind: str) -> int:

@@ -22,14 +22,18 @@ from langchain.agents.middleware import (
 from langchain.agents.structured_output import ProviderStrategy
 from typing_extensions import TypedDict
 
+from toolwire.hooks.approval import ReviewState
 from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks
 from toolwire.hooks.compiled import Agent
+from toolwire.hooks.nodes import arun_steps, handled, run_steps
 from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.plan import WRAPPERS, Hook, Middleware, Plan
 from toolwire.hooks.results import as_model_result
+from toolwire.hooks.tool_task import ToolTask
 from toolwire.middleware.invalid_calls import with_checked_calls
+from toolwire.middleware.steps import Steps
 
 _NO_PAYLOAD = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
 
@@ -50,6 +54,7 @@ class StandIns:
         runnable = [tool for tool in self._tools if not isinstance(tool, dict)]
         runnable += [tool for middleware in plan.middleware for tool in getattr(middleware, "tools", ())]
         self.wraps_tools = bool(plan.hooks["wrap_tool_call"])
+        self._has_approver = any(hook.approver for hook in plan.hooks["wrap_tool_call"])
         self.checks = Checks(
             plan,
             strict=strict,
@@ -76,7 +81,7 @@ class StandIns:
             response = step.answer(request) if step else handler(request)
             return with_checked_calls(request, response, knows_tools=not step)
 
-        return as_model_result(self._model_chain.run(request, ask), self.checks.channels)
+        return as_model_result(self._model_chain.run(_with_own_state(request), ask), self.checks.channels)
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
         async def ask(request: ModelRequest[Any]) -> Any:
@@ -84,13 +89,23 @@ class StandIns:
             response = await (step.aanswer(request) if step else handler(request))
             return with_checked_calls(request, response, knows_tools=not step)
 
-        return as_model_result(await self._model_chain.arun(request, ask), self.checks.channels)
+        return as_model_result(
+            await self._model_chain.arun(_with_own_state(request), ask), self.checks.channels
+        )
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        return self._tool_chain.run(request, handler).answer
+        if not self._has_approver:
+            return self._tool_chain.run(request, handler).answer
+        return run_steps(self._approved_once(request, handler))
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        return (await self._tool_chain.arun(request, handler)).answer
+        if not self._has_approver:
+            return (await self._tool_chain.arun(request, handler)).answer
+        return await arun_steps(self._approved_once(request, handler))
+
+    def _approved_once(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Steps[Any]:
+        task = ToolTask(self._tool_chain.hooks, self.checks, [request.tool_call], request.state)
+        return task.around(task.call(request, partial(handled, handler)))
 
     def _stand_in(self, name: str, middleware: Middleware | None) -> Middleware:
         members: dict[str, Any] = {"name": name, "state_schema": _NoState}
@@ -100,7 +115,7 @@ class StandIns:
                 members |= _node_methods(phase)
                 hooks += phase.node.hooks
         if name == self._plan.shared_owner:
-            members["state_schema"] = AgentState
+            members["state_schema"] = ReviewState if self._has_approver else AgentState
             for kind in filter(self._plan.hooks.get, WRAPPERS):
                 members |= {method: _with_signature(getattr(self, method)) for method in (kind, f"a{kind}")}
                 hooks += self._plan.hooks[kind]
@@ -111,6 +126,11 @@ class StandIns:
                 members[attribute] = getattr(middleware, attribute, ())
         stand_in: Middleware = type(type(middleware or self).__name__, (AgentMiddleware,), members)()
         return stand_in
+
+
+def _with_own_state(request: ModelRequest[Any]) -> ModelRequest[Any]:
+    model = request.model
+    return request.override(model=model.reading(request.state)) if type(model) is OwnStep else request
 
 
 def _node_methods(phase: Phase) -> dict[str, Any]:

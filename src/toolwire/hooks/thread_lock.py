@@ -1,32 +1,115 @@
 """One writer at a time for a stored thread, across processes."""
 
 import asyncio
-import hashlib
 import math
-import re
+import os
+import threading
 import time
-from contextlib import suppress
-from os import PathLike, fspath
-from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 
 from toolwire.errors import ToolwireError, UsageError
+from toolwire.hooks.lock_tables import LockTable, open_table, table_address
 
 _RETRY_SECONDS = 0.05
-# "host=db dbname=app" must not pass for a file name, which would lock only this machine.
-_POSTGRES_KEYWORDS = re.compile(r"\s*(host|hostaddr|port|dbname|user|password|service|sslmode)\s*=")
 
 
 class ThreadBusyError(ToolwireError):
-    """Another run holds the `ThreadLock` of this thread."""
+    """Another run is writing this thread, or holds its `ThreadLock`."""
+
+    @classmethod
+    def of(cls, thread: str) -> "ThreadBusyError":
+        return cls(f"Thread {thread!r} is in use by another run. Try again when that run has ended.")
+
+
+@dataclass
+class _Hold:
+    """This process's lock on one thread. A run may share it with the `ThreadLock` around that run."""
+
+    address: str
+    roles: set[str] = field(default_factory=set)
+
+
+class _Holds:
+    """The locks that this process has in databases. A table is open while it has any."""
+
+    def __init__(self) -> None:
+        self._mutex = threading.RLock()  # The garbage collector may end an abandoned run at any point.
+        self._tables: dict[str, LockTable] = {}
+        self._users: Counter[str] = Counter()
+        self._holds: dict[Hashable, _Hold] = {}
+
+    def take(self, address: str, thread: str, role: str) -> Callable[[], None] | None:
+        """The function that gives the lock back, or None if it is taken."""
+        with self._mutex:
+            if address not in self._tables:
+                self._tables[address] = open_table(address)
+            try:
+                table = self._tables[address]
+                key = (table.database, thread)
+                if key not in self._holds and table.try_lock(thread):
+                    self._holds[key] = _Hold(address)
+                    self._users[address] += 1
+                if key not in self._holds or self._holds[key].roles & {role, "run"}:
+                    return None
+                self._holds[key].roles.add(role)
+                return lambda: self._give_back(key, thread, role)
+            finally:
+                self._close_if_unused(address)
+
+    def _give_back(self, key: Hashable, thread: str, role: str) -> None:
+        with self._mutex:
+            hold = self._holds[key]
+            hold.roles.remove(role)
+            if not hold.roles:
+                del self._holds[key]
+                self._users[hold.address] -= 1
+                self._tables[hold.address].unlock(thread)
+                self._close_if_unused(hold.address)
+
+    def _close_if_unused(self, address: str) -> None:
+        if not self._users[address]:
+            del self._users[address]
+            self._tables.pop(address).close()
+
+
+_holds: dict[int, _Holds] = {}  # by process, since a fork inherits no lock
+
+
+class Claim:
+    """One attempt after another at a thread's lock, for a run or for a caller."""
+
+    def __init__(self, address: str, thread: str, role: str) -> None:
+        self._wanted = (address, thread, role)
+        self._give_back: Callable[[], None] | None = None
+
+    def try_take(self) -> bool:
+        self._give_back = _holds.setdefault(os.getpid(), _Holds()).take(*self._wanted)
+        return self._give_back is not None
+
+    def release(self) -> None:
+        give_back, self._give_back = self._give_back, None
+        if give_back:
+            give_back()
+
+    async def atry_take(self) -> bool:
+        attempt = asyncio.get_running_loop().run_in_executor(None, self.try_take)
+        try:
+            return await asyncio.shield(attempt)
+        except asyncio.CancelledError:  # The attempt goes on in its thread, and may still get the lock.
+            attempt.add_done_callback(lambda _: self.release())
+            raise
+
+    async def arelease(self) -> None:
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.release))
 
 
 class ThreadLock:
-    """Keeps two runs from writing one thread at once. Use `with` or `async with`, and one lock for each run.
+    """Holds a thread for longer than one run, or waits for it. Use `with` or `async with`.
 
-    The operating system or Postgres releases the lock when its process dies, so no stale lock is left.
+    Every run locks its thread by itself. While this lock is held, the runs of this process go on, one at a
+    time, and those of other processes get `ThreadBusyError`. A process that dies leaves no stale lock.
 
     Args:
         database: The checkpointer's SQLite file or Postgres connection string.
@@ -35,105 +118,42 @@ class ThreadLock:
             `None` waits without a limit.
     """
 
-    def __init__(self, database: str | PathLike[str], thread_id: object, *, wait: float | None = 0) -> None:
-        location = fspath(database)
-        self._thread_id = str(thread_id)  # as checkpointers store it
+    def __init__(
+        self, database: str | os.PathLike[str], thread_id: object, *, wait: float | None = 0
+    ) -> None:
+        self._thread = str(thread_id)  # as checkpointers store it
+        self._address = table_address(os.fspath(database))
         self._wait = math.inf if wait is None else wait
-        is_postgres = is_postgres_url(location) or _POSTGRES_KEYWORDS.match(location)
-        backend = _AdvisoryLock if is_postgres else _LockFile
-        self._lock = backend(location, self._thread_id)
-        self._is_held = False
+        self._held: Claim | None = None
 
     def __enter__(self) -> None:
-        deadline = self._start()
-        try:
-            while not self._lock.try_acquire():
-                time.sleep(self._next_pause(deadline))
-        except BaseException:
-            self.__exit__()
-            raise
+        claim, deadline = self._start()
+        while not claim.try_take():
+            time.sleep(self._next_pause(deadline))
+        self._held = claim
 
     def __exit__(self, *exception: object) -> None:
-        try:
-            self._lock.release()
-        finally:
-            self._is_held = False
+        claim, self._held = self._held, None
+        if claim:
+            claim.release()
 
     async def __aenter__(self) -> None:
-        deadline = self._start()
-        loop = asyncio.get_running_loop()
-        try:
-            while not await asyncio.shield(attempt := loop.run_in_executor(None, self._lock.try_acquire)):
-                await asyncio.sleep(self._next_pause(deadline))
-        except BaseException:
-            if attempt.done():
-                await self.__aexit__()
-            else:  # After a cancel, the attempt goes on in its thread and may still get the lock.
-                attempt.add_done_callback(lambda _: self.__exit__())
-            raise
+        claim, deadline = self._start()
+        while not await claim.atry_take():
+            await asyncio.sleep(self._next_pause(deadline))
+        self._held = claim
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.__exit__))
+        claim, self._held = self._held, None
+        if claim:
+            await claim.arelease()
 
-    def _start(self) -> float:
-        if self._is_held:
+    def _start(self) -> tuple[Claim, float]:
+        if self._held:
             raise UsageError("This ThreadLock is in use. Make a new one for each run.")
-        self._is_held = True
-        return time.monotonic() + self._wait
+        return Claim(self._address, self._thread, "caller"), time.monotonic() + self._wait
 
     def _next_pause(self, deadline: float) -> float:
         if time.monotonic() >= deadline:
-            raise ThreadBusyError(
-                f"Thread {self._thread_id!r} is in use by another run. Try again when that run has ended."
-            )
+            raise ThreadBusyError.of(self._thread)
         return _RETRY_SECONDS
-
-
-def is_postgres_url(location: str) -> bool:
-    return location.startswith(("postgres://", "postgresql://"))
-
-
-class _LockFile:
-    """An empty file for each thread, in a folder beside the database."""
-
-    def __init__(self, database: str, thread_id: str) -> None:
-        if "://" in database or not database.strip():
-            raise UsageError("ThreadLock takes the path of a SQLite file, or a postgresql:// URL.")
-        name = hashlib.sha256(thread_id.encode(errors="surrogatepass")).hexdigest()[:32]
-        self._file = FileLock(f"{Path(database).resolve()}-locks/{name}", thread_local=False)
-
-    def try_acquire(self) -> bool:
-        try:
-            self._file.acquire(blocking=False)
-        except Timeout:
-            return False
-        return True
-
-    def release(self) -> None:
-        self._file.release()
-
-
-class _AdvisoryLock:
-    """A session-level advisory lock, on a connection of its own."""
-
-    def __init__(self, url: str, thread_id: str) -> None:
-        self._url = url
-        self._thread_id = thread_id
-        self._connection: Any = None
-
-    def try_acquire(self) -> bool:
-        import psycopg
-
-        self._connection = self._connection or psycopg.connect(self._url, autocommit=True)
-        # A blocking pg_advisory_lock would deadlock with CREATE INDEX CONCURRENTLY in a saver's setup().
-        query = "SELECT pg_try_advisory_lock(hashtextextended(%s, 0))"
-        return bool(self._connection.execute(query, [self._thread_id]).fetchone()[0])
-
-    def release(self) -> None:
-        import psycopg
-
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            # Closing frees the lock too, but later: a run that follows at once would be refused.
-            with connection, suppress(psycopg.OperationalError):
-                connection.execute("SELECT pg_advisory_unlock_all()")

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -17,11 +18,13 @@ from toolwire.errors import UsageError
 from toolwire.history.ids import fresh_id
 from toolwire.middleware.cache_key import call_ids, digest, request_key, with_call_ids
 from toolwire.middleware.messages import last_reply, stopped_short
+from toolwire.middleware.screening import passes_screens
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
 
 _logger = logging.getLogger(__name__)
 # A change to the key or to the entry takes a new version, so that old entries are simply not found.
 _NAMESPACE = ("toolwire", "responses-v1")
+_LANGCHAINS_MODEL_CALLS = ("_execute_model_sync", "_execute_model_async")
 _READ_FAILED = "Could not read the response cache: %r"
 _WRITE_FAILED = "Could not write to the response cache: %r"
 
@@ -32,7 +35,8 @@ class ResponseCache(ModelWrapper):
     A hit has fresh ids, no token usage and `response_metadata["cache_hit"]`. Its tool calls run anew.
     A cache that fails is logged, and the model is asked.
 
-    List it last: the key cannot cover what a later middleware changes in the request.
+    toolwire runs it inside the other wrappers, wherever it is listed. In LangChain's `create_agent` it
+    caches only as the last wrapper, since its key cannot cover what a later one changes.
 
     Args:
         cache: One of LangGraph's caches: `InMemoryCache`, `SqliteCache` or `RedisCache`.
@@ -60,12 +64,31 @@ class ResponseCache(ModelWrapper):
         self._ttl = None if seconds is None else math.ceil(seconds)  # Redis takes whole seconds
         self._scope = scope
 
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        return super().wrap_model_call(request, handler) if self._is_last(handler) else handler(request)
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        return await (
+            super().awrap_model_call(request, handler) if self._is_last(handler) else handler(request)
+        )
+
+    def _is_last(self, handler: Callable[..., Any]) -> bool:
+        is_langchains = getattr(handler, "__name__", "") in _LANGCHAINS_MODEL_CALLS
+        if is_langchains or getattr(getattr(handler, "__self__", None), "leads_to_model", False):
+            return True
+        warnings.warn(
+            f"{self.name} caches nothing, because a wrapper inside it may change the request. "
+            "List it last, or use toolwire.create_agent.",
+            stacklevel=1,
+        )
+        return False
+
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         scope = (yield BlockingCall(self._scope, request)) if callable(self._scope) else self._scope
         # The sync methods in a thread, because RedisCache's async ones block.
         key, hit = (None, None) if scope is None else (yield BlockingCall(self._look_up, request, scope))
         response: ModelResponse[Any] = hit or (yield request)
-        if key and not hit and _is_worth_storing(response):
+        if key and not hit and _is_worth_storing(response) and passes_screens(response):
             yield BlockingCall(self._store, key, response)
         return response
 

@@ -1,5 +1,6 @@
 """What makes two requests to a model the same request."""
 
+import dataclasses
 import hashlib
 import json
 import weakref
@@ -15,6 +16,9 @@ from langchain_core.messages import AIMessage, convert_to_messages
 from langchain_core.runnables import RunnableBinding, ensure_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel
+
+from toolwire.client.caller import UNKNOWN, caller_digest
+from toolwire.langchain.settings import Settings
 
 _ID_FIELDS = frozenset({"id", "call_id", "tool_call_id", "tool_use_id"})
 _ARGUMENT_FIELDS = frozenset({"args", "input", "arguments"})
@@ -90,8 +94,12 @@ def _model(model: object) -> object:
     identifying = model.asdict()
     if not serialised and identifying.keys() == {"_type"}:
         return _instance_token(model)
+    # ChatToolwire names its caller itself. Other models leave their keys out of both forms.
+    caller = identifying.get("caller", "") if isinstance(model, Settings) else caller_digest(model)
+    if caller.startswith(UNKNOWN):
+        raise TypeError("the model's credentials come from a function, which may serve several callers")
     module = _MODULES_IN_KEYS.get(type(model).__module__, type(model).__module__)
-    return [module, type(model).__qualname__, identifying, serialised]
+    return [module, type(model).__qualname__, identifying, serialised, *filter(None, [caller])]
 
 
 def _instance_token(model: BaseChatModel) -> str:
@@ -134,6 +142,14 @@ def _plain(value: object) -> object:
         return value.model_json_schema()
     if isinstance(value, set | frozenset):
         return sorted(map(digest, value))
+    # The text of these may hide a field, as that of a `SecretStr` or of `field(repr=False)` does.
+    if hasattr(value, "get_secret_value"):
+        return value.get_secret_value()
+    if isinstance(value, BaseModel):
+        return [type(value).__qualname__, _sortable(dict(value))]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return [type(value).__qualname__, _sortable(fields)]
     if " at 0x" in (text := repr(value)):
         # Memory addresses are reused, so two different objects could get the same key.
         raise TypeError(f"{text} is known only by its address")

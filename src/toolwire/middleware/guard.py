@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, Literal
 
 from langchain.agents.middleware import ModelRequest, ModelResponse, hook_config
-from langchain_core.callbacks import CallbackManager
 from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.runnables.config import ensure_config, patch_config, var_child_runnable_config
-from langgraph.constants import TAG_NOSTREAM
 from pydantic import TypeAdapter
 
 from toolwire.errors import UsageError
+from toolwire.middleware.masking import masked_message
 from toolwire.middleware.messages import ending, is_from_user, last_reply
+from toolwire.middleware.screening import Screen, screened
 from toolwire.middleware.steps import ModelWrapper, Steps
 from toolwire.middleware.words import WordList
 
@@ -31,8 +29,7 @@ class WordGuard(ModelWrapper):
         reply: What the user is told.
         check_input: False checks only the output.
         output: "block" replaces an answer that contains a listed word with `reply`, and "mask" replaces
-            only the word with `mask`. Either keeps an answer out of the `messages` stream until it
-            has been checked.
+            only the word with `mask`. Streams and callbacks get the answer whole, once it is checked.
         mask: The text that replaces a masked word.
         whole_words: False also finds a word inside a longer one.
         name: Tells two guards of one agent apart.
@@ -96,9 +93,11 @@ class WordGuard(ModelWrapper):
         if self._output is None:
             response: ModelResponse[Any] = yield request
             return response
-        with _unstreamed():
+        with screened(Screen(self._checked, self._masked_text)):
             response = yield request
+        return self._checked(response)
 
+    def _checked(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
         written = [message for message in response.result if not is_from_user(message)]
         may_mask = self._output == "mask" and response.structured_response is None
         # Check parsed values too: a word may be escaped, as in "\u0068ack", or be only in a call's arguments.
@@ -109,10 +108,15 @@ class WordGuard(ModelWrapper):
             if not any(self._holds_word(m) for m in masked if not is_from_user(m)):
                 return ModelResponse(masked, response.structured_response)
         reply, _ = last_reply(response.result)
-        return ModelResponse([self._blocked_reply(usage_metadata=reply and reply.usage_metadata)])
+        blocked = self._blocked_reply()
+        if reply:  # It was paid for, and callbacks count usage by the model's name.
+            blocked.id, blocked.usage_metadata = reply.id, reply.usage_metadata
+            if model := reply.response_metadata.get("model_name"):
+                blocked.response_metadata["model_name"] = model
+        return ModelResponse([blocked])
 
-    def _blocked_reply(self, **fields: Any) -> AIMessage:
-        return AIMessage(self._reply, response_metadata={"blocked_by": self.name}, **fields)
+    def _blocked_reply(self) -> AIMessage:
+        return AIMessage(self._reply, response_metadata={"blocked_by": self.name})
 
     def _holds_word(self, message: BaseMessage) -> bool:
         parts = [message.content] if isinstance(message.content, str) else message.content
@@ -123,19 +127,10 @@ class WordGuard(ModelWrapper):
 
     def _masked(self, message: BaseMessage) -> BaseMessage:
         """Reasoning is shown to users too. A word there is masked, and never blocks the answer."""
+        return masked_message(message, self._masked_text)
 
-        def masked(part: Any, fields: Sequence[str] = ("text", "reasoning", "thinking")) -> Any:
-            if isinstance(part, str):
-                return self._words.masked(part, self._mask)
-            return part | {key: masked(part[key]) for key in fields if isinstance(part.get(key), str)}
-
-        content = message.content
-        return message.model_copy(
-            update={
-                "content": masked(content) if isinstance(content, str) else list(map(masked, content)),
-                "additional_kwargs": masked(message.additional_kwargs, ["reasoning_content"]),
-            }
-        )
+    def _masked_text(self, text: str) -> str:
+        return self._words.masked(text, self._mask)
 
 
 def _is_from_middleware(message: BaseMessage) -> bool:
@@ -149,18 +144,6 @@ def _leaves(value: object) -> Iterator[str]:
             yield from _leaves(item)
     elif value is not None:
         yield str(value)
-
-
-@contextmanager
-def _unstreamed() -> Iterator[None]:
-    """Keep every model call made inside out of the `messages` stream, whichever model it goes to."""
-    config = ensure_config()
-    tagged = CallbackManager.configure(config.get("callbacks"), inheritable_tags=[TAG_NOSTREAM])
-    token = var_child_runnable_config.set(patch_config(config, callbacks=tagged))
-    try:
-        yield
-    finally:
-        var_child_runnable_config.reset(token)
 
 
 def checks_output(guard: WordGuard) -> bool:

@@ -29,7 +29,8 @@ class LoopGuard(ModelWrapper):
     """Warns, and then stops, a model that repeats the same tool calls and gets the same results.
 
     A cycle of up to six replies counts as a repeat too. A result that changes, or a new message from
-    the user, starts the count again.
+    the user, starts the count again. toolwire's agents have `LoopGuard(warn_at=20, stop_at=25)` unless you
+    list one yourself.
 
     Args:
         warn_at: From this many equal rounds on, the model sees a note after the last result.
@@ -44,7 +45,10 @@ class LoopGuard(ModelWrapper):
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         # The stored results are compared, since another wrapper may have shortened those of the request.
-        rounds = list(islice(_latest_rounds(request.state["messages"]), _LONGEST_CYCLE * self.stop_at))
+        latest = _latest_rounds(request.state["messages"])
+        rounds = list(islice(latest, _LONGEST_CYCLE + 1))
+        if rounds and rounds[0] in rounds[1:]:
+            rounds += islice(latest, _LONGEST_CYCLE * self.stop_at)
         length = max(range(1, _LONGEST_CYCLE + 1), key=lambda length: _repeats(rounds, length))
         repeats = _repeats(rounds, length)
         if repeats >= self.warn_at:

@@ -29,32 +29,35 @@ class ResultLimit(ModelWrapper):
         self.max_chars = max_chars
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
-        messages = [self._limited(m) if isinstance(m, ToolMessage) else m for m in request.messages]
+        messages = [
+            shortened(m, self.max_chars) if isinstance(m, ToolMessage) else m for m in request.messages
+        ]
         response: ModelResponse[Any] = yield request.override(messages=messages)
         return response
 
-    def _limited(self, result: ToolMessage) -> ToolMessage:
-        blocks = [result.content] if isinstance(result.content, str) else result.content
-        texts = [_text_of(block) for block in blocks]
-        total = sum(map(len, texts))
-        if total <= self.max_chars:
-            return result
-        gap_start, gap_end = (self.max_chars + 1) // 2, total - self.max_chars // 2
-        notice = (
-            f"\n\n[{gap_end - gap_start:,} of this result's {total:,} characters are left out here. "
-            "To see them, ask for a smaller part.]\n\n"
-        )
-        kept: list[Any] = []
-        end = 0
-        for block, text in zip(blocks, texts, strict=True):
-            start, end = end, end + len(text)
-            if not text or end <= gap_start or start >= gap_end:
-                kept.append(block)
-                continue
-            head = text[: gap_start - start] + notice if start <= gap_start else ""
-            if rest := head + text[gap_end - start :]:
-                kept.append(_with_text(block, rest))
-        return result.model_copy(update={"content": kept[0] if isinstance(result.content, str) else kept})
+
+def shortened(result: ToolMessage, max_chars: int) -> ToolMessage:
+    blocks = [result.content] if isinstance(result.content, str) else result.content
+    texts = [_text_of(block) for block in blocks]
+    total = sum(map(len, texts))
+    if total <= max_chars:
+        return result
+    gap_start, gap_end = (max_chars + 1) // 2, total - max_chars // 2
+    notice = (
+        f"\n\n[{gap_end - gap_start:,} of this result's {total:,} characters are left out here. "
+        "To see them, ask for a smaller part.]\n\n"
+    )
+    kept: list[Any] = []
+    end = 0
+    for block, text in zip(blocks, texts, strict=True):
+        start, end = end, end + len(text)
+        if not text or end <= gap_start or start >= gap_end:
+            kept.append(block)
+            continue
+        head = text[: gap_start - start] + notice if start <= gap_start else ""
+        if rest := head + text[gap_end - start :]:
+            kept.append(_with_text(block, rest))
+    return result.model_copy(update={"content": kept[0] if isinstance(result.content, str) else kept})
 
 
 def _text_of(block: str | dict[str, Any]) -> str:

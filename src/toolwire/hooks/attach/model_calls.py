@@ -1,167 +1,50 @@
-"""Carries a wrapper's change of system message, tools or model to a chat model called inside a node.
+"""Steps into the calls of chat models that a node makes.
 
-A node calls its model directly, and LangChain offers no way to step into such a call. So the first
-time that a wrapper makes such a change, `BaseChatModel`'s `invoke`, `ainvoke`, `stream` and `astream`
-are wrapped. They do as before, except inside a node for which `applied` is active.
+LangChain offers no way to do that. So when an attached node first runs, the methods of `BaseChatModel`
+that start a request are wrapped. They do as before, except inside a block of `applied`.
 """
 
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, closing, contextmanager
 from contextvars import ContextVar
-from functools import wraps
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeAlias
 
-from langchain.agents.middleware import ModelRequest
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import BaseMessage, SystemMessage
-from langchain_core.prompt_values import PromptValue
+from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import Runnable, RunnableBinding
-from langchain_core.tools import BaseTool
 
-from toolwire.hooks.own_step import OwnStep
-from toolwire.hooks.state_view import as_messages
-from toolwire.middleware.messages import with_text_added
+from toolwire.hooks.nodes import Work, arun_steps, run_steps
+from toolwire.middleware.steps import Steps
 
-_TOOL_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls")
-_active: ContextVar["RequestChanges | None"] = ContextVar("toolwire_request_changes", default=None)
+_RUN_SETTINGS = ("callbacks", "tags", "metadata", "run_name", "run_id")
+Changed: TypeAlias = tuple[Runnable[Any, Any], Any]
+# From a call's model, prompt and settings to the model and prompt to use. None leaves the call as it is.
+Change: TypeAlias = Callable[[BaseChatModel, Any, dict[str, Any]], Changed | None]
+
+_active: ContextVar[Change | None] = ContextVar("toolwire_model_change", default=None)
 _install_lock = threading.Lock()
 _installed = False
 
 
-class RequestChanges:
-    """How a request differs from what its node would send without hooks.
-
-    Args:
-        request: The request after the wrappers.
-        first: The request before them.
-        node_tools: The tools of the graph's `ToolNode`s, which the node binds itself if it wants them.
-    """
-
-    def __init__(
-        self, request: ModelRequest[Any], first: ModelRequest[Any], node_tools: Mapping[str, BaseTool]
-    ) -> None:
-        self._request = request
-        self._node_tools = node_tools
-        self._offered = {_name_of(tool): tool for tool in request.tools}
-        model: Any = request.model
-        self._settings = dict(request.model_settings)
-        if isinstance(model, RunnableBinding) and model.bound is first.model:  # request.model.bind(...)
-            model, self._settings = model.bound, {**model.kwargs, **self._settings}
-        self._model = None if isinstance(model, OwnStep) else model
-        self._added = {name: tool for name, tool in self._offered.items() if tool is not node_tools.get(name)}
-        # A wrapper that filters tools cannot judge those that it was not shown.
-        self._filters = request.tools is not first.tools and len(request.tools) <= len(first.tools)
-        changed = {
-            "system message": request.system_message is not None,
-            "tools": bool(self._added or self._filters or node_tools.keys() - self._offered.keys()),
-            "tool choice": request.tool_choice is not None,
-            "model": model is not first.model,
-            "model settings": bool(self._settings),
-            "response format": request.response_format is not None,
-        }
-        self.missed = [name for name, is_changed in changed.items() if is_changed]
-        """The changes that have reached no model so far."""
-        self.unseen_tools: list[str] = []
-        self._changes_tools = changed["tools"] or changed["tool choice"]
-        if self._filters and not self._added and node_tools.keys() <= self._offered.keys():
-            self.missed.remove("tools")  # a filter that removed nothing
-        self.exist = any(changed.values())
-
-    def applied_to(
-        self, model: BaseChatModel, prompt: Any, settings: dict[str, Any]
-    ) -> tuple[Runnable[Any, Any], Any]:
-        """The model and the prompt to use instead of those of one call."""
-        request, reached = self._request, {"system message", "model settings"}
-        if request.system_message is not None:
-            prompt = _with_system_message(prompt, request.system_message, request.messages)
-        is_structured = "ls_structured_output_format" in settings or "response_format" in settings
-        swaps = self._model is not None and "response_format" not in settings
-        retools = self._changes_tools and not is_structured
-        reached |= {"model"} if swaps else set()
-        reached |= {"tools", "tool choice"} if retools else set()
-        self.missed = [name for name in self.missed if name not in reached]
-        if not swaps and not retools:
-            return model.bind(**settings | self._settings), prompt
-
-        tools = list(settings.get("tools") or ())
-        choice = _portable(settings.get("tool_choice"))
-        if retools:
-            tools = self._changed_tools(tools)
-            choice = request.tool_choice or (
-                choice if choice in ("any", "none", *map(_name_of, tools)) else None
-            )
-        if swaps:  # the other settings are specific to the first model's provider
-            tools = [
-                self._offered.get(_name_of(tool), tool) if retools else self._as_tool(tool) for tool in tools
-            ]
-            model, settings = self._model, {key: settings[key] for key in ("stop",) if key in settings}  # type: ignore[assignment]
-        others = {
-            key: value for key, value in settings.items() if key not in _TOOL_SETTINGS[: 2 if tools else 3]
-        }
-        bound = model.bind_tools(tools, tool_choice=choice) if tools else model
-        return bound.bind(**others | self._settings), prompt
-
-    def _changed_tools(self, bound: list[Any]) -> list[Any]:
-        known = self._node_tools.keys() | self._offered.keys()
-        if self._filters:
-            self.unseen_tools = [_name_of(tool) for tool in bound if _name_of(tool) not in known]
-        dropped = (self._node_tools.keys() - self._offered.keys()) | self._added.keys()
-        return [*(tool for tool in bound if _name_of(tool) not in dropped), *self._added.values()]
-
-    def _as_tool(self, tool: Any) -> Any:
-        return self._node_tools.get(_name_of(tool), tool)
-
-
 @contextmanager
-def applied(changes: RequestChanges | None) -> Iterator[None]:
-    """Apply `changes` to each call of a chat model inside this block."""
-    if changes is not None and not _installed:
+def applied(change: Change | None) -> Iterator[None]:
+    """Apply `change` to each call of a chat model inside this block."""
+    if change is not None and not _installed:
         _install()
-    token = _active.set(changes)
+    token = _active.set(change)
     try:
         yield
     finally:
         _active.reset(token)
 
 
-def _name_of(tool: Any) -> str:
-    """The name of a tool, or of its schema in a provider's format."""
-    if not isinstance(tool, Mapping):
-        return str(getattr(tool, "name", None) or getattr(tool, "__name__", tool))
-    inner = tool.get("function") or tool.get("toolSpec") or tool
-    return str(inner.get("name") or inner.get("title") or inner.get("type") or inner)
-
-
-def _portable(choice: Any) -> Any:
-    """A provider's tool choice as `bind_tools` takes it: `{"type": "tool", "name": "x"}` becomes `"x"`."""
-    name = _name_of(choice) if isinstance(choice, Mapping) else choice
-    return {"required": "any", "auto": None}.get(name, name)
-
-
-def _with_system_message(prompt: Any, system: SystemMessage, history: list[Any]) -> list[BaseMessage]:
-    """Wrappers never saw the node's own system message, so theirs is added to it."""
-    if isinstance(prompt, PromptValue):
-        prompt = prompt.to_messages()
-    messages = as_messages([prompt] if isinstance(prompt, str | BaseMessage) else list(prompt))
-    if not messages or not isinstance(own := messages[0], SystemMessage) or own in history[:1]:
-        return [system, *messages]
-    if isinstance(system.content, str):
-        return [with_text_added(own, system.content), *messages[1:]]
-    blocks = [{"type": "text", "text": own.content}] if isinstance(own.content, str) else own.content
-    return [own.model_copy(update={"content": [*blocks, *system.content]}), *messages[1:]]
-
-
 def _install() -> None:
     global _installed  # noqa: PLW0603
     with _install_lock:
         if not _installed:
-            for name, wrap in {
-                "invoke": _invoke,
-                "ainvoke": _ainvoke,
-                "stream": _stream,
-                "astream": _astream,
-            }.items():
+            for name, wrap in PATCHES.items():
                 original = getattr(BaseChatModel, name)
                 setattr(BaseChatModel, name, wraps(original)(wrap(original)))
             _installed = True
@@ -170,61 +53,114 @@ def _install() -> None:
 # Each wrapper switches the changes off during the changed call, so that they are applied only once.
 
 
-def _invoke(original: Callable[..., Any]) -> Callable[..., Any]:
-    def invoke(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
-        if (changes := _active.get()) is None:
-            return original(self, input, config, **settings)
-        model, prompt = changes.applied_to(self, input, settings)
-        with applied(None):
-            return model.invoke(prompt, config)
-
-    return invoke
+def _changed(model: BaseChatModel, prompt: Any, settings: dict[str, Any], *own: str) -> Changed | None:
+    """`own` names the settings that belong to the method, and not to the request."""
+    change = _active.get()
+    return change(model, prompt, {k: v for k, v in settings.items() if k not in own}) if change else None
 
 
-def _ainvoke(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def ainvoke(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
-        if (changes := _active.get()) is None:
-            return await original(self, input, config, **settings)
-        model, prompt = changes.applied_to(self, input, settings)
-        with applied(None):
-            return await model.ainvoke(prompt, config)
+def _generation(changed: list[Changed], settings: dict[str, Any]) -> Steps[LLMResult]:
+    run = {key: settings.get(key) for key in _RUN_SETTINGS}
+    stop = settings["stop"]
+    target, prompts = changed[0][0], [prompt for _, prompt in changed]
+    bound: dict[str, Any] = {}
+    while isinstance(target, RunnableBinding) and not target.config:
+        bound = {**target.kwargs, **bound}
+        target = target.bound
+    with applied(None):
+        if isinstance(chat := target, BaseChatModel):
+            options: Any = {"stop": stop, **run, **bound}
+            result: LLMResult = yield Work(
+                lambda: chat.generate(prompts, **options), lambda: chat.agenerate(prompts, **options)
+            )
+            return result
+        # A wrapper chose a runnable with no `generate`, such as `model.with_retry()`.
+        config: Any = {key: value for key, value in run.items() if value}
+        other = target.bind(**{"stop": stop, **bound})
+        replies = yield Work(lambda: other.batch(prompts, config), lambda: other.abatch(prompts, config))
+        return LLMResult(generations=[[ChatGeneration(message=reply)] for reply in replies])
 
-    return ainvoke
+
+def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(self: Any, messages: Any, stop: Any = None, callbacks: Any = None, **settings: Any) -> Any:
+        settings |= {"stop": stop, "callbacks": callbacks}
+        if not (
+            changed := [c for own in messages if (c := _changed(self, own, settings, "stop", *_RUN_SETTINGS))]
+        ):
+            return original(self, messages, **settings)
+        return run_steps(_generation(changed, settings))
+
+    return generate
 
 
-def _stream(original: Callable[..., Any]) -> Callable[..., Any]:
-    def changed(chunks: Any) -> Iterator[Any]:
-        with closing(chunks):
-            while True:
-                with applied(None):
-                    chunk = next(chunks, None)
-                if chunk is None:
-                    return
-                yield chunk
+def _agenerate(original: Callable[..., Any]) -> Callable[..., Any]:
+    async def agenerate(
+        self: Any, messages: Any, stop: Any = None, callbacks: Any = None, **settings: Any
+    ) -> Any:
+        settings |= {"stop": stop, "callbacks": callbacks}
+        if not (
+            changed := [c for own in messages if (c := _changed(self, own, settings, "stop", *_RUN_SETTINGS))]
+        ):
+            return await original(self, messages, **settings)
+        return await arun_steps(_generation(changed, settings))
 
+    return agenerate
+
+
+def _streaming(unchanged: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def stream(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
-        if (changes := _active.get()) is None:
+        if not (changed := _changed(self, input, settings)):
             return original(self, input, config, **settings)
-        model, prompt = changes.applied_to(self, input, settings)
-        return changed(model.stream(prompt, config))
+        model, prompt = changed
+        with applied(None):
+            return unchanged(getattr(model, original.__name__)(prompt, config))
 
     return stream
 
 
-def _astream(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def changed(chunks: Any) -> AsyncIterator[Any]:
-        async with aclosing(chunks):
-            while True:
-                with applied(None):
-                    chunk = await anext(chunks, None)
-                if chunk is None:
-                    return
-                yield chunk
-
-    def astream(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
-        if (changes := _active.get()) is None:
+def _events(unchanged: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def stream_events(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
+        # The older versions call `astream`.
+        if settings.get("version") != "v3" or not (changed := _changed(self, input, settings, "version")):
             return original(self, input, config, **settings)
-        model, prompt = changes.applied_to(self, input, settings)
-        return changed(model.astream(prompt, config))
+        model, prompt = changed
+        with applied(None):
+            return unchanged(getattr(model, original.__name__)(prompt, config, version="v3"))
 
-    return astream
+    return stream_events
+
+
+def _chunks(chunks: Any) -> Iterator[Any]:
+    with closing(chunks):
+        while True:
+            with applied(None):
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+
+async def _achunks(chunks: Any) -> AsyncIterator[Any]:
+    async with aclosing(chunks):
+        while True:
+            with applied(None):
+                chunk = await anext(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+
+async def _awaited(stream: Awaitable[Any]) -> Any:
+    with applied(None):
+        return await stream
+
+
+# `invoke`, `batch` and the rest end in one of these.
+PATCHES: dict[str, Callable[[Any], Callable[..., Any]]] = {
+    "generate": _generate,
+    "agenerate": _agenerate,
+    "stream": partial(_streaming, _chunks),
+    "astream": partial(_streaming, _achunks),
+    "stream_events": partial(_events, lambda stream: stream),
+    "astream_events": partial(_events, _awaited),
+}

@@ -2,23 +2,28 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, RemoveMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
+from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.runtime import get_runtime
 from langgraph.types import Command
 
 from toolwire.errors import UsageError
-from toolwire.hooks.attach.model_calls import RequestChanges, applied
+from toolwire.hooks.attach.model_calls import Changed, applied
+from toolwire.hooks.attach.node_model import ModelNeeded, NodeModel
+from toolwire.hooks.attach.request_changes import RequestChanges
 from toolwire.hooks.attach.routes import SENT, Detour
 from toolwire.hooks.chain import WrapperChain
-from toolwire.hooks.checks import Checks
+from toolwire.hooks.checks import Checks, StrictError
 from toolwire.hooks.nodes import (
     ROUTE_KEY,
     Work,
@@ -29,23 +34,17 @@ from toolwire.hooks.nodes import (
     run_steps,
     split_output,
 )
-from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.pending_state import Writes, join_messages
 from toolwire.hooks.results import as_model_result
 from toolwire.hooks.state_view import StateView, fields_of, with_field
 from toolwire.middleware.invalid_calls import with_checked_calls
 from toolwire.middleware.messages import answered_ids, last_reply, not_run
+from toolwire.middleware.screening import masked_by_screens
 from toolwire.middleware.steps import Steps
 
 
-class _NodeModel(OwnStep):
-    """`request.model` for a node. The node may read any of its state, so a cache has to cover that too."""
-
-    other_state: dict[str, Any] | None = None
-
-    @property
-    def _identifying_params(self) -> dict[str, Any]:
-        return {"identity": self.identity, "state": self.other_state}
+class _ModelFound(BaseException):
+    """Ends a node at its model call. It is no `Exception`, so the node cannot swallow it."""
 
 
 @dataclass
@@ -83,7 +82,8 @@ class AttachedModel:
         self._after_model = after_model
         self._node_tools = node_tools
         self._tools = [*middleware_tools, *node_tools.values()]
-        self._model = _NodeModel(step=repr)
+        self._model = NodeModel(step=repr)
+        self._wrappers_use_model = False
 
     def steps(self, given: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
         state = fields_of(given[SENT]) if SENT in given else given
@@ -91,9 +91,9 @@ class AttachedModel:
         history = seen["messages"]
         messages = _with_invalid_calls_answered(history)
         read_by_node = state if SENT in given else self._view.keys_read(self._node.input_schema)
-        other_state = {key: state.get(key) for key in read_by_node if key != self._view.key}
+        model = self._model.reading({key: state.get(key) for key in read_by_node}, self._view.key)
         first: ModelRequest[Any] = ModelRequest(
-            model=self._model.model_copy(update={"other_state": other_state}),
+            model=model,
             messages=list(messages),
             tools=list(self._tools),
             state=seen,  # type: ignore[arg-type]
@@ -101,26 +101,40 @@ class AttachedModel:
         )
         last = _NodeRun()
 
-        def ask(request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
-            nonlocal last
-            last = _NodeRun()
+        def input_for(request: ModelRequest[Any]) -> tuple[Any, list[Any]]:
             now = state if request.state is seen else self._view.from_hooks(request.state)
             unchanged = _same(request.messages, history)
             shown = list(state.get(self._view.key) or () if unchanged else request.messages)
-            if SENT in given:
-                input = given[SENT] if unchanged else with_field(given[SENT], self._view.key, list(shown))
-            else:
-                input = self._view.for_node(self._node.input_schema, {**now, self._view.key: list(shown)})
-            writes, moves = split_output((yield from self._run(input, request, first, config)))
+            if SENT not in given:
+                return self._view.for_node(
+                    self._node.input_schema, {**now, self._view.key: list(shown)}
+                ), shown
+            return given[SENT] if unchanged else with_field(given[SENT], self._view.key, list(shown)), shown
+
+        def ask(request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
+            nonlocal last
+            last = _NodeRun()
+            input, shown = input_for(request)
+            writes, moves = split_output((yield from self._run(input, request, first, model)))
+            unchanged = _same(request.messages, history)
             new, other_writes = self._view.added_by_node(writes, shown)
+            other_writes = [(key, masked_by_screens(value)) for key, value in other_writes]
             last = _NodeRun(ModelResponse(list(new)), new, writes, other_writes, moves, unchanged)
             assert last.response
             return with_checked_calls(request, last.response)
 
-        wrapped = yield Work(
+        wrappers = Work(
             lambda: self._chain.run(first, lambda request: run_steps(ask(request))),
             lambda: self._chain.arun(first, lambda request: arun_steps(ask(request))),
         )
+        if self._wrappers_use_model:
+            yield from self._find_model(model, input_for(first)[0])
+        try:
+            wrapped = yield wrappers
+        except ModelNeeded:
+            self._wrappers_use_model = True
+            yield from self._find_model(model, input_for(first)[0])
+            wrapped = yield wrappers
         untouched = _same(wrapped.answer.result, last.messages) and wrapped.answer is last.response
         if untouched and last.saw_stored_history and not wrapped.commands:
             writes = last.writes
@@ -133,13 +147,34 @@ class AttachedModel:
             writes = [*writes, (ROUTE_KEY, [self._after_model.mark(targets, own_ending=own_ending)])]
         return join_output(writes, [move for move in last.moves if move.graph])
 
+    def _find_model(self, model: NodeModel, input: Any) -> Steps[None]:
+        """Run the node up to its first model call, which is not made."""
+
+        def stop(called: BaseChatModel, prompt: Any, settings: dict[str, Any]) -> NoReturn:
+            model.found = called
+            raise _ModelFound
+
+        with suppress(_ModelFound), applied(stop):
+            yield from invoked(self._node.runnable, input, get_config())
+        if model.found is None:
+            raise StrictError(
+                f"A middleware uses request.model, but the node {self._name!r} calls no LangChain chat "
+                "model. Give that middleware a model of its own."
+            )
+
     def _run(
-        self, input: Any, request: ModelRequest[Any], first: ModelRequest[Any], config: RunnableConfig
+        self, input: Any, request: ModelRequest[Any], first: ModelRequest[Any], model: NodeModel
     ) -> Steps[Any]:
         changes = RequestChanges(request, first, self._node_tools)
+
+        def change(called: BaseChatModel, prompt: Any, settings: dict[str, Any]) -> Changed | None:
+            model.found = model.found or called
+            return changes.applied_to(called, prompt, settings) if changes.exist else None
+
         try:
-            with applied(changes if changes.exist else None):
-                output = yield from invoked(self._node.runnable, input, config)
+            with applied(change):
+                # Not the task's own config: a wrapper may have changed the callbacks.
+                output = yield from invoked(self._node.runnable, input, get_config())
         except GraphBubbleUp:
             raise
         except Exception:

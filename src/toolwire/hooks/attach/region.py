@@ -26,7 +26,7 @@ class Region:
         for source in sources:
             branches = leading_back.intersection(self.static_targets(source))
             parallel += branches if len(branches) > 1 else ()
-        before = self._reached([START], avoiding=named) - self._reached([*named, *parallel])
+        before = self.reached([START], avoiding=named) - self.reached([*named, *parallel])
         self.nodes = (leading_back | set(parallel)) - before
 
     def known_targets(self, source: str) -> set[str]:
@@ -45,21 +45,15 @@ class Region:
         return [target for starts, target in self._graph.waiting_edges if source in starts]
 
     def may_lead_anywhere(self, source: str) -> bool:
-        """True for a router without a path map, and for a node with no edge that seems to use `Command`."""
-        if any(branch.ends is None for branch in self._graph.branches.get(source, {}).values()):
-            return True
-        if self._next[source] or source == START:
-            return False
-        runnable = self._graph.nodes[source].runnable
-        function = getattr(runnable, "func", None) or getattr(runnable, "afunc", None)
-        return "Command" in getattr(getattr(function, "__code__", None), "co_names", ())
+        """True if `source` has a router without a path map."""
+        return any(branch.ends is None for branch in self._graph.branches.get(source, {}).values())
 
     def crossings(self, *, inwards: bool) -> list[str]:
         """The nodes that a run is declared to reach when it enters, or when it leaves, the region."""
         sources = [source for source in self._next if (source in self.nodes) != inwards]
         return sorted({t for source in sources for t in self._next[source] if (t in self.nodes) == inwards})
 
-    def _reached(self, starts: Iterable[str], avoiding: Collection[str] = ()) -> set[str]:
+    def reached(self, starts: Iterable[str], avoiding: Collection[str] = ()) -> set[str]:
         reached, waiting = set(), list(starts)
         while waiting:
             if (node := waiting.pop()) not in reached and node not in avoiding and node != END:

@@ -153,12 +153,12 @@ class Rewiring:
         nodes, brought = self._original.nodes, self._middleware_tools()
         node_tools: dict[str, BaseTool] = {}
         for name in self._tools:
-            chain = WrapperChain(self._plan.hooks["wrap_tool_call"], self._checks)
             tools = AttachedTools(
                 name,
                 nodes[name],
                 view=self._view,
-                chain=chain,
+                hooks=self._plan.hooks["wrap_tool_call"],
+                checks=self._checks,
                 middleware_tools=brought,
                 call_by_call=self._routes.call_by_call,
             )

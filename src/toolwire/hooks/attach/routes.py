@@ -78,6 +78,8 @@ class Routes:
         self._view = view
         self._checks = checks
         self.tools = tools
+        # The nodes that a run reaches after the loop. Those behind a Command are learnt as it runs.
+        self._after_loop = self.region.reached(self.region.crossings(inwards=False), self.region.nodes)
         self._wraps_tools = bool(plan.hooks["wrap_tool_call"])
         # A resume runs a whole task again, so a call that a wrapper may pause needs a task of its own.
         self.call_by_call = any(hook.pauses_per_call for hook in plan.hooks["wrap_tool_call"])
@@ -105,6 +107,7 @@ class Routes:
         )
         if (has_edges and not targets) or any(isinstance(item, Command) and item.graph for item in items):
             return output
+        self._check_return(source, targets)
         redirected = self.redirect(source, targets, may_leave=not has_edges)
         if redirected == [target for target in targets if target != END]:
             return output
@@ -155,6 +158,7 @@ class Routes:
             state = {**state, self._view.key: up_to_reply(history, waiting or reply.tool_calls)}
         targets = [target for mark in marks for target in mark["to"]]
         targets += yield from self._by_edges(model, state, config)
+        self._check_return(model, targets)
         if reply and reply.tool_calls and rerouted:
             if not targets and not self._graph.branches.get(model):  # a wrapper answered for the node
                 targets += self._tools_for(model, waiting)
@@ -196,6 +200,20 @@ class Routes:
         guessed = [*self.tools, END] if self.region.may_lead_anywhere(model) else []
         after_rejection = [model] if self.tools and self.after_model[model].nodes else []
         return self.drawn(model, [*([*known, *guessed] or [END]), *after_rejection])
+
+    def _check_return(self, source: str, targets: list[Target]) -> None:
+        back = sorted(
+            self.region.nodes.intersection(map(node_of, targets)) - self.region.known_targets(source)
+        )
+        has_agent_hooks = self.before_agent.nodes or self.after_agent.nodes
+        if source in self.region.nodes or source in self._after_loop:
+            self._after_loop |= self.region.reached(map(node_of, self._outside(targets)), self.region.nodes)
+        if back and has_agent_hooks and source in self._after_loop:
+            self._checks.warn(
+                f"{source!r} led back to {back[0]!r} with a Command that the graph does not declare, so the "
+                "before_agent and after_agent hooks run again. "
+                f"Declare it: add_node({source!r}, ..., destinations=({back[0]!r}, ...))."
+            )
 
     def _by_edges(self, model: str, state: Mapping[str, Any], config: RunnableConfig) -> Steps[list[Target]]:
         targets: list[Target] = [*self.region.static_targets(model)]

@@ -2,40 +2,59 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
+from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
 from toolwire.errors import UsageError
+from toolwire.hooks.attach.gathering import Gathering
 from toolwire.hooks.attach.routes import SENT
-from toolwire.hooks.chain import WrapperChain
-from toolwire.hooks.nodes import arun_steps, goto_targets, invoked, join_output, run_steps, split_output
-from toolwire.hooks.pending_state import PendingState, join_messages
+from toolwire.hooks.call_log import saver_of_task
+from toolwire.hooks.checks import Checks
+from toolwire.hooks.nodes import (
+    arun_steps,
+    goto_targets,
+    handled,
+    invoked,
+    join_output,
+    run_steps,
+    split_output,
+)
+from toolwire.hooks.pending_state import Writes, join_messages
+from toolwire.hooks.plan import Hook
 from toolwire.hooks.state_view import StateView, as_messages, fields_of, with_field
+from toolwire.hooks.tool_task import ToolTask
 from toolwire.middleware.messages import answered_ids, last_reply, open_calls, up_to_reply
 from toolwire.middleware.steps import Steps
 
 
-class _Task(NamedTuple):
-    """What the node was started with: the state as hooks see it, or the payload of a `Send`."""
+@dataclass
+class _Dispatch:
+    """One run of the node's calls. It starts with the state as hooks see it, or with a `Send`'s payload."""
 
-    state: dict[str, Any] | None = None
+    task: ToolTask
+    state: dict[str, Any]
     payload: Any = None
+    gathering: Gathering | None = None
+    pauses: list[GraphInterrupt] = field(default_factory=list)
 
 
-_task: ContextVar[_Task] = ContextVar("toolwire_tools_task")
+_dispatch: ContextVar[_Dispatch] = ContextVar("toolwire_dispatch")
 
 
 class AttachedTools:
-    """The user's node is the wrappers' handler, and is run once for each call.
+    """The user's node is the wrappers' handler.
 
     A `ToolNode` of our own builds each request and runs the calls side by side. It runs a tool itself
-    only if a middleware brought that tool.
+    only if a middleware brought that tool. A plain `ToolNode` of the user's gets each call as it comes.
+    Any other node gets them together, as it does without hooks.
     """
 
     def __init__(
@@ -44,23 +63,25 @@ class AttachedTools:
         node: Any,
         *,
         view: StateView,
-        chain: WrapperChain,
+        hooks: tuple[Hook, ...],
+        checks: Checks,
         middleware_tools: Sequence[BaseTool],
         call_by_call: bool,
     ) -> None:
         self._name = name
         self._node = node
         self._view = view
-        self._chain = chain
+        self._hooks = hooks
+        self._checks = checks
         self._call_by_call = call_by_call
-        self._is_tool_node = isinstance(node.runnable, ToolNode)
-        self.tools: Mapping[str, BaseTool] = node.runnable.tools_by_name if self._is_tool_node else {}
+        self._is_tool_node = type(node.runnable) is ToolNode
+        self.tools: Mapping[str, BaseTool] = getattr(node.runnable, "tools_by_name", {})
         self._brought = {tool.name for tool in middleware_tools}
         self._dispatcher = ToolNode(
             [*middleware_tools, *self.tools.values()],
             name=name,
-            wrap_tool_call=self._wrap,
-            awrap_tool_call=self._awrap,
+            wrap_tool_call=lambda request, run_here: run_steps(self._wrap(request, run_here)),
+            awrap_tool_call=lambda request, run_here: arun_steps(self._wrap(request, run_here)),
         )
 
     def steps(self, given: Any, config: RunnableConfig) -> Steps[Any]:
@@ -69,8 +90,9 @@ class AttachedTools:
         seen = self._view.for_hooks(given)
         reply, following = last_reply(seen["messages"])
         calls = open_calls(seen["messages"])
-        needs_hooks = self._chain.hooks or following or any(call["name"] in self._brought for call in calls)
-        if not reply or not reply.tool_calls or not needs_hooks:
+        needs_hooks = self._hooks or following or any(call["name"] in self._brought for call in calls)
+        may_repeat_sibling = self._is_tool_node and len(calls) > 1 and saver_of_task()
+        if not reply or not reply.tool_calls or not (needs_hooks or may_repeat_sibling):
             state = self._view.for_node(self._node.input_schema, given)
             return (yield from invoked(self._node.runnable, state, config))
         if self._call_by_call and len(calls) > 1:
@@ -78,88 +100,121 @@ class AttachedTools:
                 f"A pause for one call would run the other calls of {self._name!r} again. Lead from the "
                 "model node straight to this node, or ask for approval in an after_model hook."
             )
-        if self._is_tool_node and calls:
-            writes, moves = split_output((yield from self._dispatch(calls, _Task(seen), config)))
-            return join_output(self._view.stored(join_messages(writes, self._view.channels), given), moves)
-
-        # A function may count or collect in the state, so each call sees what the earlier ones wrote.
-        channels, moves = self._view.channels, []
-        pending = PendingState(seen, channels, reduced_twice=False)
-        for call in calls:
-            writes, more = split_output(
-                (yield from self._dispatch([call], _Task(dict(pending.state)), config))
-            )
-            pending.apply([write for write in writes if write[0] in channels])
-            moves += more
-        return join_output(self._view.stored(pending.writes(), given), moves)
+        if not calls:
+            return None
+        writes, moves = split_output((yield from self._dispatch(calls, seen, None, config)))
+        return join_output(self._view.stored(join_messages(writes, self._view.channels), given), moves)
 
     def _sent(self, payload: Any, config: RunnableConfig) -> Steps[Any]:
         if calls := _calls_in(payload, self._view.key):
-            writes, moves = split_output((yield from self._dispatch(calls, _Task(payload=payload), config)))
+            seen = self._view.for_hooks((yield from _graph_state(calls[0], config)))
+            answered = answered_ids(last_reply(seen["messages"])[1])
+            if not (calls := [call for call in calls if call["id"] not in answered]):
+                return None
+            writes, moves = split_output((yield from self._dispatch(calls, seen, payload, config)))
             return join_output(self._view.renamed(writes), moves)
-        if self._chain.hooks:
+        if self._hooks:
             raise UsageError(
                 f"A Send to {self._name!r} holds no tool call, so wrap_tool_call hooks cannot run for it. "
                 "Put the call, with its name, args and id, into the payload."
             )
         return (yield from invoked(self._node.runnable, payload, config))
 
-    def _dispatch(self, calls: Sequence[Any], task: _Task, config: RunnableConfig) -> Steps[Any]:
-        # Given a bare list of calls, ToolNode reads the graph's state, which a Send does not carry.
+    def _dispatch(
+        self, calls: Sequence[Any], state: dict[str, Any], payload: Any, config: RunnableConfig
+    ) -> Steps[Any]:
+        dispatch = _Dispatch(ToolTask(self._hooks, self._checks, calls, state), state, payload)
         listed = [{**call, "type": "tool_call"} for call in calls]
-        given = listed if task.state is None else {"messages": [AIMessage("", tool_calls=listed)]}
-        token = _task.set(task)
+        given = listed if payload is not None else {"messages": [AIMessage("", tool_calls=listed)]}
+        own = config
+        if not self._is_tool_node:
+            dispatch.gathering = Gathering([call["id"] for call in calls], self._run_node)
+            own = config | {"max_concurrency": len(calls)}  # Each call waits for the others.
+
+        def run_all() -> Steps[Any]:
+            output = yield from invoked(self._dispatcher, given, own)
+            if dispatch.pauses:
+                raise dispatch.pauses[0]
+            return output
+
+        token = _dispatch.set(dispatch)
         try:
-            return (yield from invoked(self._dispatcher, given, config))
+            return (yield from dispatch.task.around(run_all()))
         finally:
-            _task.reset(token)
+            _dispatch.reset(token)
 
-    def _wrap(self, request: ToolCallRequest, run_here: Callable[..., Any]) -> Any:
-        def handler(request: ToolCallRequest) -> Any:
-            return run_steps(self._run(request)) if self._is_the_nodes(request) else run_here(request)
+    def _wrap(self, request: ToolCallRequest, run_here: Callable[..., Any]) -> Steps[Any]:
+        dispatch = _dispatch.get()
 
-        opened = self._with_state(request)
-        return self._chain.run(opened, handler).answer if opened else []
+        def run(request: ToolCallRequest) -> Steps[Any]:
+            if request.tool is not None and request.tool.name not in self.tools.keys() - self._brought:
+                return (yield from handled(run_here, request))
+            if dispatch.gathering:
+                return (yield from dispatch.gathering.result_of(request))
+            if request.tool is not self.tools.get(request.tool_call["name"]):  # A wrapper chose the tool.
+                return (yield from handled(run_here, request))
+            return (yield from self._run_node([request]))[request.tool_call["id"] or ""]
 
-    async def _awrap(self, request: ToolCallRequest, run_here: Callable[..., Any]) -> Any:
-        def handler(request: ToolCallRequest) -> Any:
-            return arun_steps(self._run(request)) if self._is_the_nodes(request) else run_here(request)
+        try:
+            return (yield from dispatch.task.call(request.override(state=dispatch.state), run))
+        except GraphInterrupt as pause:  # It is raised again once the other calls have finished.
+            dispatch.pauses.append(pause)
+            return []
+        finally:
+            if dispatch.gathering:
+                yield from dispatch.gathering.leave()
 
-        opened = self._with_state(request)
-        return (await self._chain.arun(opened, handler)).answer if opened else []
-
-    def _with_state(self, request: ToolCallRequest) -> ToolCallRequest | None:
-        """The request with the state that hooks expect, or None if a hook has answered the call."""
-        state = _task.get().state or self._view.for_hooks(request.state)
-        answered = answered_ids(last_reply(state["messages"])[1])
-        return None if request.tool_call["id"] in answered else request.override(state=state)
-
-    def _is_the_nodes(self, request: ToolCallRequest) -> bool:
-        return request.tool is None or request.tool is self.tools.get(request.tool.name)
-
-    def _run(self, request: ToolCallRequest) -> Steps[Any]:
-        call, payload, key = request.tool_call, _task.get().payload, self._view.key
-        state = self._view.from_hooks(request.state)
+    def _run_node(self, requests: list[ToolCallRequest]) -> Steps[dict[str, Any]]:
+        """Each call's result. What else the node returns goes with that of the first."""
+        calls: list[Any] = [request.tool_call for request in requests]
+        payload, key = _dispatch.get().payload, self._view.key
+        state = self._view.from_hooks(requests[0].state)
         history = state[key]
         if self._is_tool_node:
             sent_state = payload["state"] if isinstance(payload, dict) and "__type" in payload else None
             state = sent_state or self._view.for_node(self._node.input_schema, state)
-            given: Any = {"__type": "tool_call_with_context", "tool_call": call, "state": state}
+            given: Any = {"__type": "tool_call_with_context", "tool_call": calls[0], "state": state}
         elif payload is None or (self._call_by_call and isinstance(payload, list)):
-            history = up_to_reply(history, [call])
+            history = up_to_reply(history, calls)
             given = self._view.for_node(self._node.input_schema, state | {key: list(history)})
         else:
-            given = _with_only(payload, call, key)
-        writes, moves = split_output((yield from invoked(self._node.runnable, given, request.runtime.config)))
-        results, other_writes = self._view.added_by_node(writes, history)
-        if len(results) == 1 and isinstance(results[0], ToolMessage) and not other_writes and not moves:
-            return results[0]
-        update = join_output(other_writes + [("messages", results)] * bool(results))
-        commands = update if isinstance(update, list) else [Command(update=update)] * bool(update)
-        if targets := goto_targets(moves):
-            commands[-1:] = [Command(update=commands[-1].update if commands else None, goto=targets)]
-        commands += [move for move in moves if move.graph]
-        return commands[0] if len(commands) == 1 else commands
+            given = _with_only(payload, calls, key)
+        output = yield from invoked(self._node.runnable, given, requests[0].runtime.config)
+        writes, moves = split_output(output)
+        messages, other_writes = self._view.added_by_node(writes, history)
+        results: dict[str, list[Any]] = {call["id"]: [] for call in calls}
+        owner = calls[0]["id"]
+        for message in messages:  # Any other message stays behind the result that it followed.
+            owner = answered if (answered := getattr(message, "tool_call_id", None)) in results else owner
+            results[owner].append(message)
+        first, *others = results
+        return {first: _as_result(results[first], other_writes, moves)} | {
+            call: _as_result(results[call], [], []) for call in others
+        }
+
+
+def _as_result(messages: list[Any], other_writes: Writes, moves: list[Command[Any]]) -> Any:
+    if len(messages) == 1 and isinstance(messages[0], ToolMessage) and not other_writes and not moves:
+        return messages[0]
+    update = join_output(other_writes + [("messages", messages)] * bool(messages))
+    commands = update if isinstance(update, list) else [Command(update=update)]
+    if targets := goto_targets(moves):
+        commands[-1] = Command(update=commands[-1].update, goto=targets)
+    commands += [move for move in moves if move.graph]
+    return commands[0] if len(commands) == 1 else commands
+
+
+def _graph_state(call: Any, config: RunnableConfig) -> Steps[dict[str, Any]]:
+    """A `Send` does not carry the graph's state. Given a bare list of calls, a `ToolNode` reads it."""
+    states = []
+
+    def note(request: ToolCallRequest, handler: object) -> Any:
+        states.append(request.state)
+        return []
+
+    reader = ToolNode([], wrap_tool_call=note)
+    yield from invoked(reader, [{**call, "type": "tool_call"}], config)
+    return dict(states[0])
 
 
 def _is_call(value: object) -> bool:
@@ -177,13 +232,16 @@ def _calls_in(payload: Any, history_key: str) -> list[Any]:
     return calls or open_calls(as_messages(fields.get(history_key) or []))
 
 
-def _with_only(payload: Any, call: Any, history_key: str) -> Any:
-    """The payload with `call`, as the wrappers left it, in the place of its own calls."""
+def _with_only(payload: Any, calls: list[Any], history_key: str) -> Any:
+    """The payload with `calls`, as the wrappers left them, in the place of its own."""
     if _is_call(payload):
-        return {**payload, **call}
+        return {**payload, **calls[0]}
     if isinstance(payload, list):
-        return [call] if any(map(_is_call, payload)) else up_to_reply(payload, [call])
+        return calls if any(map(_is_call, payload)) else up_to_reply(payload, calls)
     fields = fields_of(payload)
-    if key := next((key for key, value in fields.items() if _is_call(value)), None):
-        return with_field(payload, key, call)
-    return with_field(payload, history_key, up_to_reply(as_messages(fields[history_key]), [call]))
+    if keys := [key for key, value in fields.items() if _is_call(value)]:
+        by_id = {call["id"]: call for call in calls}
+        for key in keys:
+            payload = with_field(payload, key, by_id.get(fields[key]["id"]))
+        return payload
+    return with_field(payload, history_key, up_to_reply(as_messages(fields[history_key]), calls))
