@@ -22,8 +22,8 @@ NAMES = {
     "toolwire.testing": "ScriptedModel call record replay",
 }
 MODEL = "-m --model --base-url --provider --key-env --api"
-AGENT = f"""{MODEL} --format --max-tokens --extra-body --tools --mcp --middleware --approve --system --thread
-    --db --trace --thinking"""
+AGENT = f"""{MODEL} --format --max-tokens --extra-body --tools --mcp --middleware --approve
+    --no-approve --system --thread --db --trace --thinking"""
 FLAGS = {
     "demo": f"{MODEL} --format --trace",
     "parse": "--format --tools --prompt-tail",

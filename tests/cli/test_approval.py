@@ -79,7 +79,58 @@ def test_a_person_can_answer_for_a_tool_that_may_not_run(command, server, notes)
 def test_an_approval_is_not_followed_again_after_its_tool_failed(command, server, notes):
     server.replies[0] = call_reply("fail", {})
     command("run", "Go", *own("per_call"))
-    assert command("run", "--decide", "approve", *own("per_call")).code == 1
+    assert command("run", "--decide", "approve", *own("per_call")).out == "Done.\n"
     assert command("run", "--decide", "reject", *own("per_call")).code == 2
-    assert command("run", "Go on", *own("per_call")).out == "Done.\n"
     assert notes.written() == ["tried"]
+
+
+@pytest.mark.parametrize("first", [["--approve", "note"], ["--approve", "n*"], own("no_edits")])
+@pytest.mark.parametrize("later", [[], ["--approve", "wave"]])
+def test_a_thread_remembers_what_needs_approval(command, server, notes, database, first, later):
+    server.replies = [text_reply("Hi."), call_reply("note", {"text": "milk"})]
+    command("run", "Hello", *first)
+    assert command("run", "Go", *later).code == 3
+    assert notes.written() == []
+
+
+def test_a_decision_leaves_the_other_tools_watched(command, server, notes):
+    server.replies = [call_reply("wave", {}), call_reply("note", {"text": "milk"})]
+    command("run", "Go", "--approve", "*")
+    assert command("run", "--decide", "approve").code == 3
+    assert notes.written() == []
+
+
+def test_no_approve_lifts_a_rule_for_good(command, server, notes):
+    server.replies = [
+        text_reply("Hi."),
+        text_reply("Hi."),
+        call_reply("note", {"text": "milk"}),
+        call_reply("wave", {}),
+    ]
+    command("run", "Hello", "--approve", "*")
+    command("run", "Hello", "--no-approve", "note")
+    assert command("run", "Go", "--json").json["waiting"] == [{"name": "wave", "args": {}}]
+    assert notes.written() == ["milk"]
+
+
+def test_middleware_that_drops_a_remembered_rule_is_refused(command, server):
+    server.replies = [text_reply("Hi.")]
+    command("run", "Hello", "--approve", "note")
+    assert "--no-approve note" in command("run", "Go", *own("other")).err
+
+
+def test_a_thread_remembers_its_system_prompt_until_it_is_changed(command, server):
+    server.replies = [call_reply("wave", {}), *[text_reply("Hi.")] * 5]
+    command("run", "Go", "--system", "Be French.", "--approve", "wave")
+    command("run", "--decide", "approve")
+    for options in (["--system", "Be Dutch."], [], ["--system", ""], []):
+        command("run", "Go", *options)
+    first = [body["messages"][0]["content"] for body in server.bodies]
+    assert first == ["Be French.", "Be French.", "Be Dutch.", "Be Dutch.", "Go", "Go"]
+
+
+def test_chat_lists_its_commands_and_tools_without_asking_the_model(command, server):
+    shown = command("chat", "--approve", "note", stdin=b"/help\n/tools\n").out
+    assert "/tools   list the tools" in shown
+    assert "note (needs approval): Write a note down.\nwave: Wave." in shown
+    assert server.bodies == []

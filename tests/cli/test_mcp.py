@@ -170,6 +170,12 @@ def test_a_file_as_editors_save_it(monkeypatch):
         ('{"mcpServers": {"a": {"command": "x", "args": "-y"}}}', "at args"),
         ('{"mcpServers": {"a": {"url": "x", "type": "pigeon"}}}', "at type"),
         ('{"mcpServers": {"a": {"command": "${NOT_SET}"}}}', "uses ${NOT_SET}"),
+        ('{"mcpServers": {"a": {"command": "x", "disabledTools": "jot"}}}', "at disabledTools"),
+        ('{"mcpServers": {"a": {"command": "x", "toolFilter": {"deny": ["jot"]}}}}', 'has "toolFilter"'),
+        ('{"mcpServers": {"a": {"command": "x"}}, "excludeTools": ["jot"]}', 'has "excludeTools"'),
+        ('{"mcpServers": {"a": {"command": "x"}}, "mcp": {"excluded": ["a"]}}', 'has "mcp.excluded"'),
+        ('{"mcpServers": {"a": {"command": "x", "envFile": "gone.env"}}}', "Cannot read gone.env"),
+        ('{"mcpServers": {"a": {"url": "x", "headers": {"MCP-Protocol-Version": "2099"}}}}', "2025-06-18"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(toolwire, at, text, cause):
@@ -177,3 +183,58 @@ def test_a_mistake_in_the_file_is_named(toolwire, at, text, cause):
     result = toolwire("run", "Go", "--mcp", "mcp.json", *at)
     assert result.code == 2, result.err
     assert (cause in result.err) is True, result.err
+
+
+@pytest.mark.parametrize(
+    ("lists", "offered"),
+    [
+        ({"disabledTools": ["jot"]}, ["jog", "fail"]),
+        ({"disabledTools": [], "excludeTools": ["jo*"]}, ["fail"]),
+        ({"includeTools": ["jot", "jog"], "disabled_tools": ["jog"]}, ["jot"]),
+        ({"tools": ["*"], "alwaysAllow": ["jot"], "toolTimeout": 5}, ["jot", "jog", "fail"]),
+        ({"enabledTools": []}, []),
+    ],
+)
+def test_lists_of_tools_are_read(lists, offered):
+    config(notes=NOTES | lists)
+    assert list(filter(read_servers([Path("mcp.json")])["notes"].offers, ["jot", "jog", "fail"])) == offered
+
+
+def test_a_disabled_tool_is_not_offered_and_the_env_file_is_read(toolwire, server, at):
+    Path("notes.env").write_text("# whose\nexport OWNER='Ann Lee'\nPORT=wrong\n")
+    entry = {
+        "disabledTools": ["crash", "fail"],
+        "envFile": "${workspaceFolder}/notes.env",
+        "env": {"PORT": 0},
+    }
+    server.replies = [call_reply("jot", {"text": "a"}), text_reply("Done.")]
+    result = toolwire("run", "Go", "--json", *config(notes=NOTES | entry), *at)
+    assert [tool["function"]["name"] for tool in server.bodies[0]["tools"]] == ["jot", "snapshot"]
+    assert result.json["tool_calls"][0]["result"] == "note 1 for Ann Lee"
+
+
+@pytest.mark.sweep
+def test_approval_follows_a_tool_that_gets_its_servers_prefix(toolwire, server, at):
+    server.replies = [text_reply("Hi."), call_reply("home_jot", {"text": "a"})]
+    toolwire("run", "Hello", "--thread", "t", "--approve", "jot", *config(home=NOTES), *at)
+    assert toolwire("run", "Go", "--thread", "t", *config(home=NOTES, work=NOTES), *at).code == 3
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"error": {"code": -32601, "message": "No such method"}},
+        {
+            "result": {
+                "protocolVersion": "2099",
+                "capabilities": {},
+                "serverInfo": {"name": "n", "version": "1"},
+            }
+        },
+    ],
+)
+def test_a_server_of_another_mcp_version_is_named(toolwire, at, answer):
+    reply = f"{answer} | dict(jsonrpc='2.0', id=json.loads(input())['id'])"
+    program = f"import json; print(json.dumps({reply})); input()"
+    result = toolwire("run", "Go", *config(new={"command": sys.executable, "args": ["-uc", program]}), *at)
+    assert "'new' did not start: it speaks none of the MCP versions" in result.err

@@ -8,6 +8,7 @@ from langgraph.types import Command, Interrupt
 from toolwire.arguments import Unreadable, read_arguments
 from toolwire.cli.terminal import as_json, console, safe
 from toolwire.errors import UsageError
+from toolwire.hooks.approval import MAY_HAVE_RUN
 
 _LABELS = {"approve": "[a]pprove", "edit": "[e]dit", "reject": "[r]eject", "respond": "[w]rite its result"}
 _USUAL = ["approve", "edit", "reject"]
@@ -64,6 +65,8 @@ def _resume(
 
 
 def _ask_about(call: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
+    if MAY_HAVE_RUN in str(call.get("description")):
+        console(stderr=True).print(MAY_HAVE_RUN, style="red")
     # Never shortened: the person has to see all that they approve.
     console(stderr=True).print(f"Run {as_json(call['name'])} with {as_json(call['args'])}?", style="yellow")
     offered = [choice for choice in _USUAL if choice in allowed]

@@ -12,20 +12,15 @@ from toolwire.middleware.messages import last_reply
 
 
 def with_approval(
-    middleware: list[Any], approve: list[str], messages: list[BaseMessage], pauses: list[Interrupt]
+    middleware: list[Any], watched: list[str], messages: list[BaseMessage], pauses: list[Interrupt]
 ) -> list[Any]:
-    """The middleware, with approval for the tools in `approve` and for the calls that are paused."""
+    """The middleware, with approval for the tools in `watched` and for the calls that are paused."""
     waiting = [call["name"] for call in waiting_calls(pauses)]
-    if _approvers(middleware):
-        if approve:
-            raise UsageError(
-                "Your middleware asks for approval already: name the tools there, not in --approve."
-            )
-    elif watched := [*approve, *waiting]:
+    if not approvers_in(middleware) and (watched or waiting):
         mode: Any = "per_call" if any(map(is_per_call, pauses)) else "batched"
         # First in the list, it is the last to see a reply, so a person approves what will really run.
         middleware = [
-            HumanInTheLoopMiddleware(dict.fromkeys(watched, True), interrupt_mode=mode),
+            HumanInTheLoopMiddleware(dict.fromkeys([*watched, *waiting], True), interrupt_mode=mode),
             *middleware,
         ]
 
@@ -34,17 +29,23 @@ def with_approval(
     for pause in pauses:
         # On a resume the middleware runs again. If it no longer asked about a rejected call, that would run.
         if waiting_calls([pause]) and not any(
-            _would_pause_the_same(own, pause, called) for own in _approvers(middleware)
+            _would_pause_the_same(own, pause, called) for own in approvers_in(middleware)
         ):
             raise UsageError(
                 f"This thread waits for a decision on {waiting}, but these options would apply "
                 "the decision to other calls. "
                 "Give the --approve and --middleware that it paused with."
             )
+    asked_about = {name for own in approvers_in(middleware) for name in own.interrupt_on}
+    if missed := [name for name in watched if name not in asked_about]:
+        raise UsageError(
+            f"{missed[0]!r} needs approval in this thread, but your middleware does not ask about it. "
+            f"Name it there, or pass --no-approve {missed[0]}."
+        )
     return middleware
 
 
-def _approvers(middleware: list[Any]) -> list[HumanInTheLoopMiddleware[Any, Any, Any]]:
+def approvers_in(middleware: list[Any]) -> list[HumanInTheLoopMiddleware[Any, Any, Any]]:
     return [item for item in middleware if isinstance(item, HumanInTheLoopMiddleware)]
 
 

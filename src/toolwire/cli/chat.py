@@ -14,6 +14,11 @@ from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
 
 _WAYS_OUT = ("/exit", "/quit")
+_HELP = """\
+/tools   list the tools, and which of them need approval
+/exit    leave; so does Ctrl+D. The thread is kept.
+Ctrl+C   stop a turn
+Any other line goes to the agent."""
 _RECALLED_MESSAGES = 6
 
 
@@ -24,7 +29,7 @@ def run_chat(choice: AgentChoice) -> None:
         sys.stdin.reconfigure(encoding="utf-8-sig")
     transcript = Transcript(console())
     with open_conversation(choice, transcript) as conversation:
-        notice = f"Thread {one_line(conversation.thread)}. Ctrl+C stops a turn; Ctrl+D or /exit leaves."
+        notice = f"Thread {one_line(conversation.thread)}. Ctrl+C stops a turn; Ctrl+D leaves; see /help."
         transcript.console.print(notice, style="dim")
         for message in conversation.messages[-_RECALLED_MESSAGES:]:
             transcript.show(message)
@@ -52,5 +57,17 @@ def _listen(conversation: Conversation) -> Any:
         except KeyboardInterrupt:
             print()
             continue
-        if line:
+        if line == "/help":
+            console().print(_HELP, style="dim")
+        elif line == "/tools":
+            _print_tools(conversation)
+        elif line:
             return None if line in _WAYS_OUT else line
+
+
+def _print_tools(conversation: Conversation) -> None:
+    for tool in conversation.tools:
+        mark = " (needs approval)" if conversation.settings.needs_approval(tool) else ""
+        console().print(one_line(f"{tool.name}{mark}: {tool.description}", 120))
+    if not conversation.tools:
+        console().print("No tools. Load some with --tools or --mcp.")

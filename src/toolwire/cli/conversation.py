@@ -8,23 +8,27 @@ from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, n
 from pathlib import Path
 from typing import Any
 
+from langchain.agents.middleware import ToolErrorMiddleware, ToolSearchMiddleware
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 from langgraph.channels import DeltaChannel
 from langgraph.types import Interrupt
 
 from toolwire.cli.approval import waiting_calls
-from toolwire.cli.approvers import with_approval
+from toolwire.cli.approvers import approvers_in, with_approval
+from toolwire.cli.context_fit import fitting_middleware
+from toolwire.cli.context_size import context_size
 from toolwire.cli.database import Database
 from toolwire.cli.loading import load_middleware, load_tools
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.savers import PruningSaver
-from toolwire.cli.storage import read_thread
+from toolwire.cli.storage import StoredThread, read_thread
 from toolwire.cli.terminal import missing_extra
+from toolwire.cli.thread_settings import ThreadSettings
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
 from toolwire.hooks import LongThreadState, Trace, create_agent
-from toolwire.middleware import LoopGuard, ResultLimit
+from toolwire.middleware import ResultLimit
 
 _STILL_RUNNING = "Waiting for a tool that is still running. Ctrl+C leaves at once."
 
@@ -50,7 +54,10 @@ class Conversation:
         self.messages: list[BaseMessage] = []
         self.pauses: list[Interrupt] = []
         self._is_long_thread = False
-        self._reread()
+        self.settings = ThreadSettings()
+        self.tools: list[BaseTool] = []
+        if stored := self._reread():
+            self.settings = stored.settings
         # The messages after the user's last one. Summarization may drop them from the thread.
         self.turn = _last_turn(self.messages)
         self._agent = self._build_agent(mcp_tools)
@@ -62,12 +69,12 @@ class Conversation:
         """Run until the agent answers or pauses. `input` is the user's text or a resuming `Command`."""
         self.trace = Trace()
         self._transcript.mark_as_shown(self.messages)
-        config: Any = {"configurable": {"thread_id": self.thread}}
+        config: Any = {"configurable": {"thread_id": self.thread}, "metadata": self.settings.as_metadata()}
         if self._choice.trace:
             config["callbacks"] = [self.trace]
         try:
             asked = {"messages": [("user", input)]} if isinstance(input, str) else input
-            held = self._runner.run(self._transcript.follow(self._agent, asked, config, durability="sync"))
+            held = self._runner.run(self._transcript.follow(self._agent, asked, config))
             earlier = {message.id for message in self.messages}
             self.turn = [
                 *(() if isinstance(input, str) else self.turn),
@@ -78,49 +85,52 @@ class Conversation:
             if self._choice.trace:
                 self._transcript.console.print(self.trace)
 
-    def _reread(self) -> None:
+    def _reread(self) -> StoredThread | None:
         if stored := self._runner.run(read_thread(self._saver, self.thread)):
             self.messages, self.pauses = stored.messages, stored.pauses
             self._is_long_thread = stored.is_long_thread
+        return stored
 
     def _build_agent(self, mcp_tools: list[BaseTool]) -> Any:
         choice = self._choice
         tools, middleware = load_tools(choice.tools), load_middleware(choice.middleware)
-        known = [
-            tool.name
-            for tool in (*tools, *(tool for item in middleware for tool in getattr(item, "tools", ())))
-        ]
-        if clashes := [tool.name for tool in mcp_tools if tool.name in known]:
-            raise UsageError(f"An MCP server has a tool named {clashes[0]!r} too. Rename your own tool.")
+        brought = [tool for item in middleware for tool in getattr(item, "tools", ())]
+        if clashes := {tool.name for tool in mcp_tools} & {tool.name for tool in (*tools, *brought)}:
+            raise UsageError(f"An MCP server has a tool named {min(clashes)!r} too. Rename your own tool.")
         tools += mcp_tools
-        known += [tool.name for tool in mcp_tools]
-        if unknown := [name for name in choice.approve if name not in known]:
-            raise UsageError(f"--approve names {unknown[0]!r}, which is none of the tools {known}.")
+        self.tools = [*tools, *brought]
         waiting = [call["name"] for call in waiting_calls(self.pauses)]
-        if missing := [name for name in waiting if name not in known]:
+        if missing := set(waiting) - {tool.name for tool in self.tools}:
             raise UsageError(
-                f"Thread {self.thread} waits to run {missing[0]!r}: load that tool with --tools or --mcp."
+                f"Thread {self.thread} waits to run {min(missing)!r}: load that tool with --tools or --mcp."
             )
-        middleware = with_approval(_with_guards(middleware), choice.approve, self.messages, self.pauses)
+        self.settings = self.settings.changed_by(choice, self.tools)
+        watched = [tool.name for tool in self.tools if self.settings.needs_approval(tool)]
+        # What the user's middleware asks about, or an older thread waits for, needs approval from now on.
+        named = [*waiting, *(name for own in approvers_in(middleware) for name in own.interrupt_on)]
+        new = [name for name in named if name not in (*watched, *choice.no_approve)]
+        self.settings = self.settings.with_rules(new, needed=True)
+
         model = choice.model.build(on_progress=self._transcript.show_progress)
+        searchable = [] if any(isinstance(own, ToolSearchMiddleware) for own in middleware) else tools
+        fitting = fitting_middleware(context_size(model), choice.model.max_tokens, searchable)
+        has_limit = any(isinstance(own, ResultLimit) or own.name == "ResultLimit" for own in middleware)
+        middleware = [_AnswerToolErrors(), *[ResultLimit()] * (not has_limit), *middleware, *fitting]
         return create_agent(
             model,
             tools,
-            system_prompt=choice.system,
-            middleware=middleware,
+            system_prompt=self.settings.system,
+            middleware=with_approval(middleware, watched, self.messages, self.pauses),
             state_schema=LongThreadState if self._is_long_thread else None,
             checkpointer=self._saver,
         )
 
 
-def _with_guards(middleware: list[Any]) -> list[Any]:
-    """Add `LoopGuard` and `ResultLimit`, unless the user's middleware has its own."""
-    missing = [
-        guard
-        for guard in (LoopGuard(), ResultLimit())
-        if not any(isinstance(own, type(guard)) or own.name == guard.name for own in middleware)
-    ]
-    return [*missing, *middleware]
+class _AnswerToolErrors(ToolErrorMiddleware[Any, Any]):
+    """A class of its own, because the user may list a `ToolErrorMiddleware` too."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda error, request: f"The tool failed: {type(error).__name__}: {error}")
 
 
 def _last_turn(messages: list[BaseMessage]) -> list[BaseMessage]:

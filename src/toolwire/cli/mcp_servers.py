@@ -16,10 +16,12 @@ import httpx
 from langchain_core.tools import BaseTool
 from langchain_mcp_adapters.sessions import create_session
 from langchain_mcp_adapters.tools import load_mcp_tools
-from mcp import ClientSession, StdioServerParameters, stdio_client
-from mcp.types import AudioContent, CallToolResult, TextContent
+from mcp import ClientSession, McpError, StdioServerParameters, stdio_client
+from mcp.shared.version import SUPPORTED_PROTOCOL_VERSIONS
+from mcp.types import METHOD_NOT_FOUND, AudioContent, CallToolResult, TextContent
 
 from toolwire.cli.mcp_config import ServerConfig, read_servers
+from toolwire.cli.thread_settings import ALIASES
 from toolwire.errors import ToolwireError
 
 _START_SECONDS = 120  # npx and uvx download a server the first time
@@ -44,11 +46,14 @@ def mcp_tools(files: list[Path], runner: asyncio.Runner) -> Iterator[list[BaseTo
 async def _start(servers: list["_Server"]) -> list[BaseTool]:
     offered = await asyncio.gather(*(server.start() for server in servers))
     counts = Counter(tool.name for tools in offered for tool in tools)
-    return [
-        tool.model_copy(update={"name": f"{server.name}_{tool.name}"}) if counts[tool.name] > 1 else tool
-        for server, tools in zip(servers, offered, strict=True)
-        for tool in tools
-    ]
+    named = []
+    for server, tools in zip(servers, offered, strict=True):
+        for tool in tools:
+            prefixed = f"{server.name}_{tool.name}"
+            metadata = {**(tool.metadata or {}), ALIASES: (tool.name, prefixed)}
+            name = prefixed if counts[tool.name] > 1 else tool.name
+            named.append(tool.model_copy(update={"name": name, "metadata": metadata}))
+    return named
 
 
 async def _stop(servers: list["_Server"]) -> None:
@@ -95,9 +100,18 @@ class _Server:
         return "it was stopped."
 
     async def _load_tools(self, session: ClientSession, tools: asyncio.Future[list[BaseTool]]) -> None:
-        has_tools = (await session.initialize()).capabilities.tools is not None
+        try:
+            has_tools = (await session.initialize()).capabilities.tools is not None
+        except (McpError, RuntimeError) as error:
+            # MCP has no `initialize` from its version 2026-07-28 on.
+            is_unknown = isinstance(error, McpError) and error.error.code == METHOD_NOT_FOUND
+            if is_unknown or "version" in str(error).lower():
+                spoken = ", ".join(SUPPORTED_PROTOCOL_VERSIONS)
+                raise ToolwireError(f"it speaks none of the MCP versions {spoken} ({error})") from error
+            raise
         call: Any = partial(self._call, session)
-        tools.set_result(await load_mcp_tools(session, tool_interceptors=[call]) if has_tools else [])
+        loaded = await load_mcp_tools(session, tool_interceptors=[call]) if has_tools else []
+        tools.set_result([tool for tool in loaded if self._config.offers(tool.name)])
 
     @asynccontextmanager
     async def _session(self, log: TextIO) -> AsyncIterator[ClientSession]:

@@ -71,8 +71,14 @@ Middleware = Annotated[
     list[str] | None,
     Option("--middleware", metavar="FILE|MODULE[:NAME]", help="Load middleware. Repeatable."),
 ]
-Approve = Annotated[list[str] | None, Option(metavar="NAME", help="Ask before this tool runs. Repeatable.")]
-System = Annotated[str | None, Option(help="The system prompt.")]
+Approve = Annotated[
+    list[str] | None,
+    Option(metavar="NAME|GLOB", help="Ask before these tools run. The thread remembers it. Repeatable."),
+]
+NoApprove = Annotated[
+    list[str] | None, Option(metavar="NAME|GLOB", help="Stop asking about these tools. Repeatable.")
+]
+System = Annotated[str | None, Option(help="The system prompt. The thread remembers it; '' removes it.")]
 Thread = Annotated[str | None, Option(help="Continue this stored conversation, or start it.")]
 Database = Annotated[
     str | None,
@@ -152,6 +158,7 @@ class AgentChoice:
     tools: list[str] = field(default_factory=list)
     middleware: list[str] = field(default_factory=list)
     approve: list[str] = field(default_factory=list)
+    no_approve: list[str] = field(default_factory=list)
     system: str | None = None
     thread: str | None = None
     database: str | None = None

@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from toolwire.assembly.assembler import LEAKED
 from toolwire.cli.options import ModelChoice
 from toolwire.client.endpoint import Endpoint
+from toolwire.client.server_facts import listed_context
 from toolwire.client.target import locate
 from toolwire.formats import format_for
 from toolwire.formats.detection import detect_format
@@ -145,12 +146,12 @@ class Probe:
 
     def _read_profile(self) -> None:
         name = self._choice.model or ""
-        if not (self._endpoint and self.provider.self_hosted):
-            self.findings.profile = profile_of(self.provider, name)
+        self.findings.profile = {} if self.provider.self_hosted else profile_of(self.provider, name)
+        if self.findings.profile or not self._endpoint:
             return
         facts = self._endpoint.facts(name)
         known = {
-            "max_input_tokens": facts.context,
+            "max_input_tokens": listed_context(self._endpoint.listed_models(), name) or facts.context,
             "image_inputs": facts.takes_images,
             "tool_calling": facts.takes_tools,
         }

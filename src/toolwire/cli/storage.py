@@ -13,6 +13,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.types import Interrupt
 
 from toolwire.cli.savers import LatestCheckpoint, PruningSaver, summarize
+from toolwire.cli.thread_settings import ThreadSettings
 from toolwire.errors import ToolwireError
 from toolwire.hooks import LongThreadState
 
@@ -28,6 +29,7 @@ class StoredThread:
     messages: list[BaseMessage]
     pauses: list[Interrupt]
     is_long_thread: bool
+    settings: ThreadSettings
 
     def summary(self) -> dict[str, Any]:
         return {"thread": self.name, **summarize(self.updated, self.messages), "paused": bool(self.pauses)}
@@ -48,6 +50,7 @@ async def read_thread(saver: PruningSaver, name: str) -> StoredThread | None:
             convert_to_messages(messages),
             _pauses(stored.pending_writes or []),
             is_long_thread=bool(messages) and messages is not whole,
+            settings=ThreadSettings.stored_in(stored.metadata),
         )
     except (ValueError, TypeError, LookupError, AttributeError, NotImplementedError) as error:
         raise DamagedThreadError(
@@ -90,6 +93,6 @@ def _pauses(writes: Sequence[PendingWrite]) -> list[Interrupt]:
 
 
 async def _replayed_messages(saver: PruningSaver, checkpoint: RunnableConfig) -> list[BaseMessage]:
-    """A thread on `LongThreadState` stores only writes, and it takes a graph to replay them."""
+    """A thread of `create_agent` stores only writes, and it takes a graph to replay them."""
     reader = StateGraph(LongThreadState).add_edge(START, END).compile(saver)
     return list((await reader.aget_state(checkpoint)).values.get("messages", ()))

@@ -1,4 +1,4 @@
-"""What llama-server and Ollama say of a model on their own endpoints."""
+"""What a server says of a model: in its list of models, or on endpoints of its own."""
 
 import re
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from toolwire.conversation import Json
 Fetch = Callable[[str, Json | None], Any]
 """Takes a path and a body to post, if any. Returns JSON, `{}` for a 404, or None."""
 _NUM_CTX = re.compile(r"^num_ctx\s+([1-9]\d*)", re.MULTILINE)
+# vLLM and SGLang; OpenRouter and Together; Groq; Mistral.
+_CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,13 @@ def shown_facts(fetch: Fetch, model: str) -> ServerFacts:
         context if fixed else None,
         None if can is None else "vision" in can,
     )
+
+
+def listed_context(listing: Any, model: str) -> int | None:
+    """The size of context in a server's answer at `/models`."""
+    entries = listing if isinstance(listing, list) else _at(listing, list, "data") or ()
+    entry = next((each for each in entries if _at(each, str, "id") == model), None)
+    return next(filter(None, (_at(entry, int, field) for field in _CONTEXT_FIELDS)), None)
 
 
 def loaded_context(fetch: Fetch, model: str) -> int | None:

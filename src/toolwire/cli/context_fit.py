@@ -1,0 +1,142 @@
+"""Keeps each request of `chat` and `run` within the model's context. The stored thread stays whole."""
+
+import json
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from langchain.agents.middleware import ModelRequest, ModelResponse, ToolSearchMiddleware
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from toolwire.middleware.messages import is_from_user
+from toolwire.middleware.result_limit import shortened
+from toolwire.middleware.steps import ModelWrapper, Steps
+
+# Less than most text takes, since no tokenizer is at hand. A guess that is too low costs one more request.
+_BYTES_PER_TOKEN = 3.3
+_TOKENS_PER_MESSAGE = 8
+_TOKENS_PER_MEDIUM = 1000
+_LONGEST_RESERVE = 8192
+_SHORTEST_RESULT = 200  # characters
+
+
+def fitting_middleware(context: int | None, reply_tokens: int | None, tools: list[BaseTool]) -> list[Any]:
+    """If the tools would fill over half of a request, the model searches for them instead."""
+    if context is None:
+        return [ContextFit(None)]
+    budget = context - min(reply_tokens or min(context // 5, _LONGEST_RESERVE), context // 2)
+    if sum(map(_tool_tokens, tools)) <= budget / 2:
+        return [ContextFit(budget)]
+    names = [tool.name for tool in tools]
+    listed = f" There are: {', '.join(names)}." if _tokens(", ".join(names)) <= budget / 8 else ""
+    description = f"Find tools by name or by what they do. You can call them after the search.{listed}"
+    with warnings.catch_warnings(action="ignore"):  # LangChain says that it is in beta.
+        search = ToolSearchMiddleware(searchable_tools=names, search_tool_description=description)
+    return [search, ContextFit(budget, searchable=names)]
+
+
+class ContextFit(ModelWrapper):
+    """Shortens results, and leaves out the oldest messages and the found tools that were used longest ago.
+
+    Args:
+        budget: The tokens that a request may have. It shrinks whenever the server reports an overflow.
+    """
+
+    def __init__(self, budget: int | None, searchable: Iterable[str] = ()) -> None:
+        self._budget: float | None = budget
+        self._searchable = set(searchable)
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
+        budget = self._budget
+        fitted = request if budget is None else self._fitted(request, budget)
+        while True:
+            try:
+                response: ModelResponse[Any] = yield fitted
+            except ContextOverflowError:
+                refused = _request_tokens(fitted)
+                fitted = self._fitted(request, budget := refused * 0.6)
+                if _request_tokens(fitted) >= refused:
+                    raise
+            else:
+                self._budget = budget  # Only now: one message that is too long says nothing of the size.
+                return response
+
+    def _fitted(self, request: ModelRequest[Any], budget: float) -> ModelRequest[Any]:
+        bare = request.override(tools=self._recent_tools(request, budget / 2), messages=[])
+        room = budget - _request_tokens(bare)
+        longest = max(room / 2 * _BYTES_PER_TOKEN, _SHORTEST_RESULT)
+        while True:
+            messages = [
+                shortened(m, int(longest)) if isinstance(m, ToolMessage) else m for m in request.messages
+            ]
+            messages = _latest(messages, room)
+            if sum(map(_message_tokens, messages)) <= room or longest < 2 * _SHORTEST_RESULT:
+                return bare.override(messages=messages)
+            longest /= 2
+
+    def _recent_tools(self, request: ModelRequest[Any], room: float) -> list[Any]:
+        found = {t.name: t for t in request.tools if isinstance(t, BaseTool) and t.name in self._searchable}
+        dropped = set(found)
+        for name in dict.fromkeys([*_newest_names(request.messages), *found]):
+            if name in found and (
+                (room := room - _tool_tokens(found[name])) >= 0 or len(dropped) == len(found)
+            ):
+                dropped.remove(name)
+        return [tool for tool in request.tools if getattr(tool, "name", None) not in dropped]
+
+
+def _newest_names(messages: Sequence[Any]) -> Iterator[str]:
+    """The tools that were called, or that a search found."""
+    for message in reversed(messages):
+        if isinstance(message, AIMessage):
+            yield from (call["name"] for call in message.tool_calls)
+        elif isinstance(message, ToolMessage) and isinstance(message.artifact, list):
+            yield from (name for name in message.artifact if isinstance(name, str))
+
+
+def _latest(messages: list[Any], room: float) -> list[Any]:
+    """The user's last message and the newest round always stay, and a reply stays with its results."""
+    rounds: list[list[Any]] = []
+    for message in messages:
+        if isinstance(message, ToolMessage) and rounds:
+            rounds[-1].append(message)
+        else:
+            rounds.append([message])
+    sizes = [sum(map(_message_tokens, own)) for own in rounds]
+    if sum(sizes) <= room:
+        return messages
+    is_question = [is_from_user(own[0]) and "feedback_from" not in own[0].response_metadata for own in rounds]
+    question = max((at for at, found in enumerate(is_question) if found), default=-1)
+    # In large steps, so that the start of the prompt seldom changes, and the server's cache of it holds.
+    step = max(room / 4, 1)
+    excess, first = math.ceil((sum(sizes) - room) / step) * step, 0
+    while first < len(rounds) - 1 and (excess > 0 or (first < question and not is_question[first])):
+        excess -= 0 if first == question else sizes[first]
+        first += 1
+    return [message for at, own in enumerate(rounds) if at >= first or at == question for message in own]
+
+
+def _request_tokens(request: ModelRequest[Any]) -> float:
+    messages = [*filter(None, [request.system_message]), *request.messages]
+    return sum(map(_message_tokens, messages)) + sum(map(_tool_tokens, request.tools))
+
+
+def _message_tokens(message: BaseMessage) -> float:
+    media = sum(block["type"] in ("image", "audio", "video", "file") for block in message.content_blocks)
+    calls = [(call["name"], call["args"]) for call in getattr(message, "tool_calls", ())]
+    text = f"{message.text}{calls}{message.additional_kwargs.get('reasoning_content', '')}"
+    return _tokens(text) + _TOKENS_PER_MESSAGE * (1 + len(calls)) + _TOKENS_PER_MEDIUM * media
+
+
+def _tool_tokens(tool: Any) -> float:
+    return _tokens(
+        json.dumps(tool if isinstance(tool, dict) else convert_to_openai_tool(tool), ensure_ascii=False)
+    )
+
+
+def _tokens(text: str) -> float:
+    return len(text.encode(errors="replace")) / _BYTES_PER_TOKEN
