@@ -30,7 +30,8 @@ FLAGS = {
     "probe": f"{MODEL} --json",
     "chat": AGENT,
     "run": f"{AGENT} --decide --json",
-    "serve": f"""{MODEL} --format --thinking --max-tokens --extra-body --middleware --models --timeout --reask --host --port
+    "serve": f"""{MODEL} --format --thinking --max-tokens --extra-body --middleware --models
+        --timeout --reask --host --port
         --workers""",
     "threads": "--db --json --delete",
 }

@@ -38,6 +38,13 @@ def test_past_the_models_length_is_an_error(settings):
     assert server.bodies[-1]["options"]["num_ctx"] == 12000
 
 
+def test_an_old_release_that_truncates_anyway_is_found_out():
+    server = Ollama(length=8192)
+    server.obeys_truncate = False
+    with pytest.raises(ContextOverflowError, match="read only 8,192"):
+        server.model(provider="ollama").invoke(words(12000))
+
+
 def test_a_growing_conversation_reloads_the_model_twice_at_most():
     server = Ollama()
     model = server.model(provider="ollama")

@@ -94,6 +94,25 @@ def test_a_model_that_will_not_comply_ends_in_an_error(build, reply):
     assert len(requests) <= 6
 
 
+def test_any_call_that_keeps_the_rules_is_taken_in_place_of_the_one_that_was_asked_for(build):
+    ran = []
+    build(
+        scripted("", "check", "find", ""), tools(ran), middleware=[ToolRules(required=["find", "check"])]
+    ).invoke(GO)
+    assert ran == ["check", "find"]
+
+
+def test_other_calls_do_not_put_off_a_required_step_for_ever(build):
+    requests = []
+    with pytest.raises(InvalidToolCallsError, match="find"):
+        build(
+            scripted(*["", "check"] * 20, requests=requests),
+            tools([]),
+            middleware=[ToolRules(required="find")],
+        ).invoke(GO)
+    assert len(requests) == 9
+
+
 def test_a_step_counts_only_in_its_own_turn():
     ran, rules = [], ToolRules(after={"pay": ["find"]})
     model = scripted("find", "", "pay", "find", "pay", "")

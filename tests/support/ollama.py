@@ -45,6 +45,7 @@ class Ollama:
     def __init__(self, *replies, length=32768, modelfile=None, loaded=None, only_v1=False, reply_tokens=1):
         self.replies, self.length, self.modelfile = list(replies), length, modelfile
         self.only_v1, self.reply_tokens = only_v1, reply_tokens
+        self.obeys_truncate = True
         self.loads = [loaded] if loaded else []
         self.paths, self.bodies = [], []
 
@@ -90,7 +91,7 @@ class Ollama:
 
     def _own(self, body):
         size, read = self._load(body["options"].get("num_ctx")), _tokens(body)
-        if read > size and body.get("truncate") is False:
+        if read > size and body.get("truncate") is False and self.obeys_truncate:
             return httpx2.Response(400, json={"error": "the input length exceeds the context length"})
         if self.replies:
             reply = self.replies.pop(0) if len(self.replies) > 1 else self.replies[0]

@@ -20,7 +20,7 @@ from toolwire.history.ids import fresh_id
 from toolwire.providers import UNKNOWN, Provider
 from toolwire.providers.description import ConstraintKind
 from toolwire.providers.schemas import closed_schema, is_all_required, rewrite_schema
-from toolwire.rules.second_try import Allowed
+from toolwire.rules.second_try import SecondTry
 
 _CALL_OR_WORDS = (
     'Reply with the call as {"name": ..., "arguments": {...}}. '
@@ -35,7 +35,7 @@ _WORDS = {
 
 
 def kind_for(
-    provider: Provider, allowed: Allowed, *, is_server: bool, is_prompted: bool
+    provider: Provider, second: SecondTry, *, is_server: bool, is_prompted: bool
 ) -> ConstraintKind | None:
     """The constraint that this request can have."""
     kind = provider.constraint
@@ -46,7 +46,7 @@ def kind_for(
         return "schema"
     if kind == "schema" or (kind == "strict" and not is_prompted):
         return kind
-    return "choice" if can_force and allowed == "call" else None
+    return "choice" if can_force and not second.may_answer else None
 
 
 def next_kind(failed: ConstraintKind) -> Json:
@@ -58,20 +58,27 @@ def is_unknown(provider: Provider) -> bool:
     return provider.name == UNKNOWN.name
 
 
-def by_choice(request: Request, provider: Provider, kind: ConstraintKind, allowed: Allowed) -> Request:
-    is_forced = allowed == "call" and "required" in provider.tool_choices
-    if is_forced and not request.must_call:
-        request = replace(request, tool_choice=ToolChoice("required"))
+def by_choice(
+    request: Request, wanted: list[Tool], provider: Provider, kind: ConstraintKind, second: SecondTry
+) -> Request:
+    is_forced = not second.may_answer and "required" in provider.tool_choices
+    if is_forced and not (request.tool_choice and request.tool_choice.name):
+        is_one_of_many = len(wanted) == 1 < len(request.tools)
+        tools = request.tools if is_one_of_many else wanted
+        request = replace(
+            request,
+            tools=tools,
+            tool_choice=ToolChoice("required", wanted[0].name if is_one_of_many else None),
+        )
     # On a server of one's own, a forced choice binds the arguments too.
     if kind == "strict" and not (is_forced and provider.self_hosted):
         request = replace(request, tools=[_strict(tool, provider) for tool in request.tools])
     return request
 
 
-def by_schema(request: Request, tools: list[Tool], allowed: Allowed) -> Request:
+def by_schema(request: Request, tools: list[Tool], second: SecondTry) -> Request:
     """The tools stay in the prompt as they were, and the reply is one of `tools`' calls, as JSON."""
-    options, may_answer = list(map(_call_schema, tools)), allowed == "call_or_words"
-    options += [_WORDS] * may_answer
+    options = [*map(_call_schema, tools), *[_WORDS] * second.may_answer]
     described = {"name": "call", "schema": options[0] if len(options) == 1 else {"anyOf": options}}
     return replace(
         request,

@@ -47,13 +47,15 @@ class ContextSize:
         given = body["options"].get("num_ctx")
         return given if isinstance(given, int) and given > 0 else self._facts.fixed_context
 
-    def sized(self, body: Json) -> Json:
-        if self.fixed_in(body):
-            return body
-        self._grow_to(_prompt_tokens(body) + (_cap(body) or _USUAL_REPLY))
+    def sized(self, body: Json) -> tuple[Json, bool]:
+        """The body to send, and whether its prompt seems too long all the same."""
+        tokens = _prompt_tokens(body)
+        if fixed := self.fixed_in(body):
+            return body, tokens > fixed
+        self._grow_to(tokens + (_cap(body) or _USUAL_REPLY))
         if self._size == _USUAL_DEFAULT:  # The server's own default may be larger.
-            return body
-        return {**body, "options": {**body["options"], "num_ctx": self._size}}
+            return body, tokens > self._size
+        return {**body, "options": {**body["options"], "num_ctx": self._size}}, tokens > self._size
 
     def after_overflow(self, body: Json, sent: Json, fault: Fault) -> Fault:
         """The fault for a prompt that did not fit. `body` is the request before it was sized."""

@@ -18,13 +18,15 @@ class Exchange:
     Attributes:
         size: Sizes the context, where the protocol lets a request do so.
         sent: The body.
-        truncates: The server drops what does not fit, and only its usage shows that.
+        truncates: The server may drop what does not fit, and only its usage shows that.
     """
 
     def __init__(self, request: Request, provider: Provider, size: ContextSize | None) -> None:
         self.request, self.api, self.size, self.truncates = request, provider.api, size, provider.truncates
         self._unsized = request_body(request, provider)
-        self.sent = size.sized(self._unsized) if size else self._unsized
+        self.sent = self._unsized
+        if size:  # Before 0.12.6, Ollama truncates whatever it is told.
+            self.sent, self.truncates = size.sized(self._unsized)
 
     @property
     def surely_fits(self) -> bool:
@@ -34,10 +36,10 @@ class Exchange:
         """A reply's last deltas. Raises if the context has cut the prompt or the reply."""
         ending = last[-1]
         assert isinstance(ending, Ending)
+        if self.truncates:
+            check_read_whole(self.request, ending)
         if self.size:
             self.size.check_reply(self._unsized, self.sent, ending)
-        elif self.truncates:
-            check_read_whole(self.request, ending)
         return last
 
     def after(self, fault: Fault) -> Fault:

@@ -48,9 +48,11 @@ class Fitted:
 def fit_request(request: Request, source: Source, setup: Setup, report: Report) -> Fitted:
     provider, text_format = setup.provider, setup.text_format
     prompted = text_format.format if not (text_format.leaked or source.writes_tools) else None
-    allowed = second_try(request)
-    kind = allowed and kind_for(provider, allowed, is_server=source.is_server, is_prompted=bool(prompted))
-    if allowed == "call_or_words" and kind == "schema":
+    second = second_try(request)
+    kind = (
+        kind_for(provider, second, is_server=source.is_server, is_prompted=bool(prompted)) if second else None
+    )
+    if second and second.may_answer and kind == "schema":
         request = replace(request, messages=with_way_out(request.messages))
 
     is_declared = not (prompted or source.writes_tools)
@@ -65,10 +67,12 @@ def fit_request(request: Request, source: Source, setup: Setup, report: Report) 
         elif not provider.takes_schema:
             sent = in_json_mode(sent, schema, report)
 
-    if allowed and kind == "schema":  # A grammar can hold the whole schema, whatever the prompt shows of it.
-        sent = by_schema(sent, [replace(by_name[t.name], name=t.name) for t in sent.allowed_tools], allowed)
-    elif allowed and kind:
-        sent = by_choice(sent, provider, kind, allowed)
+    if second and kind:
+        wanted = [tool for tool in sent.tools if by_name[tool.name].name in second.names]
+        if kind == "schema":  # A grammar can hold the whole schema, whatever the prompt shows of it.
+            sent = by_schema(sent, [replace(by_name[tool.name], name=tool.name) for tool in wanted], second)
+        else:
+            sent = by_choice(sent, wanted, provider, kind, second)
     if prompted:
         sent = replace(sent, messages=write_prompt(prompted, sent), tools=[], tool_choice=None)
     elif sent.tool_choice and is_declared:

@@ -13,8 +13,6 @@ from toolwire.formats.markers import fill, lead
 from toolwire.formats.writing import PastCall, dump, write_calls, write_tools
 from toolwire.tools import tool_dict
 
-DEMAND_OPENING = "Your next reply has to be a call to"
-
 
 def write_prompt(format: Format, request: Request) -> list[Message]:
     """System, user and assistant turns, with the request's tools, calls and results written in them."""
@@ -37,7 +35,7 @@ def write_prompt(format: Format, request: Request) -> list[Message]:
 def demand_for_a_call(tools: Sequence[Tool]) -> str:
     """The sentence that stands for a forced `tool_choice`."""
     which = tools[0].name if len(tools) == 1 else "at least one of the functions"
-    return f"{DEMAND_OPENING} {which}."
+    return f"Your next reply has to be a call to {which}."
 
 
 def prompted_tools(request: Request) -> list[Json]:

@@ -119,9 +119,9 @@ def _plain(original: Any, position: int) -> Message | None:
     message.position = position
     if role == "tool":
         message.call_id, message.is_error = _id(fields.get("tool_call_id")), fields.get("status") == "error"
-    elif role == "assistant":
-        if fields.get("invalid_tool_calls"):
-            return None
+    elif fields.get("invalid_tool_calls"):
+        return None
+    else:
         message.metadata = fields.get("response_metadata") or message.metadata
         for call in fields.get("tool_calls", ()):
             if not (_CALL_KEYS.issuperset(call) and type(call.get("args")) is dict and call.get("id")):

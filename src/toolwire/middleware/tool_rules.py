@@ -18,11 +18,11 @@ from toolwire.history.reading import invalid_calls
 from toolwire.langchain.guard import invalidate, name_of
 from toolwire.middleware.messages import answered_ids, ending, is_from_user, last_reply, not_run
 from toolwire.middleware.steps import ModelWrapper, Steps
-from toolwire.rules.asking import ASKED_AGAIN
+from toolwire.rules.asking import ASKED_AGAIN, DEMANDED, causes_behind
 from toolwire.rules.order import ToolOrder
 
 _MOST_TRIES = 3
-_MOST_BROKEN_REPLIES = 6
+_MOST_BROKEN_REPLIES = 3
 # Without it, a small model tends to send the final tool a title in place of its answer.
 _COPY_THE_ANSWER = "Copy your whole answer, word for word, into its arguments."
 _TOO_EARLY = "it may be called only after"
@@ -30,7 +30,7 @@ _TOO_EARLY = "it may be called only after"
 
 @dataclass
 class _Turn:
-    """What has happened since the user last spoke."""
+    """What has happened since the user last spoke. `broken_replies` counts since the last new step."""
 
     succeeded: set[str] = field(default_factory=set)
     failures: Counter[str] = field(default_factory=Counter)
@@ -51,7 +51,7 @@ class ToolRules(ModelWrapper):
 
     Raises:
         UsageError: The rules cannot be met or, when a run starts, name no tool of the agent.
-        InvalidToolCallsError: In a run, the model has broken the rules three times in a row, or a step
+        InvalidToolCallsError: In a run, the model has gone on breaking the rules, or a step
             that they demand has failed three times.
     """
 
@@ -105,12 +105,13 @@ class ToolRules(ModelWrapper):
             if reply is None or not (breach := self._breach(reply, answers, turn, tools)):
                 break
             reason, steps = breach
-            if len(tries) + 1 >= _MOST_TRIES or min(turn.failures[step] for step in steps) >= _MOST_TRIES:
+            failures = min(turn.failures[step] for step in steps)
+            if max(len(tries) + 1, failures) >= _MOST_TRIES or turn.broken_replies >= _MOST_BROKEN_REPLIES:
                 raise _gave_up(reason)
             tries.append({"cause": "broken_rule", "reason": reason})
             discarded.append(reply)
-            is_last = set(steps) <= set(self._order.final)
-            asked = _asked_again(asked, response, reason, {step: tools[step] for step in steps}, is_last)
+            hint = _COPY_THE_ANSWER if reply.text.strip() and set(steps) <= set(self._order.final) else ""
+            asked = _asked_again(asked, response, reason, steps, hint)
         if reply and tries:
             reply.response_metadata[ASKED_AGAIN] = [*tries, *reply.response_metadata.get(ASKED_AGAIN, ())]
             if usages := [each.usage_metadata for each in (*discarded, reply) if each.usage_metadata]:
@@ -127,7 +128,7 @@ class ToolRules(ModelWrapper):
             if needs := order.missing_for_call(call["name"], turn.succeeded, ends_run=ends_run):
                 invalidate(reply, call, _reason(needs))
                 missing, reason = needs, f"{call['name']} was called too early: {_reason(needs)}"
-        if missing and turn.broken_replies + 1 >= _MOST_BROKEN_REPLIES:
+        if missing and turn.broken_replies >= _MOST_BROKEN_REPLIES:
             raise _gave_up(reason)
         # A call that has its answer already is structured output, which ends the run as words do.
         if reply.tool_calls and not answers:
@@ -146,8 +147,8 @@ def _asked_again(
     request: ModelRequest[Any],
     response: ModelResponse[Any],
     reason: str,
-    steps: Mapping[str, Any],
-    is_last: bool,
+    steps: list[str],
+    hint: str,
 ) -> ModelRequest[Any]:
     """The discarded reply and why it was, and then a call to one of `steps` is forced."""
     reply, answers = last_reply(response.result)
@@ -157,16 +158,12 @@ def _asked_again(
         *(not_run(call.id, call.name, f"{FEEDBACK_OPENING} {call.reason}.") for call in invalid_calls(reply)),
         *(not_run(call_id, None, f"{FEEDBACK_OPENING} {reason}.") for call_id in unanswered),
     ]
-    demand = demand_for_a_call([Tool(name) for name in steps])
-    demand = demand if told else f"{reason[0].upper()}{reason[1:]}. {demand}"
-    if is_last and reply.text.strip():
-        demand = f"{demand} {_COPY_THE_ANSWER}"
-    messages: list[Any] = [*request.messages, *response.result, *told, HumanMessage(demand)]
-    if len(steps) == 1:
-        return request.override(messages=messages, tool_choice=next(iter(steps)), response_format=None)
-    return request.override(
-        messages=messages, tools=list(steps.values()), tool_choice="any", response_format=None
-    )
+    words = [] if told else [f"{reason[0].upper()}{reason[1:]}."]
+    words += [demand_for_a_call([Tool(" or ".join(steps))]), hint]
+    demand = HumanMessage(" ".join(words).rstrip(), response_metadata={DEMANDED: steps})
+    messages: list[Any] = [*request.messages, *response.result, *told, demand]
+    # A `ChatToolwire` has the server decode only `steps`. Any call that keeps the rules is taken.
+    return request.override(messages=messages, tool_choice="any", response_format=None)
 
 
 def _turn_of(messages: Sequence[Any]) -> _Turn:
@@ -174,13 +171,17 @@ def _turn_of(messages: Sequence[Any]) -> _Turn:
     for message in reversed(list(takewhile(lambda message: not is_from_user(message), reversed(messages)))):
         if isinstance(message, AIMessage):
             names = {call["id"]: call["name"] for call in message.tool_calls}
-            turn.broken_replies += any(_TOO_EARLY in call.reason for call in invalid_calls(message))
+            was_asked_again = "broken_rule" in causes_behind(message.response_metadata)
+            turn.broken_replies += was_asked_again or any(
+                _TOO_EARLY in call.reason for call in invalid_calls(message)
+            )
         elif isinstance(message, ToolMessage) and message.tool_call_id in names:
             name = message.name or names[message.tool_call_id]  # A person may have changed the tool.
             if message.status == "error" or message.text.startswith(FEEDBACK_OPENING):
                 turn.failures[name] += 1
-            else:
+            elif name not in turn.succeeded:
                 turn.succeeded.add(name)
+                turn.broken_replies = 0
     return turn
 
 

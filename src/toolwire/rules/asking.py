@@ -22,6 +22,8 @@ Cause = Literal["invalid_calls", "no_call", "empty", "broken", "paused", "unform
 
 ASKED_AGAIN = "asked_again"
 """The key of a reply's metadata that lists each new try that led to it, with its `cause` and `reason`."""
+DEMANDED = "demanded_tools"
+"""The key of a user turn's metadata that marks it as a demand for a call. It may list the tools."""
 MAY_BE_EMPTY = "empty_reply"
 """The key of a reply's metadata that says that it is empty for a good reason."""
 
@@ -113,7 +115,8 @@ def is_prefill(last: Message) -> bool:
 def follow_up(reply: Message, flaw: Flaw) -> list[Message]:
     """What joins the history for the next try. History repair answers each invalid call."""
     results = [says("tool", _NOT_RUN, call_id=call.id, is_error=True) for call in reply.tool_calls]
-    return [reply, *results, says("user", flaw.feedback)] if flaw.feedback else [reply, *results]
+    told = says("user", flaw.feedback, metadata={DEMANDED: []} if flaw.cause == "no_call" else {})
+    return [reply, *results, told] if flaw.feedback else [reply, *results]
 
 
 def failed_in_a_row(newest_first: Iterable[Message]) -> list[Flaw]:

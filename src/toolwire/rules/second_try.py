@@ -1,41 +1,63 @@
 """Whether a request is a second try, and what the model may reply to it. Only the history says so."""
 
-from typing import Literal
+from dataclasses import dataclass
 
 from toolwire.conversation import FEEDBACK_OPENING, InvalidToolCall, Message, Request
-from toolwire.formats.prompts import DEMAND_OPENING
+from toolwire.rules.asking import DEMANDED
 from toolwire.rules.calls import lacks_argument
 
-Allowed = Literal["call", "call_or_words"]
 _NO_NAME = ("", "unknown")
 
 
-def second_try(request: Request) -> Allowed | None:
+@dataclass(frozen=True, slots=True)
+class SecondTry:
+    """What a constraint has to leave open.
+
+    Attributes:
+        names: The tools that are wanted now.
+        may_answer: Forced to call, the model would make up a value, or take a tool that it did not want.
+    """
+
+    names: tuple[str, ...]
+    may_answer: bool
+
+
+def second_try(request: Request) -> SecondTry | None:
     """None for a first request, which is never constrained."""
-    tools = request.allowed_tools
-    if not (request.messages and tools and all(tool.is_function for tool in tools)):
+    failed = _failed_end(request.messages)
+    if not failed or not (tools := request.allowed_tools) or not all(tool.is_function for tool in tools):
         return None
-    last = request.messages[-1]
-    if request.must_call and last.role == "user" and DEMAND_OPENING in last.text:
-        return "call"
-    if not (invalid := _newest_invalid_calls(request)):
-        return None
-    # Forced to call, a model would make up the value that it lacks, or take a tool that it did not want.
-    names = {*_NO_NAME, *(tool.name for tool in request.tools)}
+    names = [tool.name for tool in tools]
+    for message in failed:
+        names = [name for name in names if name in message.metadata.get(DEMANDED, ())] or names
+    invalid: list[InvalidToolCall] = next((m.invalid_calls for m in failed if m.role == "assistant"), [])
     if any(map(lacks_argument, invalid)):
-        return None if request.must_call else "call_or_words"
-    return "call" if request.must_call or all(call.name in names for call in invalid) else "call_or_words"
+        return None if request.must_call else SecondTry(tuple(names), may_answer=True)
+    known = {*_NO_NAME, *(tool.name for tool in request.tools)}
+    return SecondTry(tuple(names), not request.must_call and any(call.name not in known for call in invalid))
 
 
-def _newest_invalid_calls(request: Request) -> list[InvalidToolCall]:
-    """Those of the reply that the history ends in, unless one of its calls ran."""
+def _failed_end(history: list[Message]) -> list[Message]:
+    """The discarded replies and the demands for a call that the history ends in, newest first."""
+    failed: list[Message] = []
     results: list[Message] = []
-    for message in reversed(request.messages):
+    for message in reversed(history):
         if message.role == "tool":
             results.append(message)
-        elif invalid := message.invalid_calls:
-            ran = {result.call_id for result in results if not result.text.startswith(FEEDBACK_OPENING)}
-            return [] if any(call.id in ran for call in message.tool_calls) else invalid
+        elif DEMANDED in message.metadata or _was_discarded(message, results, failed):
+            failed.append(message)
+            results = []
         else:
             break
-    return []
+    return failed
+
+
+def _was_discarded(message: Message, results: list[Message], later: list[Message]) -> bool:
+    if message.role != "assistant":
+        return False
+    if later and DEMANDED in later[-1].metadata and not message.calls:
+        return True
+    if not message.invalid_calls:
+        return False
+    ran = {result.call_id for result in results if not result.text.startswith(FEEDBACK_OPENING)}
+    return not any(call.id in ran for call in message.tool_calls)
