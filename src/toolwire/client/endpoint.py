@@ -1,8 +1,8 @@
-"""A server as a source: one HTTP request, its body as deltas, and its failures as faults."""
+"""A server as a source: one HTTP request, and its body as deltas."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, contextmanager, suppress
+from contextlib import aclosing, closing, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,18 +15,16 @@ from toolwire.client.bridge import in_loop, in_own_thread, in_thread, run_briefl
 from toolwire.client.caller import caller_digest
 from toolwire.client.context import ContextSize
 from toolwire.client.exchange import Exchange
-from toolwire.client.faults import Fault, advised, reported
+from toolwire.client.faults import Fault, advised
 from toolwire.client.fitting import is_omitted
-from toolwire.client.secrets import hide, secrets_among
+from toolwire.client.http_faults import HttpFaults
 from toolwire.client.server_facts import ServerFacts, read_facts
 from toolwire.client.source import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.target import Target, public, without_secrets
-from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest, Transport, is_sdk
+from toolwire.client.transport import BREAKS, HttpRequest, Transport, is_sdk
 from toolwire.conversation import Api, Json, Request
 from toolwire.deltas import Ending
-from toolwire.errors import StreamError
 from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.base import ReportedError
 from toolwire.providers import UNKNOWN, Provider, is_home, provider_behind
 
 # How long the end of a body may take after its last event, before its connection is given up.
@@ -66,6 +64,7 @@ class Endpoint(Source):
         self._address, self._shown_address = public(target.address), without_secrets(target.address)
         self._query = dict(parse_qsl(urlsplit(target.address).query))
         self._transport = Transport(target.origins(), own)
+        self._faults = HttpFaults(self._address, target.provider.name, own)
         self._facts: dict[str, ServerFacts] = {}
         self._sizes: dict[str, ContextSize] = {}
         self._routes: dict[Api, tuple[str, dict[str, str]]] = {}
@@ -116,9 +115,9 @@ class Endpoint(Source):
             size.refresh(partial(self._fetch, None))
         exchange = Exchange(request, provider, size)
         sent = self._http_request(exchange)
-        with self._faults(sent, None):
+        with self._faults.raised(sent, None):
             response = self._transport.send(sent)
-        with self._faults(sent, response), closing(response):
+        with self._faults.raised(sent, response), closing(response):
             if self._may_ignore_tools(request, _provider_behind(response)):
                 self._check_tools(request.model)
             body, pieces = self._body(response, exchange), response.iter_bytes()
@@ -131,7 +130,7 @@ class Endpoint(Source):
             if response.is_success:
                 yield exchange.checked(body.end())
                 return
-        fault = exchange.after(self._http_fault(sent, response, body))
+        fault = exchange.after(self._faults.of_status(sent, response, body))
         if fault.kind == "no_tools":
             self.facts(request.model)
         raise fault
@@ -150,9 +149,9 @@ class Endpoint(Source):
             await in_own_thread(partial(size.refresh, partial(self._fetch, loop)))
         exchange = Exchange(request, provider, size)
         sent = self._http_request(exchange)
-        with self._faults(sent, None):
+        with self._faults.raised(sent, None):
             response = await self._transport.asend(sent)
-        with self._faults(sent, response):
+        with self._faults.raised(sent, response):
             async with aclosing(response):
                 if self._may_ignore_tools(request, _provider_behind(response)):
                     await in_own_thread(partial(self._check_tools, request.model, loop))
@@ -167,7 +166,7 @@ class Endpoint(Source):
             if response.is_success:
                 yield exchange.checked(body.end())
                 return
-        fault = exchange.after(self._http_fault(sent, response, body))
+        fault = exchange.after(self._faults.of_status(sent, response, body))
         if fault.kind == "no_tools":
             await in_own_thread(partial(self.facts, request.model, loop))
         raise fault
@@ -246,48 +245,6 @@ class Endpoint(Source):
             self._query | dict(options.get("extra_query", {})),
             options.get("timeout", self._timeout),
         )
-
-    def _hidden(self, value: Any, sent: HttpRequest, response: httpx2.Response | None) -> Any:
-        """Servers quote what they refuse, and only the request as it went out has every header."""
-        headers = response.request.headers if response else sent.headers
-        keys = (("key", getattr(client, "api_key", None)) for client in self._own)
-        return hide(
-            value, secrets_among([*headers.items(), *sent.query.items(), *keys, *(sent.body or {}).items()])
-        )
-
-    def _who(self, sent: HttpRequest) -> str:
-        return f"{self._address} (model {(sent.body or {}).get('model')!r})"
-
-    def _http_fault(self, sent: HttpRequest, response: httpx2.Response, body: Body) -> Fault:
-        moved = response.headers.get("location")
-        error = f"it redirects to {moved}; give that as base_url" if moved else body.error()
-        error = self._hidden(error, sent, response)
-        return reported(self._who(sent), error, response.status_code, response.headers, self.provider.name)
-
-    @contextmanager
-    def _faults(self, sent: HttpRequest, response: httpx2.Response | None) -> Iterator[None]:
-        # Raised without their causes, which hold the request's headers and the server's own words.
-        try:
-            yield
-        except ReportedError as error:
-            hidden, headers = self._hidden(error.body, sent, response), response.headers if response else None
-            raise reported(self._who(sent), hidden, None, headers, self.provider.name) from None
-        except StreamError as error:
-            raise StreamError(self._hidden(str(error), sent, response)) from None
-        except TIMEOUTS:
-            problem = "The stream from {} stalled" if response else "{} did not answer in time"
-            raise advised("timeout", problem.format(self._address)) from None
-        except BREAKS as error:
-            problem = (
-                f"The connection to {self._address} broke in the middle of a reply ({error}). Try again."
-                if response
-                else f"Cannot reach {self._address} ({error}). Start the server, or check base_url."
-            )
-            raise Fault(self._hidden(problem, sent, response), "connection") from None
-        except UnicodeEncodeError as error:
-            found = error.object[error.start : error.end][:8]
-            problem = f"The request holds {found!a}, which cannot be sent as {error.encoding}."
-            raise Fault(problem, "invalid_request") from None
 
 
 def _provider_behind(response: httpx2.Response) -> Provider | None:
