@@ -14,7 +14,7 @@ from benchmarks.gateway_proxies import KEY, MODEL, proxies_before
 from benchmarks.gateway_wire import has_suite, wire_rows
 from benchmarks.measure import Row, show
 
-TURNS, REQUESTS, SHORT = 5, 40, 10
+TURNS, REQUESTS, LARGE_REQUESTS, SHORT = 5, 40, 20, 10
 DELTAS, FIRST_TOKENS = 2000, 100
 STREAMS, RUNS = 500, 5
 _TLS = httpx2.create_ssl_context()  # Or each of 500 clients would make its own.
@@ -74,6 +74,24 @@ async def request_row(upstream, proxies, client):
 
     upstream.reply = replies.call(SHORT)
     return await cpu_row("a request that gets a short call", "ms CPU", 1e3 / REQUESTS, proxies, ask)
+
+
+async def large_request_rows(upstream, proxies, client):
+    """As a coding agent sends it with every turn. The reply's call is validated against its tool."""
+
+    async def ask(path, body, url):
+        for _ in range(LARGE_REQUESTS):
+            response = await client.post(
+                url + path, content=body, headers={"content-type": "application/json"}
+            )
+            assert "w009" in response.raise_for_status().text, response.text
+
+    upstream.reply, rows = replies.call(SHORT), []
+    for api, path in (("chat", "/chat/completions"), ("messages", "/messages")):
+        body = json.dumps({"model": MODEL, "stream": True, **payloads.agent_turn(api)}).encode()
+        case, work = f"{api}: a request of 100,000 tokens with 50 tools", partial(ask, path, body)
+        rows.append(await cpu_row(case, "ms CPU", 1e3 / LARGE_REQUESTS, proxies, work))
+    return rows
 
 
 async def delta_rows(upstream, proxies, client):
@@ -140,6 +158,7 @@ async def measure():
             streaming = {name: proxy for name, proxy in proxies.items() if name != "forge"}
             costs = [
                 await request_row(upstream, proxies, client),
+                *await large_request_rows(upstream, streaming, client),
                 *await delta_rows(upstream, streaming, client),
                 await first_token_row(upstream, proxies, client),
                 *await stream_rows(upstream, streaming),

@@ -63,3 +63,38 @@ def history(length):
 
 def tool_list(length):
     return [schema(f"tool_{number}", ["path"], path="string", count="integer") for number in range(length)]
+
+
+def agent_turn(api, rounds=100):
+    """About 400,000 characters, at four to a token: 50 tools, a system prompt, and 100 files that were read."""
+    described = {"type": "string", "description": SENTENCE}
+    tools = [
+        schema(f"tool_{number}", ["path"], path=described, note=described, mode={"enum": ["a", "b"]})
+        for number in range(49)
+    ]
+    functions = [{**tool["function"], "description": SENTENCE * 8} for tool in (*TOOLS, *tools)]
+    source = "".join(f"    total_{line} = count(rows, {line})\n" for line in range(100))
+    turns = [{"role": "user", "content": SENTENCE}]
+    for number in range(rounds):
+        args, call_id = {"path": f"src/file_{number}.py"}, f"call_{number}"
+        if api == "chat":
+            call = {
+                "id": call_id,
+                "type": "function",
+                "function": {"name": "tool_1", "arguments": json.dumps(args)},
+            }
+            turns.append({"role": "assistant", "content": SENTENCE, "tool_calls": [call]})
+            turns.append({"role": "tool", "tool_call_id": call_id, "content": source})
+        else:
+            use = {"type": "tool_use", "id": call_id, "name": "tool_1", "input": args}
+            result = {"type": "tool_result", "tool_use_id": call_id, "content": source}
+            turns.append({"role": "assistant", "content": [{"type": "text", "text": SENTENCE}, use]})
+            turns.append({"role": "user", "content": [result]})
+    if api == "chat":
+        offered = [{"type": "function", "function": function} for function in functions]
+        return {"messages": [{"role": "system", "content": SENTENCE * 100}, *turns], "tools": offered}
+    offered = [
+        {"name": f["name"], "description": f["description"], "input_schema": f["parameters"]}
+        for f in functions
+    ]
+    return {"system": SENTENCE * 100, "messages": turns, "tools": offered, "max_tokens": 8192}
