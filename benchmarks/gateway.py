@@ -10,7 +10,7 @@ import httpx2
 
 from benchmarks import gateway_upstream as replies
 from benchmarks import payloads
-from benchmarks.gateway_proxies import KEY, MODEL, proxies_before
+from benchmarks.gateway_proxies import KEY, MODEL, VLLM_MODEL, proxies_before
 from benchmarks.gateway_wire import has_suite, wire_rows
 from benchmarks.measure import Row, show
 
@@ -87,8 +87,8 @@ async def large_request_rows(upstream, proxies, client):
             assert "w009" in response.raise_for_status().text, response.text
 
     upstream.reply, rows = replies.call(SHORT), []
-    for api, path in (("chat", "/chat/completions"), ("messages", "/messages")):
-        body = json.dumps({"model": MODEL, "stream": True, **payloads.agent_turn(api)}).encode()
+    for api, path, model in (("chat", "/chat/completions", MODEL), ("messages", "/messages", VLLM_MODEL)):
+        body = json.dumps({"model": model, "stream": True, **payloads.agent_turn(api)}).encode()
         case, work = f"{api}: a request of 100,000 tokens with 50 tools", partial(ask, path, body)
         rows.append(await cpu_row(case, "ms CPU", 1e3 / LARGE_REQUESTS, proxies, work))
     return rows

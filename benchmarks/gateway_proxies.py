@@ -16,6 +16,8 @@ import psutil
 import toolwire
 
 MODEL = "demo"
+# As "openai/", LiteLLM sends a request of Messages on to Responses, which the mock server does not speak.
+VLLM_MODEL = "demo-on-vllm"
 KEY = f"sk-{secrets.token_hex(24)}"  # LiteLLM does not start without a strong one.
 _LITELLM, _FORGE = "litellm[proxy]==1.108.22", "forge-guardrails==0.10.0"
 # Otherwise LiteLLM downloads each of these lists.
@@ -47,8 +49,12 @@ def proxies_before(upstream):
     """The three proxies by name, toolwire first."""
     with TemporaryDirectory() as folder, ExitStack() as stack:
         config = Path(folder, "litellm.yaml")
-        route = {"model": f"openai/{MODEL}", "api_base": upstream, "api_key": "unused"}
-        config.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": route}]}))
+        server = {"api_base": upstream, "api_key": "unused"}
+        routes = [
+            {"model_name": name, "litellm_params": {"model": f"{provider}/{MODEL}", **server}}
+            for name, provider in ((MODEL, "openai"), (VLLM_MODEL, "hosted_vllm"))
+        ]
+        config.write_text(json.dumps({"model_list": routes}))
         starts = {
             "toolwire": (
                 [sys.executable, "-m", "toolwire", "serve", "--base-url", upstream, "--model", MODEL],
