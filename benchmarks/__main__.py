@@ -13,6 +13,7 @@ NAMES = [
     "formats",
     "templates",
     "hooks",
+    "storage",
     "scale",
     "concurrency",
     "workers",

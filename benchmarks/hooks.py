@@ -21,7 +21,7 @@ from langgraph.prebuilt import ToolNode, tools_condition
 
 import toolwire
 from benchmarks.measure import Row, cpu_seconds, show
-from toolwire.hooks import LongThreadState, Trace
+from toolwire.hooks import Trace
 
 STOCK = "langchain create_agent"
 BARE = "bare two-node graph"
@@ -47,7 +47,8 @@ class Caller(BaseChatModel):
 
     def _generate(self, messages, stop=None, run_manager=None, **kwargs):
         done = (len(messages) - 1) // 2
-        calls = [{"name": "echo", "args": {"text": "hi"}, "id": f"call_{done}"}] if done < self.rounds else []
+        call = {"name": "echo", "args": {"text": f"hi {done}"}, "id": f"call_{done}"}
+        calls = [call] if done < self.rounds else []
         return ChatResult(generations=[ChatGeneration(message=AIMessage("ok", tool_calls=calls))])
 
 
@@ -175,15 +176,6 @@ def run():
         *attach_rows(),
         *compare("six of LangChain's", middleware=six_of_langchains()),
         *compare("six of LangChain's", sqlite=True, middleware=six_of_langchains()),
-        *compare("ten middleware", rounds=200, sqlite=True, repeats=1, middleware=ten()),
-        *compare(
-            "ten, DeltaChannel",
-            rounds=200,
-            sqlite=True,
-            repeats=1,
-            middleware=ten(),
-            state_schema=LongThreadState,
-        ),
     ]
 
 

@@ -14,6 +14,7 @@ from langgraph.prebuilt import ToolNode
 from tests.hooks.support import HELLO, THREAD, ainvoke, echo, texts
 from tests.hooks.test_attach import attach, loop
 from tests.support.streams import text_reply
+from toolwire import UsageError
 from toolwire.hooks import HookWarning
 from toolwire.testing import ScriptedModel
 
@@ -182,3 +183,27 @@ def test_a_wrapper_may_choose_a_runnable_that_is_no_chat_model(run):
     graph = loop(lambda state: {"messages": [ECHO.invoke(state["messages"])]})
     other = ScriptedModel([ConnectionError("down"), "other"]).with_retry(wait_exponential_jitter=False)
     assert texts(run(attach(graph, changing(model=other)), HELLO, THREAD))[-1] == "other"
+
+
+def test_a_wrapper_that_uses_the_model_gets_the_one_of_this_run(run):
+    models = {name: ScriptedModel([f"{name} was asked", f"{name} answers"]) for name in ("ada", "bo")}
+    asked = []
+
+    @wrap_model_call
+    def consult(request, handler):
+        asked.append(request.model.invoke("Well?").text)
+        return handler(request)
+
+    def chat(state):
+        return {"messages": [models[state["messages"][-1].text].invoke(state["messages"])]}
+
+    agent = attach(loop(chat), consult)
+    answers = [texts(run(agent, {"messages": name}, THREAD))[-1] for name in models]
+    assert asked == ["ada was asked", "bo was asked"]
+    assert answers == ["ada answers", "bo answers"]
+
+
+def test_using_the_model_of_a_node_that_has_none_is_an_error(run):
+    consult = wrap_model_call(lambda request, handler: request.model.invoke("Well?"), name="consult")
+    with pytest.raises(UsageError, match="'chat' calls no LangChain chat model"):
+        run(attach(loop(lambda state: {"messages": [AIMessage("hi")]}), consult), HELLO, THREAD)

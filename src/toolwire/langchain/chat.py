@@ -10,6 +10,7 @@ from typing import Any, Self
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.language_models import LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.tools import BaseTool
@@ -141,6 +142,18 @@ class ChatToolwire(Settings):
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[AIMessageChunk]:
         return super().astream(_lossless(input), config, **kwargs)
+
+    def get_num_tokens_from_messages(
+        self, messages: list[BaseMessage], tools: Sequence[Any] | None = None
+    ) -> int:
+        """An estimate from the length of the text, with no tokenizer to download."""
+        return count_tokens_approximately(messages, tools=[bound_dict(tool) for tool in tools or ()])
+
+    @property
+    def _default_config(self) -> dict[str, Any]:
+        """LangChain's middleware for tool search on the server reads here whose search tool to add."""
+        api = self._core().setup(self.model).provider.api
+        return {"model_provider": {"responses": "openai", "messages": "anthropic"}.get(api)}
 
     def generate(self, *args: Any, **kwargs: Any) -> LLMResult:
         return restore_invalid_calls(super().generate(*args, **kwargs))

@@ -44,7 +44,8 @@ from toolwire.reply import Reply
 
 def to_ai_message(reply: Message) -> AIMessage:
     """A model's reply. Its content is plain text, and the layout has the rest."""
-    metadata, whole = dict(reply.metadata), reply.tool_calls
+    # LangChain trusts a reply's usage only if `model_provider` is the model's `ls_provider`.
+    metadata, whole = {"model_provider": "toolwire", **reply.metadata}, reply.tool_calls
     if finish_reason := reply.finish_reason:
         meaning = finish_meaning(finish_reason).replace("dropped_call", "error")
         metadata["normalized_finish_reason"] = "tool_call" if meaning == "stop" and whole else meaning

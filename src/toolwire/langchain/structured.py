@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.exceptions import ModelRefusalError, OutputParserException
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import Runnable, RunnableLambda
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
 from toolwire.arguments import Unreadable, fit_to_schema, read_arguments
@@ -68,7 +68,12 @@ def structured_output(
         except OutputParserException as error:
             return {"raw": message, "parsed": None, "parsing_error": error}
 
-    return bound | RunnableLambda(parse_beside_raw if include_raw else parse)
+    def parse_alone(message: AIMessage, config: RunnableConfig) -> Any:
+        # LLMToolSelectorMiddleware has a fallback for a bad selection, which an error would skip.
+        is_selection = config.get("metadata", {}).get("lc_source") == "tool_selection"
+        return parse_beside_raw(message)["parsed"] if is_selection else parse(message)
+
+    return bound | RunnableLambda(parse_beside_raw if include_raw else parse_alone)
 
 
 def _from_call(message: AIMessage, function: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,13 @@ _RUNTIME = "runtime"  # `ToolNode` injects it by its name, though the schema sho
 
 def bound_dict(tool: Any, strict: bool | None = None) -> Json:
     """A server's own tool, such as `{"type": "web_search"}`, stays as it is."""
+    bound = _converted(tool, strict)
+    if isinstance(tool, BaseTool) and (tool.extras or {}).get("defer_loading"):
+        bound["defer_loading"] = True  # The server offers it only once its own search has found it.
+    return bound
+
+
+def _converted(tool: Any, strict: bool | None) -> Json:
     if isinstance(tool, dict):
         is_servers = tool.get("type") not in (None, "function", "object") and "input_schema" not in tool
         return tool if is_servers else convert_to_openai_tool(tool, strict=strict)

@@ -9,7 +9,7 @@ from toolwire.hooks.own_step import OwnStep
 _OF_THE_MODEL = frozenset(
     {
         *("invoke", "ainvoke", "stream", "astream", "batch", "abatch", "generate", "agenerate"),
-        *("bind_tools", "with_structured_output", "profile", "_get_ls_params"),
+        *("bind_tools", "with_structured_output", "profile", "_get_ls_params", "_default_config"),
         *("get_num_tokens", "get_num_tokens_from_messages", "get_token_ids"),
     }
 )
