@@ -383,7 +383,7 @@ def test_mistakes_are_named():
     with pytest.raises(UsageError, match="none of the state's keys"):
         hooks.attach(graph, model="chat", messages_key="log")
     with pytest.warns(HookWarning, match="'tools' follows a model node but is not named"):
-        hooks.attach(graph, model="chat", tools=[])
+        Hooks([Audit()]).attach(graph, model="chat", tools=[])
     with pytest.warns(HookWarning, match="no tools node is named"):
         attach(loop(asking(ScriptedModel([ECHO, "done"])), lambda state: None), Audit(), tools=None).invoke(
             HELLO, THREAD
@@ -471,3 +471,11 @@ def test_a_wrapper_that_takes_calls_one_at_a_time_does_not_hang_it(run, monkeypa
 
     run(attach(loop(many_calls(), capped(batches)), in_turn), HELLO, THREAD)
     assert sorted(batches) == [["0"], ["1"], ["2"], ["3"]]
+
+
+@pytest.mark.parametrize("act", [ToolNode([echo]), lambda state: None], ids=["ToolNode", "function"])
+def test_approval_without_a_named_tools_node_is_refused(act):
+    with pytest.raises(UsageError, match="named"):
+        agent = attach(loop(asking(ScriptedModel([ECHO, "done"])), act), APPROVAL, tools=[])
+        agent.invoke(HELLO, THREAD)
+        agent.invoke(decide("edit"), THREAD)

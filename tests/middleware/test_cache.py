@@ -209,7 +209,8 @@ def answers(agent, run, users=("ada", "bo", "ada")):
 
 
 def test_a_cache_listed_first_covers_what_later_wrappers_change(run):
-    agent = create_agent(ScriptedModel(list("123")), middleware=[ResponseCache(InMemoryCache()), account])
+    stack = [ResponseCache(InMemoryCache(), scope="everyone"), account]
+    agent = create_agent(ScriptedModel(list("123")), middleware=stack)
     assert answers(agent, run) == list("121")
 
 
@@ -289,3 +290,13 @@ def test_a_placeholder_is_no_key():
 def test_a_model_whose_credentials_come_from_a_function_has_no_key(model):
     with pytest.raises(TypeError, match="come from a function"):
         key(model=model())
+
+
+def test_a_function_as_model_shares_replies_between_contexts_only_by_scope(build, run):
+    def agent(**options):
+        replies = iter("123")
+        model = ChatToolwire.from_stream(lambda messages, tools: [next(replies)])
+        return build(model, middleware=[ResponseCache(InMemoryCache(), **options)])
+
+    assert answers(agent(), run) == list("121")
+    assert answers(agent(scope="everyone"), run) == list("111")

@@ -1,9 +1,12 @@
 """A word that the guard blocks or masks reaches no listener and no stored reply."""
 
 import asyncio
+import io
 
 import httpx2
 import pytest
+from langchain.agents.middleware import wrap_model_call
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.callbacks import AsyncCallbackHandler, BaseCallbackHandler, UsageMetadataCallbackHandler
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
@@ -15,8 +18,8 @@ from langgraph.graph import MessagesState
 import toolwire
 from tests.hooks.support import HELLO, THREAD, texts
 from tests.hooks.test_attach import attach, loop
-from tests.support.streams import delta, mock_model
-from toolwire.middleware import ResponseCache, WordGuard
+from tests.support.streams import call_reply, delta, mock_model
+from toolwire.middleware import Audit, ResponseCache, WordGuard
 
 WORD = "swordfish"
 PIECES = [delta(content="It is sword"), delta(content="fish."), delta("stop")]
@@ -149,3 +152,27 @@ def test_an_attached_nodes_own_copy_of_the_answer_is_masked(guard):
         return {"messages": [reply], "answer": reply.text}
 
     assert attach(loop(chat, state=State), guard).invoke(HELLO, THREAD)["answer"] == "It is ***."
+
+
+def test_a_wrapper_listed_before_the_guard_cannot_answer_past_it(guard):
+    answer = wrap_model_call(lambda request, handler: AIMessage(f"It is {WORD}."), name="answer")
+    assert (
+        texts(toolwire.create_agent(mock_model(PIECES), middleware=[answer, guard]).invoke(HELLO))[-1]
+        == "It is ***."
+    )
+
+
+def test_an_audit_inside_the_guard_logs_no_guarded_word(build, guard):
+    log = io.StringIO()
+    build(mock_model(PIECES), middleware=[guard, Audit(log, content=True)]).invoke(HELLO)
+    assert "It is ***." in log.getvalue()
+
+
+def test_blocked_structured_output_is_not_shown_while_it_is_written(build, guard):
+    schema = {"title": "Answer", "type": "object", "properties": {"text": {"type": "string"}}}
+    agent = build(
+        mock_model(call_reply("Answer", {"text": WORD})),
+        middleware=[guard],
+        response_format=ToolStrategy(schema),
+    )
+    assert WORD not in repr(list(agent.stream(HELLO, stream_mode=["custom", "messages", "values"])))

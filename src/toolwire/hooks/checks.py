@@ -97,8 +97,9 @@ class Checks:
                 )
         return kept
 
-    def warn(self, message: str) -> None:
-        if self._strict:
+    def warn(self, message: str, *, is_unsafe: bool = False) -> None:
+        """`is_unsafe` says that a call could run without its approval, which is always an error."""
+        if self._strict or is_unsafe:
             raise StrictError(message)
         warnings.warn(message, HookWarning, stacklevel=_first_outside_frame())
 

@@ -1,6 +1,5 @@
 """Lets the user's own function stand in for a chat model."""
 
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn, Self
@@ -9,16 +8,13 @@ from uuid import uuid4
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
-from langgraph.config import get_config
-from langgraph.runtime import get_runtime
 from pydantic import Field
 
 from toolwire.errors import HistoryError, UsageError
 from toolwire.hooks.results import with_listed_result
 from toolwire.langchain.messages import to_langchain
+from toolwire.middleware.cache_key import run_settings
 from toolwire.middleware.steps import BlockingCall
-
-_OF_THE_RUN = re.compile(r"__|checkpoint_|thread_id$|run_id$")
 
 
 class OwnStep(BaseChatModel):
@@ -44,13 +40,7 @@ class OwnStep(BaseChatModel):
     @property
     def _identifying_params(self) -> dict[str, Any]:
         """The user's code may read its state, context and config, so a cache's key has to cover them."""
-        settings = get_config().get("configurable", {})
-        return {
-            "identity": self.identity,
-            "state": self.other_state,
-            "context": get_runtime().context,
-            "config": {key: value for key, value in settings.items() if not _OF_THE_RUN.match(key)},
-        }
+        return {"identity": self.identity, "state": self.other_state, **run_settings()}
 
     def _generate(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(

@@ -9,6 +9,7 @@ from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddlewar
 
 from toolwire.errors import UsageError
 from toolwire.middleware.cache import ResponseCache
+from toolwire.middleware.guard import WordGuard, checks_output
 from toolwire.middleware.invalid_calls import AnswerInvalidCalls, default_answerer
 from toolwire.middleware.loop_guard import LoopGuard
 
@@ -99,7 +100,7 @@ class Plan:
     def __init__(self, middleware: Sequence[Middleware], *, fuse: bool, apart: Collection[str] = ()) -> None:
         self.middleware = _with_defaults(middleware)
         self.hooks = {kind: _hooks_of(self.middleware, kind) for kind in _RUN_ORDER}
-        self.hooks["wrap_model_call"] = tuple(sorted(self.hooks["wrap_model_call"], key=_depth))
+        self.hooks["wrap_model_call"] = _safely_nested(self.hooks["wrap_model_call"], middleware)
         self._fuse = fuse
         self._apart = apart
 
@@ -180,6 +181,15 @@ def _with_defaults(middleware: Sequence[Middleware]) -> list[Middleware]:
 
 def _has(stack: Sequence[Middleware], kind: type[Middleware]) -> bool:
     return any(isinstance(own, kind) or own.name == kind.__name__ for own in stack)
+
+
+def _safely_nested(hooks: tuple[Hook, ...], listed: Sequence[Middleware]) -> tuple[Hook, ...]:
+    """A guard on output runs once more around the wrappers listed before it, which may write answers too."""
+    own = [hook for hook in hooks if hook.middleware in listed and not _depth(hook)]
+    guards = [
+        hook for hook in own[1:] if isinstance(hook.middleware, WordGuard) and checks_output(hook.middleware)
+    ]
+    return (*guards, *sorted(hooks, key=_depth))
 
 
 def _depth(hook: Hook) -> int:

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from langchain_core.callbacks import BaseCallbackManager, adispatch_custom_event, dispatch_custom_event
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.config import get_stream_writer
+from langgraph.constants import TAG_NOSTREAM
 
 from toolwire.client.bridge import wait_for
 from toolwire.events import CallProgress
@@ -33,7 +34,8 @@ class ProgressReporter:
         is_nested = isinstance(callbacks, BaseCallbackManager) and callbacks.parent_run_id
         self._has_callbacks = bool(is_nested and getattr(callbacks, "handlers", None))
         self._write: Callable[[object], None] | None = None
-        if is_in_graph(self._config):
+        # `WordGuard` sets this tag, and may yet block what the arguments say.
+        if is_in_graph(self._config) and TAG_NOSTREAM not in getattr(callbacks, "tags", ()):
             with suppress(KeyError, RuntimeError):
                 self._write = get_stream_writer()
         self._latest: CallProgress | None = None

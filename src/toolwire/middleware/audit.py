@@ -16,6 +16,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from toolwire.errors import UsageError
 from toolwire.middleware.messages import last_reply, stopped_short
+from toolwire.middleware.screening import masked_by_screens
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps, adrive, drive
 from toolwire.rules.asking import ASKED_AGAIN
 
@@ -106,7 +107,7 @@ class Audit(ModelWrapper):
             ],
         }
         record |= {name: value for name, value in events.items() if value}
-        return record | {"text": str(reply.text)} if self._content else record
+        return record | {"text": masked_by_screens(str(reply.text))} if self._content else record
 
     def _describe_result(self, result: Any) -> _Record:
         if not isinstance(result, ToolMessage):

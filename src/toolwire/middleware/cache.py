@@ -16,7 +16,14 @@ from langgraph.cache.redis import RedisCache
 
 from toolwire.errors import UsageError
 from toolwire.history.ids import fresh_id
-from toolwire.middleware.cache_key import call_ids, digest, request_key, with_call_ids
+from toolwire.middleware.cache_key import (
+    call_ids,
+    digest,
+    is_users_function,
+    request_key,
+    run_settings,
+    with_call_ids,
+)
 from toolwire.middleware.messages import last_reply, stopped_short
 from toolwire.middleware.screening import passes_screens
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
@@ -85,6 +92,8 @@ class ResponseCache(ModelWrapper):
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         scope = (yield BlockingCall(self._scope, request)) if callable(self._scope) else self._scope
+        if self._scope == "" and is_users_function(request.model):  # It may answer by the run's context.
+            scope = run_settings() or ""
         # The sync methods in a thread, because RedisCache's async ones block.
         key, hit = (None, None) if scope is None else (yield BlockingCall(self._look_up, request, scope))
         response: ModelResponse[Any] = hit or (yield request)

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,9 +16,11 @@ from langchain_core.load import dumpd
 from langchain_core.messages import AIMessage, convert_to_messages
 from langchain_core.runnables import RunnableBinding, ensure_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from langgraph.runtime import get_runtime
 from pydantic import BaseModel
 
 from toolwire.client.caller import UNKNOWN, caller_digest
+from toolwire.client.functions import Function
 from toolwire.langchain.settings import Settings
 
 _ID_FIELDS = frozenset({"id", "call_id", "tool_call_id", "tool_use_id"})
@@ -28,6 +31,7 @@ _SENT_FIELDS = (
 )
 # Stored keys hold the module that ChatToolwire had in release 0.1.0.
 _MODULES_IN_KEYS = {"toolwire.langchain.chat": "toolwire.models.chat"}
+_OF_THE_RUN = re.compile(r"__|checkpoint_|thread_id$|run_id$")
 _tokens: dict[int, str] = {}  # by address, since a model cannot be hashed
 
 
@@ -47,6 +51,17 @@ def request_key(request: ModelRequest[Any]) -> str:
             "messages": list(_history([*system, *request.messages])),
         }
     )
+
+
+def run_settings() -> dict[str, Any]:
+    """What the user's own code can read of its run, such as who is asking, without the run's own ids."""
+    given = ensure_config()["configurable"]
+    config = {key: value for key, value in given.items() if not _OF_THE_RUN.match(key)}
+    return {key: own for key, own in {"context": get_runtime().context, "config": config}.items() if own}
+
+
+def is_users_function(model: object) -> bool:
+    return isinstance(getattr(getattr(model, "bound", model), "source", None), Function)
 
 
 def digest(value: object) -> str:

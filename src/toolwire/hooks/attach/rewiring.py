@@ -118,7 +118,8 @@ class Rewiring:
             for name in sorted(following.intersection(tool_nodes_of(self._original)).difference(self._tools)):
                 self._checks.warn(
                     f"The ToolNode {name!r} follows a model node but is not named, so it would also run "
-                    "a call that a hook has rejected or edited. Add it to tools=."
+                    "a call that a hook has rejected or edited. Add it to tools=.",
+                    is_unsafe=any(hook.approver for hook in self._plan.hooks["after_model"]),
                 )
 
     def _middleware_tools(self) -> list[BaseTool]:

@@ -81,6 +81,7 @@ class Routes:
         # The nodes that a run reaches after the loop. Those behind a Command are learnt as it runs.
         self._after_loop = self.region.reached(self.region.crossings(inwards=False), self.region.nodes)
         self._wraps_tools = bool(plan.hooks["wrap_tool_call"])
+        self._approvers = [hook.approver for hook in plan.hooks["wrap_tool_call"] if hook.approver]
         # A resume runs a whole task again, so a call that a wrapper may pause needs a task of its own.
         self.call_by_call = any(hook.pauses_per_call for hook in plan.hooks["wrap_tool_call"])
 
@@ -167,7 +168,10 @@ class Routes:
         if waiting and self._wraps_tools and not self.tools:
             self._checks.warn(
                 f"{model!r} made a tool call, and no tools node is named, so wrap_tool_call hooks and the "
-                "edits of an approval have no effect. Name the node that runs the calls in attach(tools=...)."
+                "edits of an approval have no effect. Name the node that runs calls in attach(tools=...).",
+                is_unsafe=any(
+                    call["name"] in own.interrupt_on for own in self._approvers for call in waiting
+                ),
             )
         return self.redirect(model, self._split_by_call(targets, waiting))
 
