@@ -168,3 +168,23 @@ def test_an_agent_works_as_a_node_of_a_plain_graph():
     graph = parent.compile(InMemorySaver())
     graph.invoke(HELLO, THREAD)
     assert texts(graph.invoke(APPROVE, THREAD)) == ["hello", "", "x", "done"]
+
+
+async def test_a_double_click_on_a_plain_graph_around_an_agent_is_one_run():
+    parent = StateGraph(MessagesState).add_node("agent", approving(None)).add_edge(START, "agent")
+    graph = parent.compile(InMemorySaver())
+    await graph.ainvoke(HELLO, THREAD)
+    both = await asyncio.gather(*(graph.ainvoke(APPROVE, THREAD) for _ in range(2)), return_exceptions=True)
+    assert sorted(isinstance(own, ThreadBusyError) for own in both) == [False, True]
+    assert texts((await graph.aget_state(THREAD)).values) == ["hello", "", "x", "done"]
+
+
+async def test_a_node_of_a_plain_graph_may_run_agents_side_by_side():
+    agent = talker(None)
+
+    async def both(state):
+        await asyncio.gather(agent.ainvoke(HELLO), agent.ainvoke(HELLO))
+        return {"messages": "joined"}
+
+    graph = StateGraph(MessagesState).add_node(both).add_edge(START, "both").compile(InMemorySaver())
+    assert texts(await graph.ainvoke(HELLO, THREAD)) == ["hello", "joined"]

@@ -6,13 +6,13 @@ either again: add a file for a new layout.
 
 import sqlite3
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
 from langchain.agents import AgentState
 from langchain.agents import create_agent as stock_agent
+from langchain.agents.middleware import after_model
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
@@ -22,7 +22,6 @@ from langgraph.types import Command
 from tests.durability.worker import build, config, entries, open_saver
 from tests.hooks.support import HELLO, THREAD, echo, texts
 from toolwire import create_agent
-from toolwire.hooks import LongThreadState
 from toolwire.testing import ScriptedModel, call
 
 
@@ -89,7 +88,7 @@ def test_a_thread_of_langchains_agent_goes_on_whole(database):
             stock_agent,
             create_agent,
             create_agent,
-            partial(stock_agent, state_schema=LongThreadState),
+            stock_agent,
         ):
             state = form(ScriptedModel(["hi"]), checkpointer=saver).invoke(HELLO, thread)
     assert texts(state) == ["hello", "hi"] * 4
@@ -102,3 +101,17 @@ def test_a_saver_that_keeps_only_the_latest_checkpoint_gets_the_whole_history():
     saver = Latest()
     create_agent(ScriptedModel(["hi"]), checkpointer=saver).invoke(HELLO, THREAD)
     assert texts(saver.get(THREAD)["channel_values"]) == ["hello", "hi"]
+
+
+def test_a_change_that_a_hook_makes_in_place_is_stored():
+    @after_model
+    def redact(state, runtime):
+        question, answer = state["messages"]
+        question.content = "***"
+        answer.additional_kwargs["checked"] = True
+
+    agent = create_agent(ScriptedModel(["hi"]), middleware=[redact], checkpointer=InMemorySaver())
+    agent.invoke(HELLO, THREAD)
+    question, answer = agent.get_state(THREAD).values["messages"]
+    assert question.text == "***"
+    assert answer.additional_kwargs == {"checked": True}

@@ -37,11 +37,12 @@ def events_of(agent, **options):
     return asyncio.run(read())
 
 
-def test_astream_events_gets_the_checked_answer_alone(build, guard):
+def test_astream_events_gets_the_checked_answer_alone(build, guard, caplog):
     events = events_of(build(mock_model(PIECES), middleware=[guard]))
     assert "sword" not in repr(events)
     streamed = [event["data"]["chunk"].text for event in events if event["event"] == "on_chat_model_stream"]
     assert streamed == ["It is ***."]
+    assert caplog.messages == []
 
 
 def test_a_chain_inside_an_attached_node_leaks_nothing(guard):

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from langchain.agents.middleware import ModelResponse
 from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages
-from langgraph.channels import AnyValue, BaseChannel, EphemeralValue, LastValue, UntrackedValue
+from langgraph.channels import AnyValue, BaseChannel, DeltaChannel, EphemeralValue, LastValue, UntrackedValue
 from langgraph.graph.message import add_messages
 from langgraph.types import Overwrite
 from pydantic import BaseModel
@@ -38,6 +38,8 @@ class PendingState:
         self._reduced_twice = reduced_twice
         self._writes: dict[str, list[Any]] = {}
         self._replaced: set[str] = set()
+        stores_writes = isinstance(channels.get("messages"), DeltaChannel)
+        self._unchanged = _Snapshot(state["messages"]) if stores_writes and state.get("messages") else None
         self._ephemeral = [key for key in state if type(channels.get(key)) is EphemeralValue]
 
     def apply(self, writes: Writes) -> None:
@@ -59,6 +61,11 @@ class PendingState:
     def writes(self) -> Writes:
         """What the node has to write."""
         writes: Writes = []
+        # Where only writes are stored, a hook's change in place, such as a redaction, would be lost.
+        if self._unchanged and "messages" not in self._replaced:
+            written = {id(own) for value in self._writes.get("messages", ()) for own in _listed(value)}
+            if changed := [own for own in self._unchanged.changed() if id(own) not in written]:
+                writes.append(("messages", changed))
         for key, values in self._writes.items():
             if key not in self._replaced:
                 writes += [(key, value) for value in values]
@@ -89,6 +96,24 @@ class PendingState:
         self.state[key] = scratch.get()
         if self._reduced_twice and _differ(given, before):
             self._replaced.add(key)
+
+
+class _Snapshot:
+    """Notices a new value in any message's field, and any change at all in the last message."""
+
+    def __init__(self, messages: list[BaseMessage]) -> None:
+        self._messages = list(messages)
+        self._fields = [vars(message).copy() for message in messages[:-1]]
+        self._last = repr(vars(messages[-1]))
+
+    def changed(self) -> list[BaseMessage]:
+        *earlier, last = self._messages
+        changed = [own for own, fields in zip(earlier, self._fields, strict=True) if vars(own) != fields]
+        return changed if repr(vars(last)) == self._last else [*changed, last]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def as_writes(update: Any) -> Writes | None:
@@ -147,7 +172,7 @@ def _with_ids(value: Any, *, keep_dicts: bool) -> Any:
     `keep_dicts` leaves dicts unconverted, for a custom reducer that may expect them.
     """
     messages: list[Any] = []
-    for item in value if isinstance(value, list) else [value]:
+    for item in _listed(value):
         if keep_dicts and isinstance(item, dict):
             messages.append(item if item.get("id") else item | {"id": str(uuid4())})
             continue

@@ -45,6 +45,7 @@ class _Holds:
         with self._mutex:
             if address not in self._tables:
                 self._tables[address] = open_table(address)
+            self._users[address] += 1
             try:
                 table = self._tables[address]
                 key = (table.database, thread)
@@ -56,7 +57,7 @@ class _Holds:
                 self._holds[key].roles.add(role)
                 return lambda: self._give_back(key, thread, role)
             finally:
-                self._close_if_unused(address)
+                self._leave(address)
 
     def _give_back(self, key: Hashable, thread: str, role: str) -> None:
         with self._mutex:
@@ -64,11 +65,11 @@ class _Holds:
             hold.roles.remove(role)
             if not hold.roles:
                 del self._holds[key]
-                self._users[hold.address] -= 1
                 self._tables[hold.address].unlock(thread)
-                self._close_if_unused(hold.address)
+                self._leave(hold.address)
 
-    def _close_if_unused(self, address: str) -> None:
+    def _leave(self, address: str) -> None:
+        self._users[address] -= 1
         if not self._users[address]:
             del self._users[address]
             self._tables.pop(address).close()

@@ -25,6 +25,7 @@ from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks, StrictError
 from toolwire.hooks.nodes import Work, arun_steps, run_steps
 from toolwire.hooks.plan import Hook
+from toolwire.hooks.writer import SCRATCHPAD_KEY
 from toolwire.middleware.messages import last_reply, with_text_added
 from toolwire.middleware.steps import Steps
 
@@ -66,7 +67,7 @@ class ToolTask:
             if self._finished:
                 progress.finished |= self._finished
                 if len(self._calls) > 1:  # The calls share their answers, and a finished one asks no more.
-                    progress.used_answers = len(get_config()["configurable"]["__pregel_scratchpad"].resume)
+                    progress.used_answers = len(get_config()["configurable"][SCRATCHPAD_KEY].resume)
                 yield from self._log.write(progress)
             raise
 

@@ -13,8 +13,10 @@ from toolwire.hooks.saver_address import aaddress_of, address_of, is_one_of
 from toolwire.hooks.thread_lock import Claim, ThreadBusyError
 from toolwire.middleware.steps import Steps
 
-# LangGraph's own names: for the saver in a task's config, and for the answer that a resume stores.
+# LangGraph's own names: for the saver and the answers in a task's config, and for a stored answer.
 SAVER_KEY = "__pregel_checkpointer"
+SCRATCHPAD_KEY = "__pregel_scratchpad"
+_PLACE = ("thread_id", "checkpoint_ns", "checkpoint_id")
 _NO_TASK = "00000000-0000-0000-0000-000000000000"
 _ANSWER = "__resume__"
 # After a `break`, asyncio closes a stream only some turns of the loop later.
@@ -27,42 +29,38 @@ _writers: dict[Hashable, "Writer"] = {}
 class Writer:
     """One run on one stored thread."""
 
-    def __init__(self, saver: BaseCheckpointSaver[Any], settings: dict[str, Any]) -> None:
+    def __init__(self, saver: BaseCheckpointSaver[Any], settings: dict[str, Any], run: object) -> None:
+        """`run` is the same for writers that may share the lock."""
         self.config: RunnableConfig = {"configurable": settings}
         self.is_ending = False
         self._saver = saver
         self._thread = str(settings["thread_id"])
+        self._name = "|".join(filter(None, [self._thread, settings.get("checkpoint_ns")]))
+        self._run = run or self
         self._task: asyncio.Task[Any] | None = None
-        # A tool may run a sub-agent on the thread that its own run holds.
-        outer = ensure_config().get("configurable", {})
-        self._is_inside_holder = SAVER_KEY in outer and str(outer.get("thread_id")) == self._thread
+        outer = ensure_config()["configurable"]
+        self._is_nested = run is not None or (
+            SAVER_KEY in outer and str(outer.get("thread_id")) == self._thread
+        )
 
     @classmethod
     def of(cls, checkpointer: object, *configs: RunnableConfig | None) -> "Writer | None":
-        """None if the run stores nothing, or if its thread belongs to a parent graph or to a server."""
-        given = {
-            key: value
-            for config in filter(None, configs)
-            for key, value in (dict(config) | config.get("configurable", {})).items()
-            if key in (SAVER_KEY, "thread_id", "checkpoint_ns", "checkpoint_id") and value is not None
-        }
-        if not isinstance(checkpointer, BaseCheckpointSaver) or SAVER_KEY in given:
+        """None if the run stores nothing, or if a server has given it its checkpointer."""
+        given: dict[str, Any] = {}
+        for config in filter(None, configs):
+            given |= dict(config) | config.get("configurable", {})
+        if not any(given.get(key) is not None for key in _PLACE):  # As in LangGraph, it then inherits.
+            given = ensure_config()["configurable"] | given
+        saver, parents_task = given.get(SAVER_KEY, checkpointer), given.get(SCRATCHPAD_KEY)
+        is_stored = checkpointer is not False and isinstance(saver, BaseCheckpointSaver)
+        if not is_stored or given.get("thread_id") is None or (SAVER_KEY in given and not parents_task):
             return None
-        if "thread_id" not in given:
-            outer = ensure_config().get("configurable", {})
-            if SAVER_KEY in outer or "thread_id" not in outer:
-                return None
-            given["thread_id"] = outer["thread_id"]
-        return cls(checkpointer, given)
+        return cls(saver, {key: given[key] for key in _PLACE if given.get(key) is not None}, parents_task)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        if self._is_inside_holder:
-            yield
-            return
         address = address_of(self._saver)
-        claim = Claim(address, self._thread, "run") if address else None
-        with self._in_process(address):
+        with self._in_process(address) as claim:
             if claim and not claim.try_take():
                 raise ThreadBusyError.of(self._thread)
             try:
@@ -73,15 +71,12 @@ class Writer:
 
     @asynccontextmanager
     async def aholding(self) -> AsyncIterator[None]:
-        if self._is_inside_holder:
-            yield
-            return
         self._task = asyncio.current_task()
         address = await aaddress_of(self._saver)
-        if other := _writers.get(self._key(address)):
-            await self._wait_if_abandoned(other, self._key(address))
-        claim = Claim(address, self._thread, "run") if address else None
-        with self._in_process(address):
+        key = (self._store(address), self._name)
+        if not self._is_nested and (other := _writers.get(key)):
+            await self._wait_if_abandoned(other, key)
+        with self._in_process(address) as claim:
             if claim and not await claim.atry_take():
                 raise ThreadBusyError.of(self._thread)
             try:
@@ -99,21 +94,30 @@ class Writer:
             erasure = (stored.config, [(_ANSWER, None)], _NO_TASK)
             yield Work(lambda: saver.put_writes(*erasure), lambda: saver.aput_writes(*erasure))
 
-    def _key(self, address: str | None) -> Any:
+    def _store(self, address: str | None) -> Any:
         """Two objects of a class that is not known here may well share one database."""
-        is_own_store = is_one_of(self._saver, "InMemorySaver", "SqliteSaver", "AsyncSqliteSaver")
-        store = getattr(self._saver, "conn", self._saver)
-        return address or (id(store) if is_own_store else type(self._saver)), self._thread
+        if is_one_of(self._saver, "InMemorySaver", "SqliteSaver", "AsyncSqliteSaver"):
+            return address or id(getattr(self._saver, "conn", None) or getattr(self._saver, "storage", None))
+        return address or type(self._saver)
 
     @contextmanager
-    def _in_process(self, address: str | None) -> Iterator[None]:
-        key = self._key(address)
-        if _writers.setdefault(key, self) is not self:
-            raise ThreadBusyError.of(self._thread)
+    def _in_process(self, address: str | None) -> Iterator[Claim | None]:
+        """Keeps out this process's other runs, and gives the claim that keeps out other processes.
+
+        A sub-agent needs no lock if its parent holds the thread. Under a plain graph it locks its own part.
+        """
+        store = self._store(address)
+        is_covered = self._is_nested and (store, self._thread) in _writers
+        holder = None if is_covered else _writers.setdefault((store, self._name), self)
+        if holder is not self:
+            if holder and holder._run is not self._run:
+                raise ThreadBusyError.of(self._thread)
+            yield None
+            return
         try:
-            yield
+            yield Claim(address, self._name, "run") if address else None
         finally:
-            del _writers[key]
+            del _writers[store, self._name]
 
     async def _wait_if_abandoned(self, other: "Writer", key: Hashable) -> None:
         for _ in range(_TURNS_TO_NOTICE):

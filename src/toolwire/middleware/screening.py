@@ -94,7 +94,9 @@ class _ScreenedHandler:
         methods = (original, self._handler.on_llm_new_token) if name == "on_llm_end" else (original,)
         return ahandle if any(map(inspect.iscoroutinefunction, methods)) else handle
 
-    def _calls(self, event: str, first: Any, *rest: Any, **options: Any) -> Iterator[Callable[[], Any]]:
+    def _calls(
+        self, event: str, first: Any = None, *rest: Any, **options: Any
+    ) -> Iterator[Callable[[], Any]]:
         """What the handler is told in place of one event."""
         if event in ("on_llm_new_token", "on_stream_event"):
             self._streamed.add(options["run_id"])
