@@ -66,7 +66,7 @@ def tool_list(length):
 
 
 def agent_turn(api, rounds=100):
-    """About 400,000 characters, at four to a token: 50 tools, a system prompt, and 100 files that were read."""
+    """About 400,000 characters, at four to a token: 50 tools, a system prompt and 100 files."""
     described = {"type": "string", "description": SENTENCE}
     tools = [
         schema(f"tool_{number}", ["path"], path=described, note=described, mode={"enum": ["a", "b"]})

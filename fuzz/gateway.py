@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["toolwire"]):
     from toolwire.protocols.parser import parse_stream
     from toolwire.reply import as_message
 
-from tests.support.gateway import PATHS, SCHEMA
+from tests.support.gateway import PATHS
 from tests.support.protocols import APIS, EVENTS, document, stream
 
 API = os.environ.get("FUZZ_API", "chat")
@@ -34,6 +34,14 @@ ENVELOPE = envelope_of(
     as_message(parse_stream(EVENTS["responses" if API == "messages" else "messages"](PARTS)))
 )
 IMAGE = "data:image/png;base64,AA"
+ROOM = {"type": "string", "pattern": "^a", "anyOf": [{"enum": ["a"]}, {"$ref": "#/$defs/n"}]}
+SCHEMA = {
+    "type": "object",
+    "properties": {"room": ROOM},
+    "required": ["room"],
+    "$defs": {"n": {"minimum": 1}},
+}
+BOOK = {"name": "book", "input_schema": SCHEMA}
 FUNCTION = {"name": "book", "description": "Book.", "parameters": SCHEMA}
 REQUESTS = {
     "chat": {
@@ -56,12 +64,16 @@ REQUESTS = {
             {"type": "reasoning", "summary": [], "encrypted_content": ENVELOPE},
             {"type": "custom_tool_call", "call_id": "c2", "name": "patch", "input": "x"},
             {"type": "function_call_output", "call_id": "c1", "output": "ok"},
+            {"type": "tool_search_call", "call_id": "c3", "execution": "client", "arguments": {"query": "a"}},
+            {"type": "tool_search_output", "call_id": "c3", "tools": [{"type": "function", **FUNCTION}]},
         ],
         "tools": [
             {"type": "function", **FUNCTION},
             {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "patch", "format": {}}]},
+            {"type": "tool_search", "execution": "client", "parameters": SCHEMA},
+            {"type": "web_search"},
         ],
-        "tool_choice": {"type": "function", "name": "book"},
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "book"}]},
         "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
         "reasoning": {"effort": "low"},
     },
@@ -77,16 +89,18 @@ REQUESTS = {
                 ],
             },
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "ok"}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": BOOK}}]},
         ],
-        "tools": [{"name": "book", "input_schema": SCHEMA}],
+        "tools": [BOOK, {"type": "web_search_20250305", "name": "web_search"}],
         "tool_choice": {"type": "tool", "name": "book"},
         "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
         "thinking": {"type": "enabled", "budget_tokens": 2000},
     },
 }
-VALID = json.loads(json.dumps({"model": "m", "stream": True, "max_tokens": 9, **REQUESTS[API]}))
+VALID = json.loads(json.dumps({"model": "m", "stream": True, "max_tokens": 99, **REQUESTS[API]}))
 EXTRAS = (
     "additional_kwargs toolwire layout origin fields stop user metadata timeout extra_body include $ref anyOf"
+    " allOf oneOf not if then items additionalProperties patternProperties const nullable mode tool_removal"
 )
 WORDS = sorted({*strings(REQUESTS), *VALID, *EXTRAS.split()})
 
@@ -106,9 +120,9 @@ APPS = [*map(app_for, APIS), app_for("chat", provider="ollama"), app_for("chat",
 LOOP = asyncio.new_event_loop()
 
 
-async def post(app, body):
+async def post(app, path, body):
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app)) as client:
-        return await client.post(f"http://localhost/v1{PATHS[API]}", content=json.dumps(body))
+        return await client.post(f"http://localhost/v1{path}", content=json.dumps(body))
 
 
 def check(raw):
@@ -116,8 +130,9 @@ def check(raw):
     app, body = data.PickValueInList(APPS), copy.deepcopy(VALID)
     for _ in range(data.ConsumeIntInRange(1, 3)):
         damage(data, body, WORDS, WORDS)
-    response = LOOP.run_until_complete(post(app, body))
-    # A damaged choice can rule out the one call that the server makes, which is then the model's fault.
+    counts = API == "messages" and data.ConsumeIntInRange(0, 4) == 0
+    response = LOOP.run_until_complete(post(app, PATHS[API] + "/count_tokens" * counts, body))
+    # A damaged choice or schema can rule out the one call that the server makes, which is then the model's fault.
     is_models_fault = response.status_code == 502 and response.json()["error"]["code"] == "invalid_calls"
     assert response.status_code < 500 or is_models_fault, (response.text, body)
     assert '"code":"internal"' not in response.text, body

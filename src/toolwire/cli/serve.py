@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _KEY_VARIABLE = "TOOLWIRE_SERVE_KEY"
 # Workers are new processes, and build their app from this.
 _CHOICE_VARIABLE = "TOOLWIRE_SERVE_CHOICE"
-_PACKAGES = ("starlette", "uvicorn", "prometheus_client")
+_PACKAGES = ("starlette", "uvicorn", "prometheus_client", "aiohttp")
 
 
 @dataclass

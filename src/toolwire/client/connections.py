@@ -4,8 +4,10 @@ import asyncio
 import os
 import ssl
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextvars import ContextVar
 from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
+from urllib.request import getproxies
 from weakref import WeakSet
 
 import httpx2
@@ -18,6 +20,10 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", *_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES))
 # A client looks at all its connections for each request, so one client's cost for a burst is quadratic.
 _REQUESTS_A_CLIENT = 32
+
+NewTransport = Callable[[ssl.SSLContext], httpx2.AsyncBaseTransport]
+ASYNC_TRANSPORT: ContextVar[NewTransport | None] = ContextVar("async_transport", default=None)
+"""Makes what the shared async clients send through, in place of httpx2's own. Not used with a proxy."""
 
 
 def current_environment() -> Environment:
@@ -33,8 +39,10 @@ def shared_client(process: int, environment: Environment) -> httpx2.Client:
 class _AsyncClient(httpx2.AsyncClient):
     """Knows how many of its requests are open."""
 
-    def __init__(self, environment: Environment) -> None:
-        super().__init__(**_settings(environment))
+    def __init__(self, environment: Environment, new_transport: NewTransport | None) -> None:
+        is_direct = not (new_transport and getproxies().keys() & {"http", "https", "all"})
+        transport = new_transport(_ssl_context(environment)) if new_transport and is_direct else None
+        super().__init__(**_settings(environment), transport=transport)
         self.waiting = 0
         self.responses: WeakSet[httpx2.Response] = WeakSet()  # Weak, since each holds its request's body.
 
@@ -44,7 +52,7 @@ class _AsyncClient(httpx2.AsyncClient):
         return self.waiting + len(self.responses) < _REQUESTS_A_CLIENT
 
 
-_by_loop: dict[tuple[asyncio.AbstractEventLoop, Environment], tuple[list[_AsyncClient], object]] = {}
+_by_loop: dict[tuple[asyncio.AbstractEventLoop, Environment, object], tuple[list[_AsyncClient], object]] = {}
 
 
 async def send_in_loop(
@@ -53,7 +61,7 @@ async def send_in_loop(
     """Send with a client of the running loop, since connections belong to their loop."""
     clients = await _clients_of_loop(environment)
     if (client := next(filter(_AsyncClient.has_room, clients), None)) is None:
-        clients.append(client := _AsyncClient(environment))
+        clients.append(client := _AsyncClient(environment, ASYNC_TRANSPORT.get()))
     client.waiting += 1
     try:
         response = await send(client)
@@ -64,7 +72,7 @@ async def send_in_loop(
 
 
 async def _clients_of_loop(environment: Environment) -> list[_AsyncClient]:
-    key = (asyncio.get_running_loop(), environment)
+    key = (asyncio.get_running_loop(), environment, ASYNC_TRANSPORT.get())
     if key not in _by_loop:
         for ended in [other for other in list(_by_loop) if other[0].is_closed()]:
             _by_loop.pop(ended, None)

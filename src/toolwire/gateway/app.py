@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from toolwire.client.connections import ASYNC_TRANSPORT
 from toolwire.client.faults import Fault
 from toolwire.client.model import Model
 from toolwire.client.turn import Turn
@@ -30,6 +31,7 @@ from toolwire.gateway.record import Record, Recorder, logger
 from toolwire.gateway.responses_reply import ResponsesWriter
 from toolwire.gateway.responses_request import read_responses
 from toolwire.gateway.tokens import estimate, servers_count
+from toolwire.gateway.transport import AiohttpTransport
 from toolwire.gateway.upstreams import Upstream, Upstreams
 from toolwire.gateway.writer import UNNAMED, Writer, new_id
 from toolwire.history.repair import unsigned
@@ -112,6 +114,7 @@ class _Gateway:
     async def serve(self, api: Api, work: "_Work", scope: Scope, receive: Receive, send: Send) -> None:
         record, delivery, request = Record(api, new_id("req")), None, None
         send = with_request_id(send, record.id)
+        usual_transport = ASYNC_TRANSPORT.set(AiohttpTransport)
         try:
             upstream, incoming = await self._read(api, HttpRequest(scope, receive))
             request, record.model = incoming.request, incoming.request.model or UNNAMED
@@ -133,6 +136,7 @@ class _Gateway:
                 delivery.fail(problem) if delivery else send_json(send, problem.status, problem.document(api))
             )
         finally:
+            ASYNC_TRANSPORT.reset(usual_transport)
             self._recorder.keep(record)
 
     async def complete(self, upstream: Upstream, delivery: Delivery, record: Record) -> Json:
