@@ -12,6 +12,9 @@ from benchmarks.measure import Row, in_turns, show
 from tests.support.server import Server
 from tests.support.streams import text_reply
 from toolwire import ChatToolwire, to_openai
+from toolwire.arguments.keywords import Budget
+from toolwire.conversation import Tool, ToolCall
+from toolwire.rules import calls as rules
 
 MODELS = {
     "toolwire": clients.chat_toolwire,
@@ -87,6 +90,34 @@ def new_models():
         return timed("a new model for each request", runs, "Hi", 41)
 
 
+def validation():
+    """The same `invoke`, with and without the check of its call."""
+    model = clients.chat_toolwire(payloads.call_stream(10)).bind_tools(
+        [*payloads.TOOLS, *payloads.tool_list(59)]
+    )
+
+    def unchecked():
+        rules.fitted, checking = (lambda call, *_: call), rules.fitted
+        try:
+            return invoked(model, QUESTION)
+        finally:
+            rules.fitted = checking
+
+    runs = {"toolwire": partial(invoked, model, QUESTION), "without validation": unchecked}
+    return timed("invoke with 60 tools bound", runs, "".join(payloads.words(10)), 401)
+
+
+def validation_growth():
+    row = {"type": "object", "properties": {"id": {"type": "integer"}, "name": {"pattern": "^n"}}}
+    tool = Tool("save", parameters={"properties": {"rows": {"items": row, "uniqueItems": True}}})
+
+    def check(count):
+        call = ToolCall("c", "save", {"rows": [{"id": number, "name": "n"} for number in range(count)]})
+        return lambda: rules.fitted(call, tool, Budget()) is call
+
+    return timed("validating 1,000 rows", {"toolwire": check(1000), "10,000 rows": check(10_000)}, True, 7)
+
+
 def timed(name, runs, expected, repeats):
     def checked(run):
         assert run() == expected
@@ -105,6 +136,8 @@ def run():
             "a request with 400 messages", invoked, payloads.text_stream, 1, payloads.history(400), repeats=41
         ),
         new_models(),
+        validation(),
+        validation_growth(),
         in_protocol("responses", "ChatOpenAI", partial(clients.chat_openai, use_responses_api=True)),
         in_protocol("messages", "ChatAnthropic", clients.chat_anthropic),
         on_ollama("invoke, text in 5,000 deltas", invoked, 5000),

@@ -132,7 +132,7 @@ def check(raw):
         damage(data, body, WORDS, WORDS)
     counts = API == "messages" and data.ConsumeIntInRange(0, 4) == 0
     response = LOOP.run_until_complete(post(app, PATHS[API] + "/count_tokens" * counts, body))
-    # A damaged choice or schema can rule out the one call that the server makes, which is then the model's fault.
+    # A damaged choice or schema can rule out the server's one call, which is then the model's fault.
     is_models_fault = response.status_code == 502 and response.json()["error"]["code"] == "invalid_calls"
     assert response.status_code < 500 or is_models_fault, (response.text, body)
     assert '"code":"internal"' not in response.text, body

@@ -174,11 +174,17 @@ def test_a_pattern_that_backtracks_without_end_blocks_nothing():
 def test_a_fault_deep_in_a_tree_of_unions_is_found():
     nodes = [shape(["op"], of={"$ref": "#/$defs/Tree"}, op={"const": op}) for op in "+-*/"]
     tree = {"op": "%"}
-    for _ in range(25):
+    for _ in range(60):
         tree = {"of": tree, "op": "/"}
     assert "%" in reason(
         {"a": tree}, shape(a={"$ref": "#/$defs/Tree"}) | {"$defs": {"Tree": {"anyOf": nodes}}}
     )
+
+
+def test_a_schema_that_costs_more_than_the_budget_is_given_up():
+    wide = {"anyOf": [{"minimum": 10_000 + n} for n in range(3000)] + [{}]}
+    args = {"a": list(range(1000, 1300)), "n": "many"}
+    assert made(reply_to(args, shape(a={"items": wide}, n=NUMBER))) == [("f", args)]
 
 
 def test_the_last_item_of_a_long_array_is_checked():

@@ -176,6 +176,13 @@ def test_instructions_stay_instructions_between_equal_protocols(gateway, server)
     assert server.bodies[0]["input"] == [{"role": "user", "content": "Go"}]
 
 
+def test_a_developers_parts_stay_apart_between_equal_protocols(gateway, server):
+    parts = [{"type": "input_text", "text": text} for text in ("One.", "Two.")]
+    server.replies = [Answer([stream("responses", DONE)])]
+    post(gateway("responses"), "responses", input=[{"role": "developer", "content": parts}, *LONG])
+    assert server.bodies[0]["input"][0]["content"] == parts
+
+
 def test_streamed_citations_and_a_replys_own_fields_reach_a_client_of_messages(gateway, server):
     cited = {"type": "web_search_result_location", "url": "u", "cited_text": "c", "encrypted_index": "i"}
     sent = EVENTS["messages"]([("text", "One. "), ("text", "Two.")])

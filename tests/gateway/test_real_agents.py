@@ -129,3 +129,30 @@ def test_codex(gateway, server, notes):
     assert second.stdout.strip() == "Edited.", second.stderr
     assert SUMMARY in str(server.bodies[5]["messages"])
     assert notes.read_text() == "new\nafter\n"
+
+
+def offered(body):
+    return {tool["function"]["name"] for tool in body["tools"]}
+
+
+def test_claude_code_loads_a_tool_by_searching(gateway, server, tmp_path):
+    server.replies = [leaks("ToolSearch", query="select:NotebookEdit", max_results=1), says("Found.")]
+    settings = {"ANTHROPIC_BASE_URL": gateway(), "ANTHROPIC_API_KEY": "none", "ANTHROPIC_MODEL": "qwen3"}
+    done = run("claude", "-p", "Find.", folder=tmp_path, **settings, **dict.fromkeys(CLAUDE_OFFLINE, "1"))
+    assert done.stdout.strip() == "Found.", done.stderr
+    assert offered(server.bodies[1]) - offered(server.bodies[0]) == {"NotebookEdit"}
+
+
+def test_codex_searches_for_tools_and_patches_with_a_model_that_it_knows(gateway, server, notes):
+    patch = "*** Begin Patch\n*** Update File: notes.txt\n@@\n-old\n+new\n*** End Patch\n"
+    server.replies = [
+        leaks("tool_search", query="spawn agent"),
+        leaks("apply_patch", input=patch),
+        says("Edited."),
+    ]
+    (notes.parent / "config.toml").write_text(CODEX_SETTINGS.format(model="gpt-5.5", url=gateway()))
+    command = ["codex", "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", "Edit."]
+    done = run(*command, folder=notes.parent, CODEX_HOME=notes.parent, GATEWAY_KEY="none")
+    assert done.stdout.strip() == "Edited.", done.stderr
+    assert offered(server.bodies[1]) > offered(server.bodies[0])
+    assert notes.read_text() == "new\n"

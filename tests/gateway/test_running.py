@@ -132,7 +132,7 @@ def test_the_log_and_the_counters_say_what_was_done_and_hold_no_content(gateway,
     server.replies, url = misbehaving("chat"), gateway()
     SdkClient("chat", url, False).ask()
     counters = httpx2.get(f"{url[:-3]}/metrics").text
-    [line] = [record.getMessage() for record in caplog.records if record.name == "toolwire.gateway"]
+    [line] = [message for message in caplog.messages if "leaked_call" in message]
     assert line.startswith("chat 'qwen3' 200 ")
     assert line.endswith(" asked_again_empty=1 asked_again_invalid_calls=1 leaked_call=1")
     assert 'toolwire_faults_total{kind="leaked_call",model="qwen3"} 1.0' in counters

@@ -253,7 +253,19 @@ def test_the_stream_of_a_model_that_is_not_thinking_is_not_held_back(first, sett
     assert [chunk.text for chunk in model.stream("Hi.") if chunk.text] == ["One", " two"]
 
 
+@pytest.mark.parametrize("provider", ["vllm", "openrouter"])
+def test_whether_a_stream_waits_follows_the_models_last_reply(provider):
+    plain = [delta(content="One"), delta(content=" two"), delta("stop")]
+    thought = text_reply("Hm.</think>Hello.")
+    model = mock_model(plain, plain, thought, thought, model="Qwen3.5-9B", provider=provider, api_key="x")
+    texts = [[chunk.text for chunk in model.stream("Hi.") if chunk.text] for _ in range(4)]
+    assert texts[1] == ["One", " two"]
+    assert texts[3] == ["Hello."]
+
+
 class OtherModel(GenericFakeChatModel):
+    max_tokens: int = 300
+
     def bind_tools(self, tools, **settings):
         return self
 
@@ -307,6 +319,13 @@ def test_a_wrapper_may_add_to_a_call_that_was_validated():
 
     create_agent(other_model({"room": "A"}), [book], middleware=[tag]).invoke({"messages": "Go."})
     assert seen == ["A"]
+
+
+def test_another_models_last_call_at_its_token_cap_does_not_run():
+    ran, usage = [], {"input_tokens": 5, "output_tokens": 300, "total_tokens": 305}
+    cut = AIMessage("", tool_calls=[{"id": "c", "name": "book", "args": {"room": "A"}}], usage_metadata=usage)
+    create_agent(OtherModel(messages=iter([cut, "Done."])), [booking_tool(ran)]).invoke({"messages": "Go."})
+    assert ran == []
 
 
 def test_another_models_announced_call_is_not_lost():

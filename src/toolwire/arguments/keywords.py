@@ -19,8 +19,8 @@ _Keyword = Callable[[Any, Any, Any, Node], Iterable[ValidationError] | None]
 BLANK = "blank"
 """The message of an error at an optional argument whose value only says that it is not given."""
 
-_STEPS = 10_000
-_STEPS_A_VALUE = 40
+_STEPS = 50_000
+_STEPS_A_VALUE = 60
 _BLANKS = ("", "null")
 _FROM_THE_LIBRARY = (
     *("allOf", "items", "prefixItems", "contains", "propertyNames", "dependentSchemas"),
@@ -51,6 +51,10 @@ class Budget:
                 characters += len(value)
         self._steps = max(self._steps, 0) + _STEPS_A_VALUE * len(values) + characters // 16
         self.patterns.allow_for(len(values), characters)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._steps < 0
 
     def spend(self, steps: int) -> None:
         self._steps -= steps
@@ -223,12 +227,14 @@ def _if(run: Run, condition: Node, value: Any, node: Node) -> Errors:
 
 
 def _ref(run: Run, target: Node, value: Any, node: Node) -> Errors:
-    if (key := (id(value), id(target))) not in run.following:  # Or it leads round in a circle.
-        run.following.add(key)
-        try:
-            yield from run.errors(value, target)
-        finally:
-            run.following.discard(key)
+    if (key := (id(value), id(target))) in run.following:  # It leads round in a circle.
+        return
+    run.following.add(key)
+    try:
+        if not run.fits(value, target):
+            yield from run.errors(value, target) if run.explains else _fault(True)
+    finally:
+        run.following.discard(key)
 
 
 def _doubt(run: Run, _: bool, value: Any, node: Node) -> Iterable[ValidationError]:

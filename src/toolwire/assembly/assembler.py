@@ -70,6 +70,7 @@ class Assembler:
         self._limits = limits
         self._attempt, self._history, self._token_cap = attempt, history, token_cap
         self._words_at_last_piece = 0
+        self._had_reasoning_field = False
         self._calls = CallSorter(self._schemas, limits)
         self._fields: FieldDeltas = []
         self._text: list[str] = []
@@ -90,6 +91,11 @@ class Assembler:
         """The answer so far."""
         return "".join(self._text)
 
+    @property
+    def thought_in_text(self) -> bool:
+        """Whether the server has left the thinking in the text."""
+        return not self._had_reasoning_field and (bool(self._reasoning) or "</think>" in self.text)
+
     def add(self, deltas: Iterable[Delta]) -> list[TurnEvent]:
         events: list[TurnEvent] = []
         for delta in deltas:
@@ -108,6 +114,7 @@ class Assembler:
             elif type(delta) is ThinkingPiece:
                 if not self._reasoning:
                     self.reply.reasoning_field = delta.field
+                    self._had_reasoning_field = True
                 events += self._add_reasoning(delta.text)
             elif type(delta) is FieldPiece:
                 self._size += keep_field(self._fields, delta.name, delta.value)
@@ -222,11 +229,10 @@ class Assembler:
         reply, finish = self.reply, ending.finish_reason and join_halves(ending.finish_reason)
         ends_in_call = not "".join(self._text[self._words_at_last_piece :]).strip()
         events = self._add_reasoning(self._reasoning_half.flush()) + self._add_text(self._text_half.flush())
+        at_cap = reaches_cap(ending.usage, self._token_cap)
         if self._scanner:
-            events += self._keep(self._scanner.end(finish))
-        structured = self._calls.finish(
-            finish, ends_reply=ends_in_call, at_cap=reaches_cap(ending.usage, self._token_cap)
-        )
+            events += self._keep(self._scanner.end("length" if at_cap else finish))
+        structured = self._calls.finish(finish, ends_reply=ends_in_call, at_cap=at_cap)
         calls = {pending.position: call for pending, call in structured.items()}
         if calls:
             events += self._reconcile(calls)

@@ -9,13 +9,13 @@ from toolwire.client.constraint import read_json_reply
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.model import Setup
-from toolwire.client.source import Source
+from toolwire.client.source import Source, remember
 from toolwire.conversation import Message, Opaque, Origin, Request, Text, Thinking, ToolChoice
 from toolwire.deltas import Delta, Ending, NativePart, TextFormat, TurnEvent
 from toolwire.errors import StreamError
 from toolwire.events import ReasoningDelta, TextDelta
-from toolwire.finish import finish_meaning
-from toolwire.formats.opened_thinking import as_asked
+from toolwire.finish import ended_normally, finish_meaning
+from toolwire.formats.opened_thinking import as_asked, opening
 from toolwire.history.repair import Report
 from toolwire.protocols.base import token_cap
 from toolwire.providers.argument_names import message_with
@@ -44,10 +44,14 @@ class Attempt:
         readable = {name: tool for name, tool in self._tools.items() if tool.name in allowed}
         cap = token_cap(self.sent.options | (self.sent.options.get("extra_body") or {}))
         text_format = self._allowed(setup.text_format)
+        self._source, self._may_think_in_text = source, False
         if text_format.format:
-            # A hosted server takes the thinking out itself, so a listener does not wait to see if it has.
-            may_wait = setup.provider.self_hosted or not (request.live and text_format.leaked)
-            format = as_asked(text_format.format, request.options, may_wait=may_wait)
+            format = as_asked(text_format.format, request.options)
+            self._may_think_in_text = format.prompt_opens_thinking
+            # A listener does not wait for "</think>" where the server is known to take the thinking out.
+            expects_tag = source.thinks_in_text.get(request.model, setup.provider.self_hosted)
+            if request.live and text_format.leaked and not expects_tag:
+                format = opening(format, False)
             text_format = text_format if format is text_format.format else replace(text_format, format=format)
         self.assembler = Assembler(readable, text_format, request.limits, number, request.messages, cap)
         is_same_protocol = source.is_server and request.relayed and request.relayed.api == setup.provider.api
@@ -74,6 +78,8 @@ class Attempt:
 
     def finish(self) -> Message:
         reply = self.assembler.reply
+        if self._may_think_in_text and ended_normally(reply.finish_reason):
+            remember(self._source.thinks_in_text, self.request.model, self.assembler.thought_in_text)
         if self._may_answer_in_reasoning:
             take_answer_from_reasoning(reply)
         if self.constraint == "schema":

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from toolwire.client.relaying import for_server
+from toolwire.client.relaying import as_relayed, for_server
 from toolwire.client.source import Source, Workaround, remember
 from toolwire.conversation import Json, Request
 from toolwire.deltas import TextFormat
@@ -74,6 +74,7 @@ class Model:
         provider = self._rules(name, workaround) if workaround.api else setup.provider
         if request.relayed:
             request = for_server(request, provider if self.source.is_server else None, name)
+            provider = as_relayed(provider, request, name) if self.source.is_server else provider
         options = self.options | request.options
         if "extra_body" in self.options and "extra_body" in request.options:
             options["extra_body"] = self.options["extra_body"] | request.options["extra_body"]

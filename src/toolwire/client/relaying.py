@@ -6,6 +6,7 @@ from toolwire.conversation import Request
 from toolwire.errors import UsageError
 from toolwire.protocols import PROTOCOLS
 from toolwire.providers import UNKNOWN, Provider
+from toolwire.providers.families import family_of
 from toolwire.providers.thinking import EFFORTS, thinking_fields
 
 # With these, a client could get past the operator's cap on llama-server or Ollama, or take all its memory.
@@ -44,6 +45,22 @@ def for_server(request: Request, provider: Provider | None, model: str) -> Reque
         options["thinking"] = relayed.thinking
     request = replace(request, options=options)
     return relayed.portable(request) if relayed.portable else request
+
+
+def as_relayed(provider: Provider, request: Request, model: str) -> Provider:
+    """The rules without the cautious ones, where the client has written the request for such a server."""
+    if not request.relayed or request.relayed.api != provider.api:
+        return provider
+    is_unknown = provider.name == UNKNOWN.name
+    if provider.api == "messages":  # An unknown server of a Claude is a proxy for Anthropic's.
+        is_claude = is_unknown and "claude-opus-5" in family_of(model).lineage
+        return replace(provider, system_rule="after_user") if is_claude else provider
+    takes_parts = provider.api == "responses" or provider.name in ("openai", "azure")
+    return (
+        replace(provider, text_parts="anywhere")
+        if takes_parts and provider.text_parts == "user"
+        else provider
+    )
 
 
 def _without_server_tools(request: Request) -> Request:

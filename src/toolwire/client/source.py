@@ -48,6 +48,7 @@ class Source(ABC):
         guesses_api: Its protocol was not named, and its server may lack it.
         takes_thinking: It can act on `thinking=`.
         workarounds: For each model, what its server was found to need.
+        thinks_in_text: For a model whose template opens the thinking, whether its last reply showed that.
     """
 
     provider: Provider = replace(UNKNOWN, constraint=None)
@@ -58,6 +59,7 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self.workarounds: dict[str, Workaround] = {}
+        self.thinks_in_text: dict[str, bool] = {}
 
     @abstractmethod
     def identity(self) -> Json:

@@ -28,24 +28,20 @@ def as_opened_by(model: str, format: Format) -> Format:
     name = plain_name(model)
     if _ALWAYS.search(name):
         return replace(format, prompt_opens_thinking=True, always_thinks=True)
-    return _opening(format, True) if _UNLESS_OFF.search(name) else format
+    return opening(format, True) if _UNLESS_OFF.search(name) else format
 
 
-def as_asked(format: Format, options: Mapping[str, Any], *, may_wait: bool) -> Format:
-    """The format for one request, which may turn the thinking on or off.
-
-    Args:
-        may_wait: Whether text may be held back until it shows to be thinking or an answer.
-    """
+def as_asked(format: Format, options: Mapping[str, Any]) -> Format:
+    """The format for one request, which may turn the thinking on or off."""
     model = plain_name(str(options.get("model", "")))
     if not (format.prompt_opens_thinking or _ONLY_IF_ON.search(model)):
         return format
     is_on = None if format.always_thinks else _switch(options)
-    return _opening(format, may_wait and (format.prompt_opens_thinking if is_on is None else is_on))
+    return format if is_on is None else opening(format, is_on)
 
 
 @lru_cache(maxsize=256)
-def _opening(format: Format, opens: bool) -> Format:
+def opening(format: Format, opens: bool) -> Format:
     return format if format.prompt_opens_thinking == opens else replace(format, prompt_opens_thinking=opens)
 
 

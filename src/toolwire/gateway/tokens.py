@@ -17,6 +17,8 @@ from toolwire.history.repair import unreported
 # Words take about four letters a token. Digits, capitals and punctuation can take one each.
 _LIGHT = (string.ascii_lowercase + " ").encode()
 _LIGHT_BYTES_A_TOKEN = 3.5
+_DIGITS = string.digits.encode()
+_MORE_A_DIGIT = 0.75  # Digits also split the letters and spaces beside them, as in a hash.
 _ASCII = bytes(range(128))
 _OTHER_BYTES_A_TOKEN = 2
 _TOKENS_A_TURN = 8
@@ -53,6 +55,7 @@ def estimate(messages: list[Message], tools: Iterable[Tool] = ()) -> int:
     dense = written.translate(None, _LIGHT)
     other = 0 if dense.isascii() else len(dense.translate(None, _ASCII))
     light = (len(written) - len(dense)) / _LIGHT_BYTES_A_TOKEN
+    tokens += round((len(dense) - len(dense.translate(None, _DIGITS))) * _MORE_A_DIGIT)
     return round(tokens + light + len(dense) - other + other / _OTHER_BYTES_A_TOKEN)
 
 

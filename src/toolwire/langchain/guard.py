@@ -12,7 +12,7 @@ from langchain_core.tools import BaseTool
 
 from toolwire.arguments import no_such_tool
 from toolwire.arguments.keywords import Budget
-from toolwire.assembly.doubts import NOT_SENT, why_doubted
+from toolwire.assembly.doubts import NOT_SENT, reaches_cap, why_doubted
 from toolwire.conversation import InvalidToolCall, ToolCall, to_json
 from toolwire.finish import finish_meaning, finish_reason_in
 from toolwire.history.calls import read_call
@@ -30,18 +30,19 @@ _RAW_KEYS = {"tool_use": "partial_json", "function_call": "arguments", "tool_cal
 _WORDS = ("text", "thinking", "reasoning")
 
 
-def invalidate_cut_calls(message: AIMessage) -> list[str]:
+def invalidate_cut_calls(message: AIMessage, token_cap: object = None) -> list[str]:
     """Move truncated calls to `invalid_tool_calls`, in place, and return their ids."""
     if not message.tool_calls or CHECKED in message.additional_kwargs.get(NOTES, ()):
         return []
     finish_reason, raw_texts = finish_reason_in(message.response_metadata), _raw_texts(message)
     has_broken_off = not finish_reason and message.response_metadata.get("model_provider") in _GIVE_REASONS
     last, invalidated, has_invalid = message.tool_calls[-1], [], bool(message.invalid_tool_calls)
+    at_cap = reaches_cap(dict(message.usage_metadata or {}), token_cap)
     for call in list(message.tool_calls):
         raw = raw_texts.get(call["id"], "").strip()
         # If the last call has no arguments yet, the server may have been writing an earlier one.
         is_last = not (raw and has_invalid) if call is last else not (raw or last["args"])
-        reason = why_doubted(finish_reason, is_last=is_last, at_cap=False)
+        reason = why_doubted(finish_reason, is_last=is_last, at_cap=at_cap)
         if raw and isinstance(read := read_call("", call["name"] or "_", raw), InvalidToolCall):
             reason = read.reason
         elif has_broken_off and is_last and not raw:

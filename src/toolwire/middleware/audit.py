@@ -88,6 +88,8 @@ class Audit(ModelWrapper):
     def _describe_reply(self, response: ModelResponse[Any]) -> _Record:
         reply = last_reply(response.result)[0] or AIMessage("")
         outcome = "invalid_calls" if reply.invalid_tool_calls else "cut_off" if stopped_short(reply) else "ok"
+        if outcome == "ok" and not (reply.tool_calls or reply.content):
+            outcome = "empty"
         usages = [m.usage_metadata for m in response.result if isinstance(m, AIMessage) and m.usage_metadata]
         record: _Record = {
             "outcome": outcome,

@@ -102,22 +102,32 @@ def with_checked_calls(
     reply, following = last_reply(response.result)
     if reply is None or isinstance(request.model, ChatToolwire):
         return response
-    response = _guarded(response)  # First, so that a cut call has that for its reason.
-    parallel = request.model_settings.get("parallel_tool_calls")
+    response = _guarded(
+        response, _setting(request, "max_tokens")
+    )  # First: a cut call has that for its reason.
+    parallel = _setting(request, "parallel_tool_calls")
     check_message(
         reply, request.tools, answered=answered_ids(following), are_all=knows_tools, parallel=parallel
     )
     return response
 
 
-def _guarded(response: ModelResponse[Any]) -> ModelResponse[Any]:
+def _setting(request: ModelRequest[Any], name: str) -> Any:
+    """From the request, from `bind`, or from the model."""
+    model = request.model
+    places = (request.model_settings, getattr(model, "kwargs", None), getattr(model, "model_kwargs", None))
+    given = (place[name] for place in places if isinstance(place, dict) and name in place)
+    return next(given, getattr(model, name, None))
+
+
+def _guarded(response: ModelResponse[Any], token_cap: object = None) -> ModelResponse[Any]:
     """The response without another model's truncated calls, or the structured output made of one."""
     reply, answered = last_reply(response.result)
     if reply is None:
         return response
     if finish_meaning(finish_reason := finish_reason_in(reply.response_metadata)) == "context_exceeded":
         raise ContextOverflowError(f"The model's context is full (finish reason {finish_reason}).")
-    if (cut := set(invalidate_cut_calls(reply))).isdisjoint(answered_ids(answered)):
+    if (cut := set(invalidate_cut_calls(reply, token_cap))).isdisjoint(answered_ids(answered)):
         return response
     return ModelResponse([m for m in response.result if getattr(m, "tool_call_id", None) not in cut])
 

@@ -74,7 +74,8 @@ def lacks_argument(call: InvalidToolCall) -> bool:
 
 def _mended(args: Json, first: Verdict, tool: Tool, budget: Budget, repairs: list[str]) -> Json:
     """Raises `Unreadable` if neither the mended arguments nor those that came will do."""
-    mended, made = fit_arguments(tool.name, args, tool.parameters)
+    # Mending walks the same schema, and has no budget of its own.
+    mended, made = (args, []) if budget.is_spent else fit_arguments(tool.name, args, tool.parameters)
     verdict = validate(mended, tool.parameters, budget) if made else first
     if blanks := [misfit.path for misfit in verdict.misfits if misfit.kind == "blank"]:
         mended = _without(mended, blanks)
