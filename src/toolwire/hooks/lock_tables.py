@@ -111,6 +111,10 @@ class _AdvisoryLocks:
             )
 
     def close(self) -> None:
+        import psycopg
+
+        with suppress(psycopg.OperationalError):  # A pooler can then use the session again.
+            self._connection.execute("ROLLBACK")
         self._connection.close()
 
     def _name(self, thread: str) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, ToolMessage
@@ -12,6 +12,7 @@ from toolwire.errors import ToolwireError, UsageError
 from toolwire.middleware.messages import is_from_user, with_text_added
 from toolwire.middleware.steps import ModelWrapper, Steps
 
+_REPLIES = ("ai", "AIMessageChunk")
 _LONGEST_CYCLE = 6  # in replies
 
 
@@ -45,10 +46,10 @@ class LoopGuard(ModelWrapper):
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         # The stored results are compared, since another wrapper may have shortened those of the request.
-        latest = _latest_rounds(request.state["messages"])
-        rounds = list(islice(latest, _LONGEST_CYCLE + 1))
-        if rounds and rounds[0] in rounds[1:]:
-            rounds += islice(latest, _LONGEST_CYCLE * self.stop_at)
+        history = request.state["messages"]
+        if not _repeats_a_call(history):
+            return cast("ModelResponse[Any]", (yield request))
+        rounds = list(islice(_latest_rounds(history), _LONGEST_CYCLE * self.stop_at))
         length = max(range(1, _LONGEST_CYCLE + 1), key=lambda length: _repeats(rounds, length))
         repeats = _repeats(rounds, length)
         if repeats >= self.warn_at:
@@ -66,6 +67,17 @@ class LoopGuard(ModelWrapper):
             request = request.override(messages=_with_note(request.messages, note))
         response: ModelResponse[Any] = yield request
         return response
+
+
+def _repeats_a_call(messages: Sequence[Any]) -> bool:
+    """A quick test, since it runs at every step of every agent."""
+    made = (
+        calls
+        for message in reversed(messages)
+        if getattr(message, "type", None) in _REPLIES and (calls := message.tool_calls)
+    )
+    newest, *earlier = list(islice(made, _LONGEST_CYCLE + 1)) or [()]
+    return any(call["args"] == newest[0]["args"] for calls in earlier for call in calls)
 
 
 def _latest_rounds(messages: Sequence[Any]) -> Iterator[list[_Exchange]]:
