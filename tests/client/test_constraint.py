@@ -136,6 +136,13 @@ def test_an_unknown_server_is_tried_once_and_remembered(second):
     assert constraints(requests) == ["", "choice", "schema", "", "schema"]
 
 
+def test_an_unknown_server_that_ignored_a_named_choice_gets_only_that_tool():
+    requests = []
+    mock_model(text_reply("No."), RIGHT, requests=requests).bind_tools(TOOLS, tool_choice="book").invoke("Go")
+    assert bodies(requests)[1]["tools"] == TOOLS[:1]
+    assert bodies(requests)[1]["tool_choice"] == "required"
+
+
 def test_a_refused_constraint_costs_only_the_constraint():
     reply, sent = asked(WRONG, refusal("invalid JSON schema in format", 500), RIGHT, provider="lmstudio")
     assert made(reply) == BOOKED

@@ -62,14 +62,11 @@ def by_choice(
     request: Request, wanted: list[Tool], provider: Provider, kind: ConstraintKind, second: SecondTry
 ) -> Request:
     is_forced = not second.may_answer and "required" in provider.tool_choices
-    if is_forced and not (request.tool_choice and request.tool_choice.name):
-        is_one_of_many = len(wanted) == 1 < len(request.tools)
-        tools = request.tools if is_one_of_many else wanted
-        request = replace(
-            request,
-            tools=tools,
-            tool_choice=ToolChoice("required", wanted[0].name if is_one_of_many else None),
-        )
+    # llama-server ignores a named choice, so a server that may be one gets only the wanted tools.
+    if is_forced and len(wanted) == 1 < len(request.tools) and not is_unknown(provider):
+        request = replace(request, tool_choice=ToolChoice("required", wanted[0].name))
+    elif is_forced:
+        request = replace(request, tools=wanted, tool_choice=ToolChoice("required"))
     # On a server of one's own, a forced choice binds the arguments too.
     if kind == "strict" and not (is_forced and provider.self_hosted):
         request = replace(request, tools=[_strict(tool, provider) for tool in request.tools])
