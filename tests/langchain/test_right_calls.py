@@ -231,7 +231,10 @@ def test_thinking_that_is_cut_off_is_no_answer():
     assert first_reply([delta(content="Hm, so"), delta("length")], model="DeepSeek-R1").text == ""
 
 
-@pytest.mark.parametrize("text", ["Hello.", "The tag `</think>` ends it.", "Use <think> and </think> tags."])
+@pytest.mark.parametrize(
+    "text",
+    ["Hello.", "The tag `</think>` ends it.", "Use <think> and </think> tags.", "So:\n```\n</think>\n```"],
+)
 def test_an_answer_without_thinking_stays_whole(text):
     assert first_reply(text_reply(text), model="Qwen3.5-9B").text == text
 

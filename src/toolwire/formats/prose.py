@@ -7,7 +7,10 @@ from toolwire.events import Event
 
 CLOSING_QUOTES = dict(zip("\"'“‘„«「『", "\"'”’“»」』", strict=True))
 
-_MARK = re.compile(r"""`+|~{3,}|\n[ \t\r]*+\n|(?P<quote>["“”‘„«»「」『』]|(?<!\w)'|['’](?!\w))""")
+_MARK = re.compile(
+    r'`+|~{3,}|(?<=\n)"{3}|(?<=\S)"{3}(?=\n)|\n[ \t\r]*+\n'
+    r"""|(?P<quote>["“”‘„«»「」『』]|(?<!\w)'|['’](?!\w))"""
+)
 # Before any other character, " and ' are inches, apostrophes and the ends of quotations.
 _BEFORE_QUOTE = " \t\n([{:*_—，："
 _BLOCK_QUOTE = re.compile(r" {0,3}(?:(?:[-*+]|\d+[.)]) +)?>+(?:[\s\w]|\Z)")

@@ -23,6 +23,7 @@ _SILENT = (Sign.SILENT, Sign.START_OF_ANSWER)
 # A name with markup or a bracket right behind it: weather( and "weather", but not "the weather is".
 _NAME_IN_MARKUP = re.compile(r"""(?<![\w-])([\w.-]++)(?=["'(<>{\[]|:\d|\s+[<{])""")
 _LONGEST_QUOTATION = 8192
+_LONGEST_FENCE = 1024
 # The rest of a quotation. The strings of a call inside it have quotation marks of their own.
 _QUOTATION_ENDS = {
     **{opening: re.compile(f"[^{opening}{end}]*+{end}") for opening, end in CLOSING_QUOTES.items()},
@@ -120,9 +121,12 @@ class ReplyReader:
         while self.may_start_in_thinking and (
             hit := (yield from cursor.until(self._syntax.thinking_closers))
         ):
-            previous = tape.text(max(tape.mark() - 1, 0))
+            before = tape.text(max(tape.mark() - _LONGEST_FENCE, 0))
             cursor.advance(hit.size)
-            if not (previous and previous in "`\"'" and (yield from cursor.wait_for(1)) == previous):
+            # Thinking may leave code unclosed, so only a mark on both sides quotes the tag.
+            is_in_fence = before.endswith("\n") and before.count("```") % 2
+            closer = "\n```" if is_in_fence else before[-1:] if before[-1:] in "`\"'" else ""
+            if not (closer and (yield from cursor.wait_for(len(closer))) == closer):
                 return opener not in tape.text()  # "Use <think> and </think>" is an answer.
         return self.may_start_in_thinking and cursor.cut and (self._format.always_thinks or not self._leaked)
 
