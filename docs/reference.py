@@ -16,8 +16,9 @@ PACKAGES = (
 )
 HEAD = "# Reference\n\nEvery public name, generated from its docstring by `docs/reference.py`.\n"
 # Their settings and fields are described in their docstrings, or on the page about models.
-WITHOUT_SIGNATURE = ("ChatToolwire", "Provider", "Format", "Reply")
-WITH_MANY_FIELDS = ("Provider", "Format")
+WITHOUT_SIGNATURE = ("ChatToolwire", "Provider", "Format", "Reply", "ScriptedModel")
+WITH_MANY_FIELDS = ("Provider", "Format", "Reply")
+INHERITED = ("model_post_init",)  # Pydantic wraps it in each subclass.
 
 
 def signature(thing):
@@ -36,9 +37,8 @@ def as_markdown(docstring):
     """Sections such as `Args:` become lists, and examples are left to the other pages."""
     text = re.sub(r"\n\nExample:\n.*", "", inspect.cleandoc(docstring), flags=re.DOTALL)
     text = re.sub(r"^    (\*?\w+(?:, \w+)*): ", r"- `\1`: ", text, flags=re.MULTILINE)
-    return re.sub(
-        r"^(Args|Attributes|Raises|Returns):$", r"\1:\n", re.sub(r"\n {4,}", "\n  ", text), flags=re.MULTILINE
-    )
+    text = re.sub(r"\n {4,}", "\n  ", text).replace("Args:\n", "")
+    return re.sub(r"^(Attributes|Raises|Returns):$", r"\1:\n", text, flags=re.MULTILINE)
 
 
 def entry(level, name, thing):
@@ -47,7 +47,7 @@ def entry(level, name, thing):
     text = as_markdown(thing.__doc__)
     if name in WITH_MANY_FIELDS:
         text = f"{text.partition('Attributes:')[0]}`help({name})` lists its fields."
-    return f"{'#' * level} {name}\n\n{called}{text}\n"
+    return f"### {name}\n\n{called}{text}\n" if level == 3 else f"{called.strip()}: {text}\n"
 
 
 def entries(package, seen):
@@ -59,7 +59,12 @@ def entries(package, seen):
         yield entry(3, name, thing)
         for member, value in vars(thing).items() if inspect.isclass(thing) else ():
             function = getattr(value, "__func__", value)
-            if inspect.isfunction(function) and function.__doc__ and member[0] != "_":
+            if (
+                inspect.isfunction(function)
+                and function.__doc__
+                and member[0] != "_"
+                and member not in INHERITED
+            ):
                 yield entry(4, f"{name}.{member}", getattr(thing, member))
 
 

@@ -37,7 +37,7 @@ DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 class ChatToolwire(Settings):
-    """A chat model whose tool calls arrive whole or not at all.
+    """A chat model whose tool calls arrive whole and right, or not at all.
 
     Example:
         ```python
@@ -57,7 +57,7 @@ class ChatToolwire(Settings):
 
         Args:
             fn: Sync or async. Takes `(messages, tools)` as OpenAI dicts, and yields or returns chunks:
-                events of any of the three protocols, LangChain's chunks, or strings. It also gets
+                events of any protocol, LangChain's chunks, or strings. It also gets
                 `tool_choice` and settings such as `temperature`, where it has a parameter for them.
             format: For a model that only writes text. Tools then go into the messages, and
                 `tools` is empty.

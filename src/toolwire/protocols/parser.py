@@ -18,7 +18,7 @@ from toolwire.tools import read_tools
 
 
 class StreamParser:
-    """Reads one reply, chunk by chunk, in any of the three protocols.
+    """Reads one reply, chunk by chunk, in any protocol.
 
     Args:
         tools: Function schemas in any protocol's shape; arguments are typed by them.

@@ -70,14 +70,14 @@ class Provider:
         assistant_last: A history may end in an assistant's turn.
         strict_names: A tool's name is at most 64 of `a-zA-Z0-9_-`.
         strict_arguments: An argument's name is at most 64 of `a-zA-Z0-9_.-`.
-        schema_rules: How tools' schemas are rewritten, by the names in the providers page.
+        schema_rules: How tools' schemas are rewritten, by the names in `providers/schemas.py`.
         text_parts: The turns whose text may be a list of parts: "anywhere", only a "user"'s, or "nowhere".
         media_in_results: A tool's result may hold media. Otherwise they move to a user turn.
         media_kinds: Which of "image", "audio", "video" and "file" the model reads; None for all.
         renamed_options: Its own name for a setting, or None for one that it refuses.
         exclusive_options: Settings of which it takes only one. The first that is set is sent.
         body_fields: Added to each request of chat completions.
-        thinking_words: How thinking is switched, by the names in the providers page; None if it cannot be.
+        thinking_words: How thinking is switched, by the cases in `providers/thinking.py`; None if it cannot be.
         thinking_effort: The effort that `thinking=True` stands for, where only an effort turns thinking on.
         always_thinks: The model refuses to have thinking turned off.
         choices_unthinking: `tool_choices` while thinking is off, if that allows more.
