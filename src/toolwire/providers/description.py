@@ -77,7 +77,7 @@ class Provider:
         renamed_options: Its own name for a setting, or None for one that it refuses.
         exclusive_options: Settings of which it takes only one. The first that is set is sent.
         body_fields: Added to each request of chat completions.
-        thinking_words: How thinking is switched, by the cases in `providers/thinking.py`; None if it cannot be.
+        thinking_words: How thinking is switched (see `providers/thinking.py`); None if it cannot be.
         thinking_effort: The effort that `thinking=True` stands for, where only an effort turns thinking on.
         always_thinks: The model refuses to have thinking turned off.
         choices_unthinking: `tool_choices` while thinking is off, if that allows more.
