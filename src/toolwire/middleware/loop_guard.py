@@ -12,7 +12,6 @@ from toolwire.errors import ToolwireError, UsageError
 from toolwire.middleware.messages import is_from_user, with_text_added
 from toolwire.middleware.steps import ModelWrapper, Steps
 
-_REPLIES = ("ai", "AIMessageChunk")
 _LONGEST_CYCLE = 6  # in replies
 
 
@@ -71,11 +70,8 @@ class LoopGuard(ModelWrapper):
 
 def _repeats_a_call(messages: Sequence[Any]) -> bool:
     """A quick test, since it runs at every step of every agent."""
-    made = (
-        calls
-        for message in reversed(messages)
-        if getattr(message, "type", None) in _REPLIES and (calls := message.tool_calls)
-    )
+    replies = (message for message in reversed(messages) if getattr(message, "type", None) == "ai")
+    made = (reply.tool_calls for reply in replies if reply.tool_calls)
     newest, *earlier = list(islice(made, _LONGEST_CYCLE + 1)) or [()]
     return any(call["args"] == newest[0]["args"] for calls in earlier for call in calls)
 
