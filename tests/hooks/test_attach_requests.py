@@ -1,7 +1,7 @@
 """A wrapper's change to the request reaches any LangChain model inside the node, or is reported."""
 
 import pytest
-from langchain.agents.middleware import dynamic_prompt, wrap_model_call
+from langchain.agents.middleware import ModelFallbackMiddleware, dynamic_prompt, wrap_model_call
 from langchain_core.language_models import BaseChatModel, SimpleChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, message_chunk_to_message
 from langchain_core.outputs import ChatGenerationChunk
@@ -9,13 +9,15 @@ from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
+from langgraph.cache.memory import InMemoryCache
 from langgraph.prebuilt import ToolNode
 
 from tests.hooks.support import HELLO, THREAD, ainvoke, echo, texts
-from tests.hooks.test_attach import attach, loop
+from tests.hooks.test_attach import asking, attach, loop
 from tests.support.streams import text_reply
 from toolwire import UsageError
 from toolwire.hooks import HookWarning
+from toolwire.middleware import Audit, ResponseCache, ToolRules
 from toolwire.testing import ScriptedModel
 
 
@@ -207,3 +209,15 @@ def test_using_the_model_of_a_node_that_has_none_is_an_error(run):
     consult = wrap_model_call(lambda request, handler: request.model.invoke("Well?"), name="consult")
     with pytest.raises(UsageError, match="'chat' calls no LangChain chat model"):
         run(attach(loop(lambda state: {"messages": [AIMessage("hi")]}), consult), HELLO, THREAD)
+
+
+def test_middleware_that_does_not_use_the_model_runs_the_node_once(run):
+    log = []
+    stack = [
+        Audit(),
+        ResponseCache(InMemoryCache()),
+        ToolRules(after={"delete": ["echo"]}),
+        ModelFallbackMiddleware(ScriptedModel()),
+    ]
+    run(attach(loop(asking(ScriptedModel(["hi"]), log), ToolNode([echo, delete])), *stack), HELLO, THREAD)
+    assert log == ["chat"]

@@ -44,7 +44,7 @@ def _install() -> None:
     global _installed  # noqa: PLW0603
     with _install_lock:
         if not _installed:
-            for name, wrap in PATCHES.items():
+            for name, wrap in _PATCHES.items():
                 original = getattr(BaseChatModel, name)
                 setattr(BaseChatModel, name, wraps(original)(wrap(original)))
             _installed = True
@@ -57,6 +57,10 @@ def _changed(model: BaseChatModel, prompt: Any, settings: dict[str, Any], *own: 
     """`own` names the settings that belong to the method, and not to the request."""
     change = _active.get()
     return change(model, prompt, {k: v for k, v in settings.items() if k not in own}) if change else None
+
+
+def _changed_prompts(model: BaseChatModel, prompts: list[Any], settings: dict[str, Any]) -> list[Changed]:
+    return list(filter(None, (_changed(model, own, settings, "stop", *_RUN_SETTINGS) for own in prompts)))
 
 
 def _generation(changed: list[Changed], settings: dict[str, Any]) -> Steps[LLMResult]:
@@ -84,9 +88,7 @@ def _generation(changed: list[Changed], settings: dict[str, Any]) -> Steps[LLMRe
 def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
     def generate(self: Any, messages: Any, stop: Any = None, callbacks: Any = None, **settings: Any) -> Any:
         settings |= {"stop": stop, "callbacks": callbacks}
-        if not (
-            changed := [c for own in messages if (c := _changed(self, own, settings, "stop", *_RUN_SETTINGS))]
-        ):
+        if not (changed := _changed_prompts(self, messages, settings)):
             return original(self, messages, **settings)
         return run_steps(_generation(changed, settings))
 
@@ -98,9 +100,7 @@ def _agenerate(original: Callable[..., Any]) -> Callable[..., Any]:
         self: Any, messages: Any, stop: Any = None, callbacks: Any = None, **settings: Any
     ) -> Any:
         settings |= {"stop": stop, "callbacks": callbacks}
-        if not (
-            changed := [c for own in messages if (c := _changed(self, own, settings, "stop", *_RUN_SETTINGS))]
-        ):
+        if not (changed := _changed_prompts(self, messages, settings)):
             return await original(self, messages, **settings)
         return await arun_steps(_generation(changed, settings))
 
@@ -156,7 +156,7 @@ async def _awaited(stream: Awaitable[Any]) -> Any:
 
 
 # `invoke`, `batch` and the rest end in one of these.
-PATCHES: dict[str, Callable[[Any], Callable[..., Any]]] = {
+_PATCHES: dict[str, Callable[[Any], Callable[..., Any]]] = {
     "generate": _generate,
     "agenerate": _agenerate,
     "stream": partial(_streaming, _chunks),
