@@ -146,7 +146,9 @@ def test_a_server_tool_that_the_server_lacks_is_left_out_and_logged(
     caplog.set_level(logging.INFO, "toolwire.gateway")
     server.replies = [Answer([stream(upstream, DONE)])]
     tools = [tool, *offering(api)["tools"]]
-    post(gateway(upstream, {"provider": provider}), api, tools=tools).raise_for_status()
+    url = gateway(upstream, {"provider": provider})
+    post(url, api, tools=tools).raise_for_status()
+    httpx2.get(f"{url[:-3]}/health")  # The line is logged just after the reply has gone out.
     assert len(server.bodies[0]["tools"]) == 1
     assert f"left_out='{tool['type']}'" in caplog.text
 

@@ -115,7 +115,9 @@ def test_a_filter_that_was_not_shown_a_tool_is_reported():
 class Echo(SimpleChatModel):
     """Answers with the first message that it got."""
 
-    _llm_type = "echo"
+    @property
+    def _llm_type(self):
+        return "echo"
 
     def _call(self, messages, stop=None, run_manager=None, **kwargs):
         return messages[0].text
