@@ -96,15 +96,18 @@ def validation():
         [*payloads.TOOLS, *payloads.tool_list(59)]
     )
 
+    def checked():
+        return [invoked(model, QUESTION) for _ in range(20)][-1]
+
     def unchecked():
         rules.fitted, checking = (lambda call, *_: call), rules.fitted
         try:
-            return invoked(model, QUESTION)
+            return checked()
         finally:
             rules.fitted = checking
 
-    runs = {"toolwire": partial(invoked, model, QUESTION), "without validation": unchecked}
-    return timed("invoke with 60 tools bound", runs, "".join(payloads.words(10)), 401)
+    runs = {"toolwire": checked, "without validation": unchecked}
+    return timed("20 times invoke, with 60 tools bound", runs, "".join(payloads.words(10)), 31)
 
 
 def validation_growth():
