@@ -1,6 +1,6 @@
 """The gateway's connections to its servers, on aiohttp.
 
-A gateway reads one delta at a time, and httpx2's own transport takes over half of the CPU for that.
+A gateway reads one delta at a time, which costs over twice as much through httpx2's own transport.
 """
 
 import asyncio
