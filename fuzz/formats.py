@@ -31,7 +31,7 @@ PROPERTIES = {"a": {"type": "string"}, "b": {"type": ["integer", "array", "null"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
 CALL = PastCall("f", {"a": "x", "b": [1, {"k": None}]}, "id1")
 COMMON = ["`", "```", "```json\n", "~~~\n", "\n", "\n\n", "\r\n", " ", '"', "'", '"""', "\\", ",", "g", "é"]
-COMMON += ["- ", "    ", '{"k": ', "\ud83d", "1e999", "NaN"]
+COMMON += ["> ", "“", "”", "- ", "    ", '{"k": ', "\ud83d", "1e999", "NaN"]
 HARMONY = ["<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|>", "<|start|>assistant"]
 LIMITS = (Limits(), Limits(argument_chars=60, nesting=3, calls=2))
 
@@ -99,7 +99,9 @@ def check(data):
     # A bare call has no marker that could be escaped.
     if flags & 32 and not any(block.bare for block in format.blocks):
         [turn] = prompted(format, [{"role": "user", "content": text}], None)
-        forged = scan(["You said: " + turn["content"]], "stop", format, TOOLS, "", Limits(), True)[2]
+        forged = scan(
+            ["You said: " + turn["content"]], "stop", format, schemas_of(TOOLS), "", Limits(), True
+        )[2]
         assert all(call.args is None for call in forged), (format, text)
 
 

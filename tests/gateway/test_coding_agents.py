@@ -153,6 +153,13 @@ def test_a_server_tool_that_the_server_lacks_is_left_out_and_logged(
     assert f"left_out='{tool['type']}'" in caplog.text
 
 
+def test_a_second_try_works_beside_a_servers_own_tool(gateway, server):
+    calls = [("call", "c1", "book", args) for args in ('{"room": []}', '{"room": "a"}')]
+    server.replies = [Answer([stream("responses", [call])]) for call in calls]
+    tools = [{"type": "web_search"}, *offering("responses")["tools"]]
+    assert post(gateway("responses"), "responses", tools=tools).json()["output"][0]["name"] == "book"
+
+
 def test_a_reply_with_valid_and_invalid_calls_is_asked_again(gateway, server, api):
     right = part(0, "c1", "book", '{"room": "a"}')
     server.replies = [

@@ -68,7 +68,7 @@ def fit_request(request: Request, source: Source, setup: Setup, report: Report) 
             sent = in_json_mode(sent, schema, report)
 
     if second and kind:
-        wanted = [tool for tool in sent.tools if by_name[tool.name].name in second.names]
+        wanted = [tool for tool in sent.tools if tool.is_function and by_name[tool.name].name in second.names]
         if kind == "schema":  # A grammar can hold the whole schema, whatever the prompt shows of it.
             sent = by_schema(sent, [replace(by_name[tool.name], name=tool.name) for tool in wanted], second)
         else:
