@@ -178,6 +178,14 @@ def test_a_tool_that_a_later_turn_defines_can_be_called(gateway, server, upstrea
     assert ("tool_addition" in str(server.bodies[0])) == (upstream == "messages")
 
 
+def test_a_choice_of_a_tool_that_a_later_turn_removes_is_a_400(gateway):
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "book"}}
+    fields = {"messages": [*LONG, {"role": "system", "content": [removal]}], **offering("messages")}
+    assert (
+        post(gateway(), "messages", tool_choice={"type": "tool", "name": "book"}, **fields).status_code == 400
+    )
+
+
 def test_instructions_stay_instructions_between_equal_protocols(gateway, server):
     server.replies = [Answer([stream("responses", DONE)])]
     post(gateway("responses"), "responses", instructions="Rule.")

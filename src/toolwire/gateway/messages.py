@@ -25,7 +25,7 @@ from toolwire.gateway.tokens import estimate
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
 from toolwire.history.reading import read_history
 from toolwire.protocols.messages import FIELDS_BESIDE_DELTA, FIELDS_IN_DELTA
-from toolwire.tools import changed_tools, read_tools
+from toolwire.tools import changed_tools, choice_dict, read_choice, read_tools
 
 _HINTS = (
     *("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed", "safeguards"),
@@ -103,6 +103,7 @@ def _portable(request: Request) -> Request:
         for tool in changed_tools(request)
         if tool.is_function
     ]
+    read_choice(choice_dict(request.tool_choice), tools)  # Raises if the chosen tool has been removed.
     messages = (_unmarked(message) for message in request.messages)
     return replace(request, messages=[m for m in messages if m.role != "system" or m.text], tools=tools)
 
