@@ -118,8 +118,8 @@ class _AdvisoryLocks:
         self._connection.close()
 
     def _name(self, thread: str) -> str:
-        """Each schema has threads of its own, but a database has only one set of locks."""
-        return thread if self._schema == "public" else f"{self._schema}.{thread}"
+        """A database has one set of locks, for all its schemas and for the user's own locks on thread ids."""
+        return f"toolwire {self._schema} {thread}"
 
     def _connect(self) -> Any:
         import psycopg
