@@ -23,8 +23,8 @@ from toolwire.providers.schemas import closed_schema, is_all_required, rewrite_s
 from toolwire.rules.second_try import SecondTry
 
 _CALL_OR_WORDS = (
-    'Reply with the call as {"name": ..., "arguments": {...}}. '
-    'If you cannot make it, reply {"answer": "..."} with what you have to say or ask.'
+    'Write the call as JSON: {"name": ..., "arguments": {...}}. '
+    'If you cannot make it, write {"answer": "..."} with what you have to say or ask.'
 )
 _WORDS = {
     "type": "object",
