@@ -235,3 +235,9 @@ def test_a_provider_with_only_a_json_mode_gets_the_schema_in_the_prompt():
 def test_only_pure_json_is_taken_from_lm_studios_reasoning(reasoning, text):
     model, _, _ = model_at("lmstudio", "m", [delta("stop", reasoning_content=reasoning)], reask=0)
     assert "".join(chunk.text for chunk in model.stream("Go", response_format=AS_COUNT)) == text
+
+
+@pytest.mark.parametrize(("settings", "key"), [({}, "input"), ({"api": "chat"}, "messages")])
+def test_openais_own_tools_go_to_responses_unless_the_protocol_is_named(settings, key):
+    assert key in sent("openai", "gpt-4.1", tools=[{"type": "web_search_preview"}], **settings)[0]
+    assert "messages" in sent("openai", "gpt-4.1", tools=TOOLS, **settings)[0]

@@ -5,11 +5,13 @@ import inspect
 import pytest
 from langchain.chat_models import init_chat_model as langchain_init
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import AzureChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel
 
 from tests.support.agents import booking_tool
+from tests.support.server import json_answer
 from tests.support.streams import call_reply, text_reply
 from toolwire import ChatToolwire, UsageError, create_agent, init_chat_model
 
@@ -159,3 +161,12 @@ def test_structured_output_is_set_before_the_model_is_known(server):
     assert chain.invoke("Hi", {"configurable": {"model": "vllm:m"}}) == Room(name="a")
     with pytest.raises(UsageError, match="Name the model"):
         chain.invoke("Hi")
+
+
+def test_an_overflow_has_the_fields_that_apps_read_on_openais_errors(server):
+    error = {"message": "Too long.", "type": "invalid_request_error", "code": "context_length_exceeded"}
+    server.respond = lambda body: json_answer({"error": error}, 400)
+    with pytest.raises(ContextOverflowError) as raised:
+        init_chat_model("openai:m", base_url=server.url).invoke("Hi")
+    assert raised.value.type == "invalid_request_error"
+    assert raised.value.code == "context_length_exceeded"

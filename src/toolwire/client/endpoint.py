@@ -56,7 +56,8 @@ class Endpoint(Source):
         super().__init__()
         self.target, self.provider = target, target.provider
         is_sure = is_home(target.provider, target.address) and not target.provider.self_hosted
-        self.guesses_api = target.api is None and not is_sure
+        self.names_api = target.api is not None
+        self.guesses_api = not (self.names_api or is_sure)
         self._given_key = key
         self._headers = {name.lower(): value for name, value in headers.items()}
         self._own = own

@@ -128,6 +128,7 @@ class Fault(ToolwireError):
         kind: The cause.
         status_code: The HTTP status, where the server gave one.
         code: The server's own code for the error.
+        type: The server's own word for the kind of error. Apps written for OpenAI's SDK read it.
         request_id: The server's id for the request.
         retry_after: The seconds that the server asked to wait.
         detail: The server's whole error, without keys.
@@ -137,6 +138,7 @@ class Fault(ToolwireError):
 
     status_code: int | None = None
     code: str | None = None
+    type: str | None = None
     request_id: str | None = None
     retry_after: float | None = None
     detail: Any = None
@@ -182,6 +184,7 @@ def reported(
         body.get("request_id") if isinstance(body, Mapping) else None,
     )
     fault.status_code, fault.code, fault.detail = known_status, code, body
+    fault.type = str(error["type"]) if error.get("type") else None
     fault.request_id, fault.retry_after = next(filter(None, ids), None), _delay(headers, error)
     fault.is_retryable &= headers.get("x-should-retry") != "false"
     return fault

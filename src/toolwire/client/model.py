@@ -71,6 +71,8 @@ class Model:
         """One attempt's request with all its settings, and its setup. A wrong setting is a `UsageError`."""
         name = request.model or self.name
         setup = self.setup(name)
+        if not workaround.api and self._needs_own_tools_api(request, setup.provider):
+            workaround = replace(workaround, api=setup.provider.own_tools_api)
         provider = self._rules(name, workaround) if workaround.api else setup.provider
         if request.relayed:
             request = for_server(request, provider if self.source.is_server else None, name)
@@ -94,6 +96,10 @@ class Model:
         messages = list(map(unsigned, request.messages)) if workaround.drops_signatures else request.messages
         request = replace(request, messages=messages, options=options, limits=self.limits)
         return request, Setup(provider, text_format)
+
+    def _needs_own_tools_api(self, request: Request, provider: Provider) -> bool:
+        may_change = provider.own_tools_api and provider.api == "chat" and not self.source.names_api
+        return bool(may_change) and not request.relayed and not all(t.is_function for t in request.tools)
 
     def _rules(self, name: str, workaround: Workaround) -> Provider:
         provider = self.provider or self.source.rules(name, workaround)

@@ -45,6 +45,7 @@ class Source(ABC):
         provider: The rules that its requests follow.
         is_server: Its requests go out in one of the protocols.
         writes_tools: It puts tools into the prompt itself, and so yields a `TextFormat` first.
+        names_api: The user has chosen its protocol.
         guesses_api: Its protocol was not named, and its server may lack it.
         takes_thinking: It can act on `thinking=`.
         workarounds: For each model, what its server was found to need.
@@ -54,6 +55,7 @@ class Source(ABC):
     provider: Provider = replace(UNKNOWN, constraint=None)
     is_server = False
     writes_tools = False
+    names_api = True
     guesses_api = False
     takes_thinking = True
 

@@ -34,6 +34,7 @@ _OPENAI = replace(
     token_cap_field="max_completion_tokens",
     schema_rules=(*_HOSTED.schema_rules, "plain_patterns", "typed_items"),
     api_rules={"responses": {"media_in_results": True}},
+    own_tools_api="responses",
     schema_beside_tools=True,
     constraint="strict",
 )

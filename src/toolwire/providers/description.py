@@ -57,6 +57,7 @@ class Provider:
         ask_for_usage: Streamed usage has to be asked for, with `stream_options`.
         tool_choices: Which of "none", "required" and "named" it honours. The others are emulated.
         api: The protocol that is spoken unless `api=` or the address names another.
+        own_tools_api: The protocol in which it offers tools of its own, if that is another.
         api_paths: The path of each protocol that it does not serve under `base_url`.
         api_rules: The fields that have other values in one of the protocols.
         may_ignore_tools: It answers as usual when the model's chat template has no place for tools.
@@ -112,6 +113,7 @@ class Provider:
     ask_for_usage: bool = True
     tool_choices: tuple[str, ...] = ALL_CHOICES
     api: Api = "chat"
+    own_tools_api: Api | None = None
     api_paths: Mapping[str, str] = field(default_factory=dict, hash=False)
     api_rules: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     may_ignore_tools: bool = False

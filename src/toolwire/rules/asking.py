@@ -142,7 +142,7 @@ def gave_up(flaw: Flaw, earlier: Sequence[str]) -> InvalidToolCallsError:
     last = f"The last, {flaw.written!r}" if flaw.written else "The last"
     return InvalidToolCallsError(
         f"The model sent {replies} that cannot be used. {last}: {flaw.reason}. "
-        "If replies are cut off, raise max_tokens; otherwise simplify the tools or use a stronger model."
+        "If replies are cut off, raise max_tokens. Otherwise simplify the request, or use a stronger model."
     )
 
 
