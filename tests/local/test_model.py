@@ -135,7 +135,8 @@ async def test_cancelling_stops_the_model(model, steps):
 
 
 def test_ctrl_c_inside_the_model_stops_it_and_spoils_no_later_reply(model, steps):
-    expected = model.invoke(STORY).content
+    # A new model has no cache either. A prompt that is read from one can round to other tokens.
+    expected = ChatToolwire.local(NAME, max_tokens=12).invoke(STORY).content
     steps.clear()
 
     def interrupt(module, inputs, output):
