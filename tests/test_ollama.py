@@ -62,8 +62,8 @@ def test_a_history_beyond_the_default_context_is_read_whole():
     settings = {"model": "granite4:chat", "base_url": URL, "max_tokens": 1}
     with serving(create_app(ChatToolwire(**settings))) as url:
         models = [
+            ChatToolwire(**settings, http_client=httpx2.Client(timeout=900)),  # It has to find out by itself.
             ChatToolwire(**settings, provider="ollama"),
-            ChatToolwire(**settings, http_client=httpx2.Client(timeout=900)),
             ChatOpenAI(model="m", base_url=url, api_key="none"),
         ]
         [read] = {model.invoke([*history, "Thanks."]).usage_metadata["input_tokens"] for model in models}
