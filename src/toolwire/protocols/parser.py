@@ -13,7 +13,6 @@ from toolwire.formats.registry import resolve_format
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.protocols.events import MISSHAPEN, AnyDecoder, as_chunks, misshapen
 from toolwire.reply import Reply, as_reply
-from toolwire.rules.calls import check_calls
 from toolwire.tools import read_tools
 
 
@@ -69,7 +68,10 @@ class StreamParser:
     def end(self, finish_reason: str | None = None) -> list[Event]:
         """End the reply and return the last events. `finish_reason` counts if the chunks gave none."""
         events = self._add(lambda reason: self._decoder.end(finish_reason=reason), finish_reason)
-        check_calls(self._assembler.reply, self._tools)
+        if self._assembler.reply.calls:
+            from toolwire.rules.calls import check_calls  # jsonschema would triple the time to import.
+
+            check_calls(self._assembler.reply, self._tools)
         self._reply = as_reply(self._assembler.reply)
         return events
 
