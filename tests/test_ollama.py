@@ -53,6 +53,10 @@ def test_langchains_own_model_finishes_it_through_the_gateway(name):
         assert finishes_a_loop(ChatOpenAI(model="m", base_url=url, api_key="none", **GREEDY), stock_agent)
 
 
+@pytest.mark.skipif(
+    not os.environ.get("TOOLWIRE_TEST_LONG_PROMPT"),
+    reason="takes ten minutes; set TOOLWIRE_TEST_LONG_PROMPT=1",
+)
 def test_a_history_beyond_the_default_context_is_read_whole():
     history = [
         message
