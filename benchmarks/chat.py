@@ -12,7 +12,6 @@ from benchmarks.measure import Row, in_turns, show
 from tests.support.server import Server
 from tests.support.streams import text_reply
 from toolwire import ChatToolwire, to_openai
-from toolwire.arguments.keywords import Budget
 from toolwire.conversation import Tool, ToolCall
 from toolwire.rules import calls as rules
 
@@ -116,7 +115,7 @@ def validation_growth():
 
     def check(count):
         call = ToolCall("c", "save", {"rows": [{"id": number, "name": "n"} for number in range(count)]})
-        return lambda: rules.fitted(call, tool, Budget()) is call
+        return lambda: rules.fitted(call, tool) is call
 
     return timed("validating 1,000 rows", {"toolwire": check(1000), "10,000 rows": check(10_000)}, True, 7)
 

@@ -10,7 +10,7 @@ from toolwire.limits import DEFAULT_LIMITS, Limits
 
 Api = Literal["chat", "responses", "messages", "ollama"]
 Json = dict[str, Any]
-Acceptor = Callable[[Json, set[str]], bool]
+Acceptor = Callable[[Json, list[tuple[str | int, ...]]], bool | str]
 
 FEEDBACK_OPENING = "This call was not run:"
 
@@ -186,8 +186,8 @@ class Tool:
         fields: What else describes it, such as `strict`. For a tool of the server's own, all of it.
         marks: What stood beside the function in chat completions, such as `cache_control`.
         is_function: False for a tool of the server's own.
-        accepts: Whether the tool itself takes arguments that break its schema, such as an alias. It also
-            gets the keys in them that the schema does not declare.
+        accepts: Asked about arguments that break the schema, with the paths of their undeclared keys. True
+            if the tool itself takes them and drops none. Otherwise False, or its own words for the model.
     """
 
     name: str

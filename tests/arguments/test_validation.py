@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.streams import call_reply, made
-from toolwire import parse_stream
+from toolwire import LimitError, parse_stream
 from toolwire.arguments.compiling import compiled
 from toolwire.providers import PROVIDERS
 from toolwire.providers.schemas import rewrite_schema
@@ -57,11 +57,21 @@ def reason(args, parameters):
         ({"table": "t", "were": "1"}, {"anyOf": [ROW, {"type": "null"}]}, "no argument 'a.were'"),
         ({"k": {"table": "t", "were": "1"}}, {"additionalProperties": ROW}, "no argument 'a.k.were'"),
         ({"table": "t", "were": "1"}, {"allOf": [ROW, shape(n=NUMBER)]}, "no argument 'a.were'"),
-        ({"kind": "cat", "bark": "woof"}, {"oneOf": [CAT, DOG]}, "no argument 'a.bark'"),
+        ({"kind": "cat", "lifes": 9}, {"oneOf": [CAT, DOG]}, "no argument 'a.lifes'"),
+        ({"table": "t", "z": 1}, ROW | {"additionalProperties": False}, "no argument 'a.z'"),
+        ({"table": "t", "z": 1}, {"allOf": [ROW], "unevaluatedProperties": False}, "no argument 'a.z'"),
+        ([1, 2], {"prefixItems": [NUMBER], "unevaluatedItems": False}, "'unevaluatedItems'"),
+        ("x", {"$ref": "#n", "$defs": {"N": NUMBER | {"$anchor": "n"}}}, "must be an integer"),
+        ("x", {"$id": "a/", "$ref": "n.json", "$defs": {"N": NUMBER | {"$id": "n.json"}}}, "an integer"),
+        ("x", {"$id": "a.json", "$ref": "#/$defs/Row", "$defs": {"Row": NUMBER}}, "must be an integer"),
+        ({"type": 1}, {"$ref": "http://json-schema.org/draft-07/schema#"}, "does not allow"),
+        ("a\n", {"pattern": "^a$"}, "text that matches"),
+        ("/etc/passwd", {"pattern": r"\A/tmp/[\w-.]{,9}\Z"}, "text that matches"),
+        ("x", {"pattern": "((x{9999}){9999}){9999}"}, "cannot be checked"),
+        ("x", {"not": {"pattern": "((x{9999}){9999}){9999}"}}, "cannot be checked"),
+        ("a" * 60 + "!", {"pattern": "^(a|a)+$"}, "text that matches"),
         ({"kind": "cat", "lives": "many"}, {"oneOf": [CAT, DOG]}, "'a.lives' is \"many\""),
         ({"kind": "cow"}, {"anyOf": [CAT, DOG]}, 'an object with kind="cat" or an object with kind="dog"'),
-        ({"y": 1}, {"patternProperties": {"^x-": {}}}, "no argument 'a.y'"),
-        ({"x": 1, "y": 1}, {"oneOf": [{"required": ["x"]}, {"required": ["y"]}]}, "exactly one of"),
         ({"x": 1}, {"dependencies": {"x": ["y"]}}, "'a.y' is required"),
         (3, {"not": {"const": 3}}, "the schema's rule 'not'"),
         (3, {"if": NUMBER, "then": {"minimum": 5}}, "at least 5"),
@@ -98,6 +108,14 @@ def test_a_missing_argument_can_be_told_from_other_faults():
         ({"table": "t", "n": 1}, {"anyOf": [ROW, {"type": "object"}]}),
         ({"table": "t", "n": 1}, ROW | {"if": {"required": ["table"]}, "then": shape(n=NUMBER)}),
         ({"kind": "dog", "bark": "woof"}, {"oneOf": [CAT, DOG]}),
+        ({"table": "t", "city": "Oslo"}, ROW),
+        ({"table": "t", "where": "1", "were": "2"}, ROW),
+        ({"kind": "Pod", "data": {}}, shape(kind=TEXT, metadata={})),
+        (3, {"oneOf": [NUMBER, {"type": "number"}]}),
+        ("a\nb", {"pattern": "(?s)^a.b$"}),
+        ("{{x}}", {"pattern": "^{{x}}$"}),
+        ("Zoë 1", {"pattern": r"^(?<w>\p{L}+)[^]*$"}),
+        (3, {"pattern": "((x{9999}){9999}){9999}"}),
         (None, TEXT | {"nullable": True}),
         (0.07, {"multipleOf": 0.01}),
         ([1, True], {"uniqueItems": True}),
@@ -144,7 +162,9 @@ BROKEN = [
     {"pattern": "("},
     {"not": {"pattern": "("}},
     {"oneOf": [{"pattern": "("}, {"pattern": "["}]},
-    {"pattern": "((x{9999}){9999}){9999}"},
+    {"if": {"pattern": "("}, "then": NUMBER},
+    {"not": {"$ref": "#/$defs/gone"}},
+    {"minLength": -1, "maxLength": 1.5},
     "string",
 ]
 
@@ -166,9 +186,37 @@ def test_a_schema_that_doubles_at_each_level_ends(word):
     assert made(reply_to({"a": 1}, doubling(word))) == [("f", {"a": 1})]
 
 
-def test_a_pattern_that_backtracks_without_end_blocks_nothing():
-    args = {"a": ["a" * 60 + "!"] * 50}
-    assert made(reply_to(args, shape(a={"items": {"pattern": "^(a|a)+$"}}))) == [("f", args)]
+@pytest.mark.parametrize(
+    ("value", "schema"),
+    [
+        ("a" * 100_000, {"pattern": r"(?=.*\d)x"}),
+        (["a" * 60 + "!"] * 3000, {"items": {"not": {"pattern": r"^(a|a)+\1(?=b)$"}}}),
+    ],
+    ids=["quadratic", "backtracking"],
+)
+def test_a_call_that_cannot_be_checked_in_time_does_not_run(value, schema):
+    with pytest.raises(LimitError, match="could not be checked"):
+        reply_to({"a": value}, shape(a=schema))
+
+
+def test_a_check_that_could_be_slow_and_is_not_gives_its_verdict():
+    parameters = shape(a={"pattern": r"\bend(?!s)"}, n=NUMBER)
+    args = {"a": "word " * 5000 + "end"}
+    assert made(reply_to(args, parameters)) == [("f", args)]
+    assert "'n' is \"many\"" in reason(args | {"n": "many"}, parameters)
+
+
+def test_a_dynamic_reference_finds_the_outermost_anchor():
+    any_list = {
+        "$id": "list",
+        "items": {"$dynamicRef": "#item"},
+        "$defs": {"any": {"$dynamicAnchor": "item"}},
+    }
+    numbers = {"$id": "numbers", "$ref": "list", "$defs": {"n": NUMBER | {"$dynamicAnchor": "item"}}}
+    parameters = shape(a=numbers, b=any_list)
+    assert (
+        reason({"a": ["x"], "b": ["x"]}, parameters) == "the argument 'a[0]' is \"x\", but must be an integer"
+    )
 
 
 def test_a_fault_deep_in_a_tree_of_unions_is_found():
@@ -181,10 +229,11 @@ def test_a_fault_deep_in_a_tree_of_unions_is_found():
     )
 
 
-def test_a_schema_that_costs_more_than_the_budget_is_given_up():
+def test_a_wide_union_does_not_switch_off_the_other_checks():
     wide = {"anyOf": [{"minimum": 10_000 + n} for n in range(3000)] + [{}]}
-    args = {"a": list(range(1000, 1300)), "n": "many"}
-    assert made(reply_to(args, shape(a={"items": wide}, n=NUMBER))) == [("f", args)]
+    parameters, args = shape(a={"items": wide}, mode={"enum": ["dry"]}), {"a": list(range(300))}
+    assert made(reply_to(args, parameters)) == [("f", args)]
+    assert "'mode'" in reason(args | {"mode": "DROP"}, parameters)
 
 
 def test_the_last_item_of_a_long_array_is_checked():
@@ -193,7 +242,7 @@ def test_the_last_item_of_a_long_array_is_checked():
 
 
 def test_equal_schemas_are_compiled_once():
-    assert compiled(ROW) is compiled(json.loads(json.dumps(ROW)))
+    assert compiled(json.dumps(ROW).encode()) is compiled(json.dumps(ROW).encode())
 
 
 @pytest.mark.parametrize("schema", [*(shape(a=odd) for odd in BROKEN), *map(doubling, ("allOf", "anyOf"))])

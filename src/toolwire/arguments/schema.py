@@ -1,14 +1,10 @@
-"""What a tool's JSON schema says of keys and types, and the repairs that follow from it."""
+"""Reading a tool's JSON schema: its references, its older drafts, and what it says of keys and types."""
 
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
-from urllib.parse import unquote
-
-from toolwire.arguments.literals import Unreadable
-from toolwire.arguments.reading import read_value
-from toolwire.errors import LimitError
+from urllib.parse import unquote, urljoin
 
 Schema = Mapping[str, Any]
 
@@ -24,7 +20,135 @@ TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+"""The keywords whose keys are names that the schema's author chose, and whose values are schemas."""
+
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+_ROOT_ADDRESS = "file:///"  # Only a base for relative `$id`s.
 _SEPARATORS = re.compile(r"[\s_.-]+")
+
+
+class References:
+    """Finds what the `$ref`s of one schema point at. Nothing is fetched."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+
+    def target(self, reference: Any, base: str = "") -> Any:
+        """The schema behind "#/$defs/Row", "#row" or "row.json", or None if the schema does not hold it.
+
+        Args:
+            base: The address that `$id`s give to the place where the reference stands.
+        """
+        if not isinstance(reference, str):
+            return None
+        address, _, fragment = reference.partition("#")
+        fragment = unquote(fragment)
+        is_pointer = fragment == "" or fragment.startswith("/")
+        if is_pointer and not address and not base:
+            return _at_pointer(self._root, fragment)
+        address = _joined(base or self.base_of(self._root), address)
+        if is_pointer:
+            return _at_pointer(self._index.named.get((address, "")), fragment)
+        return self._index.named.get((address, fragment))
+
+    def base_of(self, schema: Any) -> str:
+        """The address that the `$id`s of a subschema and of its parents give to it."""
+        return self._index.bases.get(id(schema), "")
+
+    def dynamic_anchors(self, base: str) -> dict[str, Any]:
+        """The subschemas at this address by their `$dynamicAnchor`. A `$recursiveAnchor` is named ""."""
+        return self._index.dynamic.get(base, {})
+
+    @cached_property
+    def _index(self) -> "_Index":
+        return _Index(self._root)
+
+
+class _Index:
+    """The names that `$id`, `$anchor` and `$dynamicAnchor` give to the parts of a schema."""
+
+    def __init__(self, root: Any) -> None:
+        self.named: dict[tuple[str, str], Any] = {}
+        self.bases: dict[int, str] = {}
+        self.dynamic: dict[str, dict[str, Any]] = {}
+        self._ref_stands_alone = ref_stands_alone(root)
+        pending = [(root, _ROOT_ADDRESS)]
+        self.named[_ROOT_ADDRESS, ""] = root
+        while pending:
+            node, base = pending.pop()
+            if isinstance(node, list):
+                pending += [(item, base) for item in node]
+            elif isinstance(node, Mapping) and id(node) not in self.bases:
+                base = self._add(node, base)
+                for word, value in node.items():
+                    if word in SCHEMA_MAPS and isinstance(value, Mapping):
+                        pending.append((list(value.values()), base))
+                    elif word not in _DATA_KEYWORDS:
+                        pending.append((value, base))
+
+    def _add(self, node: Schema, base: str) -> str:
+        own_id = node.get("$id")
+        if isinstance(own_id, str) and not (self._ref_stands_alone and "$ref" in node):
+            address, _, fragment = own_id.partition("#")  # Draft 7 writes an anchor as "$id": "#row".
+            base = _joined(base, address)
+            self.named.setdefault((base, fragment), node)
+        self.bases[id(node)] = base
+        if isinstance(anchor := node.get("$anchor"), str):
+            self.named.setdefault((base, anchor), node)
+        if isinstance(anchor := node.get("$dynamicAnchor"), str):
+            self.named.setdefault((base, anchor), node)
+            self.dynamic.setdefault(base, {})[anchor] = node
+        if node.get("$recursiveAnchor") is True:
+            self.dynamic.setdefault(base, {})[""] = node
+        return base
+
+
+def ref_stands_alone(root: Any) -> bool:
+    """Whether the schema names draft 7 or an earlier one, which ignore every keyword beside a `$ref`."""
+    return isinstance(root, Mapping) and "/draft-0" in str(root.get("$schema"))
+
+
+def _joined(base: str, address: str) -> str:
+    try:
+        return urljoin(base, address) if address else base
+    except ValueError:
+        return address
+
+
+def _at_pointer(node: Any, pointer: str) -> Any:
+    for step in pointer.split("/")[1:]:
+        if isinstance(node, list):
+            node = node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
+        else:
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
+    return node
+
+
+def in_draft_2020(node: Schema) -> dict[str, Any]:
+    """A copy of one subschema, with the spellings of older drafts replaced by those of 2020-12."""
+    words = dict(node)
+    if isinstance(words.get("items"), list):
+        words["prefixItems"] = words.pop("items")
+        if "additionalItems" in words:
+            words["items"] = words.pop("additionalItems")
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if isinstance(words.get(exclusive), bool):  # Draft 4: {"minimum": 0, "exclusiveMinimum": true}
+            is_exclusive = words.pop(exclusive)
+            if is_exclusive and bound in words:
+                words[exclusive] = words.pop(bound)
+    if isinstance(words.get("dependencies"), dict):
+        for key, needed in words.pop("dependencies").items():
+            word = "dependentRequired" if isinstance(needed, list) else "dependentSchemas"
+            if isinstance(words.get(word, {}), dict):
+                words[word] = {**words.get(word, {}), key: needed}
+    if isinstance(words.get("required"), bool):  # Draft 3 marks each property, and its parent lists it here.
+        del words["required"]
+    if isinstance(properties := words.get("properties"), dict):
+        marked = [k for k, v in properties.items() if isinstance(v, dict) and v.get("required") is True]
+        if marked and isinstance(listed := words.get("required", []), list):
+            words["required"] = listed + [key for key in marked if key not in listed]
+    return words
 
 
 class DeclaredKeys:
@@ -58,7 +182,7 @@ class DeclaredKeys:
 
     def matching(self, key: str) -> list[str]:
         """The declared keys that equal `key` but for case and separators: "dryRun" finds "dry_run"."""
-        return [key] if key in self.names else self._by_letters.get(_letters(key), [])
+        return [key] if key in self.names else self._by_letters.get(letters_of(key), [])
 
     def meant_by(self, key: str) -> str | None:
         """The one declared key that `key` stands for, if any."""
@@ -77,11 +201,11 @@ class DeclaredKeys:
     def _by_letters(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for name in self.names:
-            found.setdefault(_letters(name), []).append(name)
+            found.setdefault(letters_of(name), []).append(name)
         return found
 
 
-def _letters(key: str) -> str:
+def letters_of(key: str) -> str:
     return _SEPARATORS.sub("", key).lower() or key
 
 
@@ -97,7 +221,7 @@ def means_not_given(value: Any, key: str, parameters: Any) -> bool:
 
 def schema_types(schema: Any, root: Any = None) -> frozenset[str]:
     """The JSON types that `schema` allows; empty where it allows anything or does not say."""
-    return _types(_branches(schema, schema if root is None else root))
+    return types_of(branches_of(schema, schema if root is None else root))
 
 
 def item_schema(schema: Any, root: Any) -> Any:
@@ -105,85 +229,10 @@ def item_schema(schema: Any, root: Any) -> Any:
     return next((part["items"] for part in _parts(schema, root) if "items" in part), None)
 
 
-def fit_to_schema(args: dict[str, Any], parameters: Any) -> tuple[dict[str, Any], list[str]]:
-    """`args` after repairs such as "3" to 3 and "dryRun" to "dry_run", and a list of those repairs."""
-    repairs: list[str] = []
-    return _fit(args, parameters, parameters, "", repairs), repairs
-
-
-def _fit(value: Any, schema: Any, root: Any, path: str, repairs: list[str]) -> Any:
-    branches = _branches(schema, root)
-    allowed = _types(branches)
-    if allowed and not _is_allowed(value, allowed):
-        retyped = _retype(value, allowed)
-        if retyped is not value:
-            repairs.append(f"read {path} as {TYPE_NAMES[type(retyped)]}, as its schema says")
-            value = retyped
-    if not isinstance(value, (dict, list)):
-        return value
-    kind = TYPE_NAMES[type(value)]
-    fitting = [branch for branch in branches if kind in (_own_types(branch) or {kind})]
-    if len(fitting) != 1:
-        if isinstance(value, dict) and not path:
-            return _respell_keys(value, DeclaredKeys(schema, root), "", repairs)
-        return value
-    shape = fitting[0]
-    if isinstance(value, list):
-        if "prefixItems" in shape or not shape.get("items"):
-            return value
-        return [_fit(item, shape["items"], root, f"{path}[{i}]", repairs) for i, item in enumerate(value)]
-    known = shape.get("properties")
-    known = known if isinstance(known, Mapping) else {}
-    other = shape.get("additionalProperties")
-    prefix = f"{path}." if path else ""
-    if not value.keys() <= known.keys():
-        value = _respell_keys(value, DeclaredKeys(shape, root), prefix, repairs)
-    return {
-        key: _fit(item, known.get(key, other), root, prefix + key, repairs) for key, item in value.items()
-    }
-
-
-def _respell_keys(
-    value: dict[str, Any], declared: DeclaredKeys, prefix: str, repairs: list[str]
-) -> dict[str, Any]:
-    meant = {key: declared.meant_by(key) or key for key in value}
-    values: dict[str, set[str]] = {}
-    for key, own in meant.items():
-        values.setdefault(own, set()).add(repr(value[key]))
-    respelt = {}
-    for key, own in meant.items():
-        if own != key and len(values[own]) == 1:
-            repairs.append(f"read the key {prefix + key!r} as {own!r}")
-            respelt[own] = value[key]
-        else:
-            respelt[key] = value[key]
-    return respelt
-
-
-def _is_allowed(value: Any, allowed: frozenset[str]) -> bool:
-    kind = TYPE_NAMES.get(type(value))
-    return kind in allowed or (kind == "integer" and "number" in allowed)
-
-
-def _retype(value: Any, allowed: frozenset[str]) -> Any:
-    candidate = value
-    if isinstance(value, str):
-        try:
-            candidate, _ = read_value(value)
-        except (Unreadable, LimitError):
-            return value
-    elif type(value) is int and "string" in allowed and "boolean" not in allowed:
-        return str(value)  # Not floats: 1.10 and 1.1 are one number and two strings.
-    exact = isinstance(candidate, float) and candidate.is_integer() and abs(candidate) < 2**53
-    if exact and "number" not in allowed:
-        candidate = int(candidate)
-    return candidate if _is_allowed(candidate, allowed) else value
-
-
-def _branches(schema: Any, root: Any) -> list[Schema]:
+def branches_of(schema: Any, root: Any) -> list[Schema]:
     """The plain schemas behind `$ref`, `anyOf`, `oneOf` and a lone `allOf`."""
     found: list[Schema] = []
-    pending, seen = [schema], set()
+    pending, seen, references = [schema], set(), References(root)
     while pending:
         node = pending.pop()
         if not isinstance(node, Mapping):
@@ -197,7 +246,7 @@ def _branches(schema: Any, root: Any) -> list[Schema]:
         if "type" in node:
             found.append(node)
         elif isinstance(node.get("$ref"), str):
-            pending.append(follow(node["$ref"], root))
+            pending.append(references.target(node["$ref"]))
         elif isinstance(options, list):
             pending += options
         elif isinstance(every, list) and len(every) == 1:
@@ -209,7 +258,7 @@ def _branches(schema: Any, root: Any) -> list[Schema]:
 
 def _parts(schema: Any, root: Any) -> Iterator[Schema]:
     """A schema and every subschema that describes the same value."""
-    pending, seen = [schema], set()
+    pending, seen, references = [schema], set(), References(root)
     while pending:
         node = pending.pop()
         if not isinstance(node, Mapping) or id(node) in seen:
@@ -218,29 +267,17 @@ def _parts(schema: Any, root: Any) -> Iterator[Schema]:
         yield node
         pending += [node.get("then"), node.get("else")]
         if isinstance(node.get("$ref"), str):
-            pending.append(follow(node["$ref"], root))
+            pending.append(references.target(node["$ref"]))
         for word in ("anyOf", "oneOf", "allOf"):
             pending += node[word] if isinstance(node.get(word), list) else []
 
 
-def follow(pointer: str, root: Any) -> Any:
-    """What a reference such as "#/$defs/Row" points at. Any other kind of reference gives None."""
-    start, *steps = unquote(pointer).split("/")
-    node = root if start == "#" else None
-    for step in steps:
-        if isinstance(node, list):
-            node = node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
-        else:
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
-    return node
-
-
-def _types(branches: list[Schema]) -> frozenset[str]:
-    each = [_own_types(branch) for branch in branches]
+def types_of(branches: list[Schema]) -> frozenset[str]:
+    each = [own_types(branch) for branch in branches]
     return frozenset().union(*each) if all(each) else frozenset()
 
 
-def _own_types(schema: Schema) -> frozenset[str]:
+def own_types(schema: Schema) -> frozenset[str]:
     declared = schema.get("type")
     if declared is not None:
         names = declared if isinstance(declared, list) else [declared]

@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
-from toolwire.arguments.literals import Unreadable
+import msgspec
+
+from toolwire.arguments.reading import Unreadable
 from toolwire.arguments.schema import DeclaredKeys
 
 _GEMMA_QUOTE = '<|"|>'
@@ -45,10 +47,11 @@ def without_stray_markup(args: dict[str, Any], schema: Any, repairs: list[str]) 
     return cleaned
 
 
-def _has_angle(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(map(_has_angle, value)) or any(map(_has_angle, value.values()))
-    return any(map(_has_angle, value)) if isinstance(value, list) else isinstance(value, str) and "<" in value
+def _has_angle(args: dict[str, Any]) -> bool:
+    try:
+        return b"<" in msgspec.json.encode(args, enc_hook=str)
+    except (TypeError, ValueError):  # It is not JSON, as validation will say.
+        return False
 
 
 def _cleaned(value: Any, key: str, repairs: list[str]) -> Any:

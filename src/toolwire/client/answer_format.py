@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from toolwire.arguments.keywords import Budget
 from toolwire.arguments.validation import validate
 from toolwire.conversation import Json, Message, Request, Text, Thinking, to_json
 from toolwire.history.repair import Repair, Report, with_instruction
@@ -40,7 +39,7 @@ def unformatted(reply: Message, schema: Json) -> Flaw | None:
     if reply.calls or reply.provider_fields.get("refusal"):
         return None
     value = read_json(reply.text)
-    if isinstance(value, dict) and not validate(value, schema, Budget()).misfits:
+    if isinstance(value, dict) and validate(value, schema).is_valid:
         return None
     return Flaw("unformatted", "the answer is not yet in the response format", _demand(schema))
 

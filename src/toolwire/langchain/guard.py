@@ -11,7 +11,6 @@ from langchain_core.messages import ToolCall as CallDict
 from langchain_core.tools import BaseTool
 
 from toolwire.arguments import no_such_tool
-from toolwire.arguments.keywords import Budget
 from toolwire.assembly.doubts import NOT_SENT, reaches_cap, why_doubted
 from toolwire.conversation import InvalidToolCall, ToolCall, to_json
 from toolwire.finish import finish_meaning, finish_reason_in
@@ -72,13 +71,13 @@ def check_message(
     by_name = {name_of(tool): tool for tool in tools}
     if not message.tool_calls:
         return bool(by_name) and _note_lost_call(message)
-    budget, changed, has_call = Budget(), False, False
+    changed, has_call = False, False
     for call in [call for call in message.tool_calls if call["id"] not in answered]:
         checked: Any = ToolCall("", call["name"], call["args"])
         if has_call and parallel is False:
             checked = InvalidToolCall("", "", "", ONE_AT_A_TIME)
         elif call["name"] in by_name:
-            checked = fitted(checked, read_tools([bound_dict(by_name[call["name"]])])[0], budget)
+            checked = fitted(checked, read_tools([bound_dict(by_name[call["name"]])])[0])
         elif are_all and by_name:
             checked = InvalidToolCall("", "", "", no_such_tool(call["name"], by_name))
         if isinstance(checked, InvalidToolCall):

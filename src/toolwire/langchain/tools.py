@@ -1,7 +1,8 @@
 """A LangChain tool as the dict that is bound, with what the tool accepts beyond its schema."""
 
 import inspect
-from collections.abc import Iterator
+import re
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 from langchain_core.tools import BaseTool, StructuredTool, create_schema_from_function
 from langchain_core.tools import Tool as TextTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
+from typing_extensions import is_typeddict
 
-from toolwire.arguments.schema import follow
+from toolwire.arguments.schema import References
+from toolwire.arguments.validation import Path, without_keys
 from toolwire.conversation import Json
 from toolwire.tools import BoundTool
 
@@ -32,7 +35,8 @@ def _converted(tool: Any, strict: bool | None) -> Json:
         is_servers = tool.get("type") not in (None, "function", "object") and "input_schema" not in tool
         return tool if is_servers else convert_to_openai_tool(tool, strict=strict)
     if not (isinstance(tool, BaseTool) and isinstance(tool.args_schema, dict)):
-        return BoundTool(convert_to_openai_tool(tool, strict=strict), partial(_accepts, tool))
+        converted = convert_to_openai_tool(tool, strict=strict)
+        return converted if is_typeddict(tool) else BoundTool(converted, partial(_accepts, tool))
     if _can_be_inlined(tool.args_schema):
         return convert_to_openai_tool(tool, strict=strict)
     function = {"name": tool.name, "description": tool.description, "parameters": tool.args_schema}
@@ -42,14 +46,15 @@ def _converted(tool: Any, strict: bool | None) -> Json:
 def _can_be_inlined(schema: Json) -> bool:
     """LangChain inlines each `$ref`, without bound, and raises on one that leads nowhere."""
     waiting: list[tuple[Any, tuple[str, ...]]] = [(schema, ())]
+    references = References(schema)
     for _ in range(_MOST_INLINED):
         if not waiting:
             return True
         node, inside = waiting.pop()
         if isinstance(node, dict) and "$ref" in node and (pointer := node["$ref"]) not in inside:
-            if not isinstance(target := isinstance(pointer, str) and follow(pointer, schema), dict):
+            if not isinstance(target := references.target(pointer), dict):
                 return False
-            if "%" in pointer or "~" in pointer:  # LangChain reads no escapes.
+            if not re.fullmatch(r"#(/[^%~]*)?", pointer):  # LangChain reads no escapes and no anchors.
                 return False
             waiting.append((target, (*inside, pointer)))
         children = node.values() if isinstance(node, dict) else node
@@ -57,23 +62,66 @@ def _can_be_inlined(schema: Json) -> bool:
     return False
 
 
-def _accepts(tool: Any, args: Json, undeclared: set[str]) -> bool:
-    """Whether the tool would run on these arguments, and ignore none of the `undeclared` keys."""
+def _accepts(tool: Any, args: Json, undeclared: list[Path]) -> bool | str:
+    """See `Tool.accepts`."""
     if isinstance(tool, TextTool) and not tool.args_schema:
         return [type(value) for value in args.values()] == [str]  # Its one text, under any key.
     try:
         model, injected, function = _described(tool)
         if not issubclass(model, BaseModel):
             return bool(model.parse_obj(args)) and not undeclared  # Pydantic 1.
-        injected &= set(model.model_fields)
-        given = {key: value for key, value in args.items() if key not in injected}
-        if any(error["loc"][:1] not in zip(injected) for error in _errors(model, given, None)):
+        if _gathers_others(function, model):
+            undeclared = [path for path in undeclared if len(path) > 1]
+        if injected := injected & set(model.model_fields):
+            optional: Any = dict.fromkeys(injected, (Any, None))
+            model = create_model(model.__name__, __base__=model, **optional)
+        if any(path[0] in injected for path in undeclared):
             return False
-        takes_others = model.model_config.get("extra") == "allow" or _gathers_others(function, model)
-        ignored = (e["loc"] for e in _errors(model, given, "forbid") if e["type"] == "extra_forbidden")
-        return not any(path[-1] in undeclared and (path[1:] or not takes_others) for path in ignored)
-    except Exception:  # A validator of the user's may raise anything, and a TypedDict has no model.
+        _validated(model, args)
+        return not _drops_any(model, args, undeclared)
+    except ValidationError as error:
+        return _own_message(tool, error) or False
+    except Exception:  # A validator of the user's may raise anything.
         return False
+
+
+def _validated(model: type[BaseModel], args: Json, extra: Any = None) -> Json:
+    instance = model.model_validate(deepcopy(args), extra=extra)  # A validator may change what it is given.
+    return instance.model_dump(exclude_unset=True, warnings=False)
+
+
+def _drops_any(model: type[BaseModel], args: Json, undeclared: list[Path]) -> bool:
+    """Whether the model comes out the same without one of these keys. An alias or an old name changes it."""
+    unknown = set()
+    try:
+        _validated(model, args, extra="forbid")
+    except ValidationError as error:
+        unknown = {each["loc"][-1] for each in error.errors() if each["type"] == "extra_forbidden"}
+    by_place: dict[Path, list[Path]] = {}  # The same key in each row of an array is tried once.
+    for path in undeclared:
+        if path[-1] in unknown:
+            by_place.setdefault(tuple(step for step in path if isinstance(step, str)), []).append(path)
+    if not by_place:
+        return False
+    whole = _validated(model, args)
+    if whole != _validated(model, args):  # It holds a value such as the time, so no comparison can tell.
+        return True
+    for paths in by_place.values():
+        with suppress(Exception):  # It cannot do without the key.
+            if _validated(model, without_keys(args, paths)) == whole:
+                return True
+    return False
+
+
+def _own_message(tool: Any, error: ValidationError) -> str:
+    """What the tool's author wants the model to read: `handle_validation_error`, or a validator's words."""
+    handler = getattr(tool, "handle_validation_error", None)
+    if callable(handler):
+        return str(handler(error))
+    if isinstance(handler, str):
+        return handler
+    own = (each["msg"] for each in error.errors() if each["type"] in ("value_error", "assertion_error"))
+    return "; ".join(dict.fromkeys(own))
 
 
 def _described(tool: Any) -> tuple[Any, set[str], Any]:
@@ -85,13 +133,6 @@ def _described(tool: Any) -> tuple[Any, set[str], Any]:
     model: Any = tool.get_input_schema()
     function = tool.func or tool.coroutine if isinstance(tool, StructuredTool) else tool._run
     return model, set(getattr(model, "model_fields", ())) - set(tool.args) | {_RUNTIME}, function
-
-
-def _errors(model: type[BaseModel], args: Json, extra: Any) -> Iterator[Any]:
-    try:
-        model.model_validate(deepcopy(args), extra=extra)  # A validator may change what it is given.
-    except ValidationError as error:
-        yield from error.errors()
 
 
 def _gathers_others(function: Any, model: type[BaseModel]) -> bool:

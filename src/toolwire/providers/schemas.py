@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from toolwire.arguments.schema import SCHEMA_MAPS, References, in_draft_2020
 from toolwire.conversation import Json, to_json
 
-_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _CHILDREN = (
     *("items", "prefixItems", "additionalItems", "additionalProperties", "contains", "propertyNames"),
     *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
@@ -56,7 +56,7 @@ def _map_children(node: Json, change: Callable[[Json], Json]) -> Json:
 
     return {
         key: {name: changed(child) for name, child in value.items()}
-        if key in _MAPS and isinstance(value, dict)
+        if key in SCHEMA_MAPS and isinstance(value, dict)
         else changed(value)
         if key in _CHILDREN
         else value
@@ -84,23 +84,19 @@ def _described(node: Json, keys: Iterable[str]) -> Json:
     return {**kept, "description": f"{node.get('description') or ''} ({said})".lstrip()} if said else kept
 
 
-def _target(root: Json, pointer: str) -> Json:
-    node: Any = root if pointer.startswith("#") else None
-    for step in pointer.split("/")[1:]:
-        if isinstance(node, list):
-            node = dict(zip(map(str, range(len(node))), node, strict=True))
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+def _target(references: References, pointer: str) -> Json:
+    node = references.target(pointer)
     return _without(node, ("$defs", "definitions")) if isinstance(node, dict) else {}
 
 
 def _inline(root: Json, keeps: Callable[[Json], bool]) -> Json:
-    budget = _MOST_INLINED
+    budget, references = _MOST_INLINED, References(root)
 
     def walk(node: Json, inside: tuple[str, ...]) -> Json:
         nonlocal budget
         budget -= len(node) if inside else 0
         if isinstance(pointer := node.get("$ref"), str) and not keeps(node):
-            target, budget = _target(root, pointer), budget - 1
+            target, budget = _target(references, pointer), budget - 1
             if pointer not in inside and budget > 0:
                 return walk({**target, **_without(node, ["$ref"])}, (*inside, pointer))
             # A tree's node inside itself: only its type is repeated.
@@ -137,7 +133,7 @@ def _local_refs(root: Json) -> Json:
 def _object_root(root: Json) -> Json:
     """The root has a `type` and `properties`."""
     if isinstance(root.get("$ref"), str):
-        root = {**_target(root, root["$ref"]), **_without(root, ["$ref"])}
+        root = {**_target(References(root), root["$ref"]), **_without(root, ["$ref"])}
     return (
         root
         if "type" in root and root.get("properties") is not None
@@ -214,26 +210,6 @@ def _enums(node: Json) -> Json:
             else {**_without(node, ["oneOf"]), "anyOf": node["oneOf"]}
         )
     return node
-
-
-def _draft_2020(node: Json) -> Json:
-    """The spellings of older drafts: a list of `items`, `"exclusiveMinimum": true`, `"required": true`."""
-    if isinstance(node.get("items"), list):
-        rest = {"items": node["additionalItems"]} if "additionalItems" in node else {}
-        node = {**_without(node, ("items", "additionalItems")), "prefixItems": node["items"], **rest}
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(flag := node.get(exclusive), bool):
-            strict = {exclusive: node[bound]} if flag and bound in node else {}
-            node = {**_without(node, (exclusive, bound) if strict else [exclusive]), **strict}
-    shapes = node.get("properties", {}).items()
-    if flagged := [
-        name for name, shape in shapes if isinstance(shape, dict) and shape.get("required") is True
-    ]:
-        listed = node["required"] if isinstance(node.get("required"), list) else []
-        node = {**node, "required": list(dict.fromkeys([*listed, *flagged]))}
-    return _without(
-        node, ["$schema"] if isinstance(node.get("required", []), list) else ["$schema", "required"]
-    )
 
 
 def _typed_branches(node: Json) -> Json:
@@ -354,7 +330,7 @@ SCHEMA_RULES: dict[str, Callable[[Json], Json]] = {
     "plain_patterns": _everywhere(_plain_patterns),
     "typed_items": _everywhere(_typed_items),
     "enums": _everywhere(_enums),
-    "draft_2020": _everywhere(_draft_2020),
+    "draft_2020": _everywhere(lambda node: _without(in_draft_2020(node), ["$schema"])),
     "typed_branches": _everywhere(_typed_branches),
     "no_meta": _everywhere(lambda node: _without(node, _META)),
     "gemini_keywords": _everywhere(_gemini_keywords),
