@@ -75,8 +75,9 @@ def _accepts(tool: Any, args: Json, undeclared: list[Path]) -> bool | str:
         if injected := injected & set(model.model_fields):
             optional: Any = dict.fromkeys(injected, (Any, None))
             model = create_model(model.__name__, __base__=model, **optional)
-        if any(path[0] in injected for path in undeclared):
-            return False
+        # `ToolNode` overwrites whatever a model gives for an injected argument.
+        args = {key: value for key, value in args.items() if key not in injected}
+        undeclared = [path for path in undeclared if path[0] not in injected]
         _validated(model, args)
         return not _drops_any(model, args, undeclared)
     except ValidationError as error:
