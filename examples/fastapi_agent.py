@@ -37,7 +37,7 @@ def refund(order: str) -> str:
 @asynccontextmanager
 async def lifespan(app):
     async with AsyncSqliteSaver.from_conn_string(DATABASE) as saver:
-        model = ChatToolwire(model=os.environ["MODEL"])
+        model = ChatToolwire(model=os.environ["MODEL"], stream_progress=True)
         approval = HumanInTheLoopMiddleware({"refund": True})
         yield {"agent": create_agent(model, [refund], middleware=[approval], checkpointer=saver)}
 

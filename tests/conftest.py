@@ -30,7 +30,7 @@ def no_ambient_settings(monkeypatch):
     """A developer's own keys and tracing must neither change a result nor be used."""
     for name in list(os.environ):
         if name.endswith("_API_KEY") or name.startswith(
-            ("OPENAI_", "LANGSMITH_", "LANGCHAIN_", "TOOLWIRE_DB")
+            ("OPENAI_", "ANTHROPIC_", "OLLAMA_", "LANGSMITH_", "LANGCHAIN_", "TOOLWIRE_DB")
         ):
             monkeypatch.delenv(name)
 

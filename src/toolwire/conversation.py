@@ -12,7 +12,13 @@ Api = Literal["chat", "responses", "messages", "ollama"]
 Json = dict[str, Any]
 Acceptor = Callable[[Json, list[tuple[str | int, ...]]], bool | str]
 
+InvalidKind = Literal[
+    "unreadable", "wrong_argument", "missing_argument", "unknown_tool", "not_allowed", "broken_rule"
+]
+
 FEEDBACK_OPENING = "This call was not run:"
+WRITTEN_BY = "feedback_from"
+"""The metadata key of a user turn that the user did not write. It names the middleware that did."""
 
 to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
@@ -35,18 +41,26 @@ class ToolCall:
 
 @dataclass(slots=True)
 class InvalidToolCall:
-    """A call that must not run: its `raw` text, and the `reason`."""
+    """A call that must not run: its `raw` text, and the `reason`.
+
+    Attributes:
+        kind: "unreadable" for a call that is cut off or malformed. The others arrived whole:
+            "wrong_argument", "missing_argument", "unknown_tool", "not_allowed" by the request,
+            or a "broken_rule" of `ToolRules`.
+    """
 
     id: str
     name: str
     raw: str
     reason: str
     provider_fields: Mapping[str, Any] = field(default_factory=dict)
+    kind: InvalidKind = "unreadable"
 
     @property
     def feedback(self) -> str:
-        """What the model is told in answer."""
-        return f"{FEEDBACK_OPENING} {self.reason.rstrip('.')}. Send it again, whole and valid."
+        """What the model is told in answer. The reason for a broken rule says itself what to do next."""
+        advice = "" if self.kind == "broken_rule" else " Send it again, whole and valid."
+        return f"{FEEDBACK_OPENING} {self.reason.rstrip('.')}.{advice}"
 
 
 Call = ToolCall | InvalidToolCall
@@ -80,7 +94,8 @@ class Media:
 
     Attributes:
         url: An address, or the data itself as a `data:` URL.
-        details: `file_id`, `filename` and `detail`, where given.
+        details: `file_id`, `filename` and `detail`, where given. A document may also have `citations`,
+            `title` and `context`.
         fields: As for `Text`.
         written: The protocol that the part was written for, and the part. That protocol gets it unchanged.
     """
@@ -149,6 +164,11 @@ class Message:
     def finish_reason(self) -> str | None:
         """The server's own word for why the reply ended. A message that no server wrote has none."""
         return finish_reason_in(self.metadata)
+
+    @property
+    def is_from_user(self) -> bool:
+        """Whether the user said this. Feedback and summaries have the user's role too, and do not count."""
+        return self.role == "user" and WRITTEN_BY not in self.metadata
 
     @property
     def text(self) -> str:
@@ -233,6 +253,7 @@ class Request:
     Attributes:
         options: `model`, `temperature`, `response_format` and the like, by ChatOpenAI's names for them.
         live: Someone sees the reply as it arrives.
+        answer: For structured output, what the answer's JSON has to fit, described as a tool.
     """
 
     messages: list[Message]
@@ -242,6 +263,7 @@ class Request:
     limits: Limits = DEFAULT_LIMITS
     live: bool = False
     relayed: Relayed | None = None
+    answer: Tool | None = None
 
     @property
     def model(self) -> str:

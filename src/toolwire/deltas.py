@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from toolwire.conversation import Json, Origin
+from toolwire.conversation import Json, Message, Origin
 from toolwire.events import Event
 from toolwire.formats import Format
 
@@ -79,6 +79,13 @@ class NativePart:
     is_whole: bool = True
 
 
+@dataclass(slots=True)
+class ModelName:
+    """The name that the reply gives its model. It comes once, ahead of the text."""
+
+    name: str
+
+
 @dataclass(frozen=True, slots=True)
 class TextFormat:
     """How the reply's text is to be read. A source that knows best yields one ahead of its pieces.
@@ -117,8 +124,25 @@ class Ending:
 
 
 Delta = (
-    TextPiece | ThinkingPiece | CallPiece | CallEnd | FieldPiece | KeptSize | NativePart | TextFormat | Ending
+    TextPiece
+    | ThinkingPiece
+    | CallPiece
+    | CallEnd
+    | FieldPiece
+    | KeptSize
+    | NativePart
+    | ModelName
+    | TextFormat
+    | Ending
 )
 
-TurnEvent = Event | NativePart
+
+@dataclass(slots=True)
+class EarlierTry:
+    """A reply that is not the turn's last: it was unusable, or the server paused it."""
+
+    reply: Message
+
+
+TurnEvent = Event | NativePart | EarlierTry
 """What a turn yields."""

@@ -86,7 +86,8 @@ class Reply:
                 }
                 for call in self.invalid_tool_calls
             ]
-        notes = {"layout": self.layout, "origin": list(self.origin or ())}
+        kinds = {call.id: call.kind for call in self.invalid_tool_calls if call.kind != "unreadable"}
+        notes = {"layout": self.layout, "origin": list(self.origin or ()), "kinds": kinds}
         if notes := {name: value for name, value in notes.items() if value}:
             message[NOTES] = notes
         return message

@@ -9,7 +9,6 @@ from toolwire import LimitError, parse_stream
 from toolwire.arguments.compiling import compiled
 from toolwire.providers import PROVIDERS
 from toolwire.providers.schemas import rewrite_schema
-from toolwire.rules.calls import lacks_argument
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 
@@ -93,7 +92,7 @@ def test_a_tool_without_arguments_takes_none():
 
 def test_a_missing_argument_can_be_told_from_other_faults():
     calls = [reply_to(args, ROW).invalid_tool_calls[0] for args in ({}, {"table": []})]
-    assert list(map(lacks_argument, calls)) == [True, False]
+    assert [call.kind for call in calls] == ["missing_argument", "wrong_argument"]
 
 
 @pytest.mark.parametrize(

@@ -213,10 +213,9 @@ def test_chat_names_piped_input_that_is_not_utf8(toolwire, at, server):
     assert server.bodies == []
 
 
-@pytest.mark.filterwarnings("ignore:The model's reply has neither")
-def test_a_reply_that_is_empty_twice_fails_the_run(toolwire, server, at):
+def test_a_reply_that_is_empty_twice_fails_a_run_with_tools(toolwire, server, at, notes):
     server.respond = lambda body: text_reply("")
-    result = toolwire("run", *at, "Hi")
+    result = toolwire("run", *at, "--tools", notes.tools, "Hi")
     assert result.code == 1
     assert result.out == ""
     assert ("neither text" in result.err) is True

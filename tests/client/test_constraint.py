@@ -10,7 +10,8 @@ from tests.support.protocols import bodies, refusal
 from tests.support.streams import TOOLS, call_reply, made, mock_model, text_reply
 from toolwire import create_agent
 
-WRONG, LACKING = call_reply("book", {"room": ["a", "b"]}), call_reply("book", {"nights": 2})
+WRONG = call_reply("book", '{"room": "a", "room": "b"}')
+MISFIT, LACKING = call_reply("book", {"room": ["a", "b"]}), call_reply("book", {"nights": 2})
 RIGHT, BOOKED = call_reply("book", {"room": "a"}), [("book", {"room": "a"})]
 AS_JSON = json.dumps({"name": "book", "arguments": {"room": "a"}})
 
@@ -70,7 +71,9 @@ def test_only_the_try_after_the_invalid_call_is_constrained_whoever_asks(build, 
 
 
 @pytest.mark.parametrize(
-    "first", [LACKING, call_reply("fly", {})], ids=["lacks a value", "wants another tool"]
+    "first",
+    [MISFIT, LACKING, call_reply("fly", {})],
+    ids=["a wrong value", "lacks a value", "wants another tool"],
 )
 @pytest.mark.parametrize(("provider", "constraint"), [("vllm", "strict"), ("groq", "")])
 def test_a_model_is_not_forced_to_make_something_up(first, provider, constraint):
@@ -98,9 +101,8 @@ def test_ollama_writes_the_call_as_json_that_no_listener_sees():
     assert made(reply) == BOOKED
     assert reply.text == ""
     assert "format" not in first
-    assert [option["required"] for option in second["format"]["anyOf"]] == [["name", "arguments"]] * len(
-        TOOLS
-    )
+    required = [option["required"] for option in second["format"]["anyOf"]]
+    assert required == [*[["name", "arguments"]] * len(TOOLS), ["answer"]]
     assert second["tools"] == first["tools"]
 
 

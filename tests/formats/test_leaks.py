@@ -156,6 +156,9 @@ def test_without_tools_a_call_stays_in_the_content(scan, format):
 @every_name
 def test_a_call_to_an_unbound_tool_is_invalid(scan, format):
     reply = scan(format, f" {call_in(format, 'unbound')}\n", leaked=True)
+    if format == "llama4":  # A Python list that names no bound tool is data.
+        assert (reply.content.strip(), reply.invalid) == (call_in(format, "unbound"), [])
+        return
     assert reply.content.strip() == ""
     assert reply.calls == []
     assert [call.reason for call in reply.invalid] == [

@@ -92,7 +92,7 @@ def test_text_streams_live_and_pings_come_while_a_call_is_held_back(gateway, ser
 )
 def test_spent_tries_give_the_client_an_error(gateway, server, api, is_streamed, parts, words, tries):
     server.respond = lambda body: Answer([stream("chat", parts)])
-    response = post(gateway(), api, stream=is_streamed)
+    response = post(gateway(), api, stream=is_streamed, **offering(api))
     assert response.status_code == 502
     assert response.headers["x-should-retry"] == "false"
     assert len(server.bodies) == tries

@@ -27,7 +27,8 @@ def repaired(history, provider=None):
 def test_results_end_up_behind_their_calls_in_order():
     history = [answers("x"), asks("a", "b", "c"), answers("b", "B"), "stop", answers("a", "A"), answers("a")]
     sent, repairs = repaired(history)
-    assert [message["content"][:9] for message in sent[1:]] == ["A", "B", "No result", "stop"]
+    assert [message["content"][:9] for message in sent[2:-1]] == ["A", "B", "No result", "stop"]
+    assert [sent[0]["role"], sent[-1]["role"]] == ["user", "user"]
     assert repairs == [("orphan_result", 0), ("late_result", 4), ("orphan_result", 5), ("unanswered_call", 1)]
 
 
@@ -117,7 +118,9 @@ def test_any_trimmed_interrupted_or_shuffled_history_is_accepted_everywhere(hist
         assert complaints(provider, {"messages": sent}) == []
         assert to_openai(history, provider) == sent
         # A prompt cache keeps hitting as the conversation goes on.
-        assert to_openai([*history, "More", asks("a"), answers("a")], provider)[: len(sent)] == sent
+        # A result without its call joins the user's turn that follows it.
+        kept = sent[:-1] if sent and "no longer shown" in str(sent[-1]["content"]) else sent
+        assert to_openai([*history, "More", asks("a"), answers("a")], provider)[: len(kept)] == kept
     assert history == before
 
 

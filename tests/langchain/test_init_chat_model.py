@@ -35,17 +35,54 @@ def test_the_signature_is_langchains():
         ("ollama:qwen3:8b", None, "ollama", "qwen3:8b"),
         ("qwen3:8b", "ollama", "ollama", "qwen3:8b"),
         ("mistralai:mistral-large", None, "mistral", "mistral-large"),
-        ("gemini-2.5-flash", "google-genai", "gemini", "gemini-2.5-flash"),
-        ("claude-sonnet-4-5", None, "anthropic", "claude-sonnet-4-5"),
-        ("gpt-4o", None, "openai", "gpt-4o"),
+        ("gemma-3-27b-it", "google-genai", "gemini", "gemma-3-27b-it"),
+        ("gpt-oss-20b", None, "openai", "gpt-oss-20b"),
+        ("ollama:gpt-4", None, "ollama", "gpt-4"),
+        ("azure:gpt-5", None, "azure", "gpt-5"),
         ("openrouter:qwen/qwen3:free", None, "openrouter", "qwen/qwen3:free"),
     ],
 )
 def test_a_provider_that_toolwire_speaks_gets_its_model(name, given, provider, model):
-    built = init_chat_model(name, model_provider=given)
+    built = init_chat_model(
+        name, model_provider=given, base_url="https://a.test" if "azure" in name else None
+    )
     assert type(built) is ChatToolwire
     assert built.provider == provider
     assert built.model == model
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt-4o", "openai:o3", "claude-sonnet-4-5", "google_genai:gemini-2.5-flash"]
+)
+def test_a_closed_model_gets_langchains_model(name):
+    assert type(init_chat_model(name, api_key="k")) is type(langchain_init(name, api_key="k"))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "settings", "is_langchains"),
+    [
+        ("OPENAI_PROXY", "http://proxy.test", {}, True),
+        ("OPENAI_PROXY", "http://proxy.test", {"base_url": "http://models.test/v1"}, True),
+        ("LANGSMITH_GATEWAY", "http://gateway.test", {}, True),
+        ("LANGSMITH_GATEWAY", "false", {}, False),
+        ("LANGSMITH_GATEWAY", "true", {"base_url": "http://models.test/v1"}, False),
+        ("GROQ_PROXY", "http://proxy.test", {}, False),
+    ],
+)
+def test_no_request_goes_past_a_configured_route(monkeypatch, variable, value, settings, is_langchains):
+    monkeypatch.setenv(variable, value)
+    built = init_chat_model("openai:Qwen/Qwen3-8B", api_key="k", **settings)
+    assert (type(built) is not ChatToolwire) == is_langchains
+
+
+@pytest.mark.parametrize(("provider", "variable"), [("openai", "OPENAI"), ("groq", "GROQ")])
+def test_a_named_provider_goes_to_its_configured_address(server, monkeypatch, provider, variable):
+    monkeypatch.setenv(f"{variable}_BASE_URL", server.url)
+    monkeypatch.setenv(f"{variable}_API_KEY", "the-key")
+    model = ChatToolwire(model="m", provider=provider)
+    assert server.url in repr(model)
+    assert model.invoke("Hi").text == "m"
+    assert server.headers[0]["authorization"] == "Bearer the-key"
 
 
 def test_another_provider_gets_langchains_model():
@@ -156,7 +193,7 @@ def test_structured_output_is_set_before_the_model_is_known(server):
 
         name: str
 
-    server.respond = lambda body: call_reply("Room", {"name": "a"})
+    server.respond = lambda body: text_reply('{"name": "a"}')
     chain = init_chat_model(base_url=server.url).with_structured_output(Room)
     assert chain.invoke("Hi", {"configurable": {"model": "vllm:m"}}) == Room(name="a")
     with pytest.raises(UsageError, match="Name the model"):

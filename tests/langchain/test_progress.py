@@ -19,7 +19,7 @@ GO = {"messages": ["Go"]}
 
 
 def test_progress_reaches_the_runs_custom_stream_with_the_final_id():
-    agent = tool_loop(model_speaking("chat", WHOLE, DONE), [booking_tool([])])
+    agent = tool_loop(model_speaking("chat", WHOLE, DONE, stream_progress=True), [booking_tool([])])
     items = list(agent.stream(GO, stream_mode=["custom", "values"]))
     events = [item["call_progress"] for mode, item in items if mode == "custom"]
     assert {event.id for event in events} == {items[-1][1]["messages"][1].tool_calls[0]["id"]}
@@ -37,7 +37,7 @@ async def test_progress_reaches_the_runs_events():
 
 @pytest.mark.parametrize("reask", [0, 1])
 def test_a_rejection_comes_before_the_next_attempt(reask):
-    model = model_speaking("chat", CUT, [("text", "Again."), *WHOLE], DONE, reask=reask)
+    model = model_speaking("chat", CUT, [("text", "Again."), *WHOLE], DONE, reask=reask, stream_progress=True)
     seen = []
     for mode, item in create_agent(model, [booking_tool([])]).stream(GO, stream_mode=["custom", "messages"]):
         event = item["call_progress"] if mode == "custom" else None

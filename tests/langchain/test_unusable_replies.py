@@ -41,7 +41,7 @@ def test_reask_gets_past_a_cut_call_and_never_streams_it(api):
     assert made(message) == [("book", {"room": "/data/a"})]
     assert message.text == "First.\n\nSecond."
     assert [call["id"] for chunk in chunks for call in chunk.tool_call_chunks] == ["c2"]
-    assert message.usage_metadata["total_tokens"] == 14
+    assert message.usage_metadata["total_tokens"] == 7
     assert (b"cut off" in requests[1].content) is True
 
 

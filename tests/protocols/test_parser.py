@@ -146,7 +146,7 @@ def test_digits_that_come_as_numbers_are_text():
 def test_chunks_of_another_api_are_not_taken_for_an_empty_reply():
     with pytest.raises(StreamError, match="candidates"):
         parse_stream([{"candidates": [{"text": "hi"}]}])
-    with pytest.raises(UsageError, match="Decode bytes"):
+    with pytest.raises(UsageError, match="not bytes"):
         parse_stream([b"data: {}"])
 
 

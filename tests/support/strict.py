@@ -258,6 +258,8 @@ class StrictServer(Server):
             at for at, turn in turns if turn["role"] == "user" and isinstance(turn["content"], str)
         )
         round = roles(body)[asked_at:].count("assistant")
+        if "response_format" in body:
+            return [delta(content=json.dumps({"room": f"{self.provider} 0.0"})), self._last("stop")]
         if round >= self.rounds or "tools" not in body:
             return [*self._thinking(), delta(content="Finished."), self._last("stop")]
         name, before = body["tools"][0]["function"]["name"], len(calls(body))

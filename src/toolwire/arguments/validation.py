@@ -70,7 +70,7 @@ class Mismatch(NamedTuple):
     """
 
     path: Path
-    kind: Literal["undeclared", "extra", "blank", "other"]
+    kind: Literal["undeclared", "extra", "blank", "missing", "other"]
     sentence: str
 
 
@@ -88,11 +88,19 @@ class Verdict(msgspec.Struct):
         return [mismatch.path for mismatch in self.mismatches if mismatch.kind in kinds]
 
 
+class WrongArguments(Unreadable):
+    """The arguments do not fit their tool."""
+
+    def __init__(self, reason: str, *, lacks_argument: bool) -> None:
+        super().__init__(reason)
+        self.lacks_argument = lacks_argument
+
+
 def checked_arguments(tool: Tool, args: Json) -> tuple[Json, list[str]]:
     """The arguments that the tool may run on, and the repairs that they needed.
 
     Raises:
-        Unreadable: Neither the repaired arguments nor those that came will do. Its message is the reason.
+        WrongArguments: Neither the repaired arguments nor those that came will do. Its message is the reason.
         LimitError: The check did not end in time.
     """
     first = validate(args, tool.parameters)
@@ -117,7 +125,9 @@ def checked_arguments(tool: Tool, args: Json) -> tuple[Json, list[str]]:
     if first.is_valid and (tool.accepts is None or not first.mismatches):
         return args, []
     reason = _reason([each for each in verdict.mismatches if tool.accepts or each.kind != "extra"])
-    raise Unreadable(f"{reason}. {answer}" if answer else reason)
+    raise WrongArguments(
+        f"{reason}. {answer}" if answer else reason, lacks_argument=bool(verdict.paths("missing"))
+    )
 
 
 def _own_answer(tool: Tool, args: Json, verdict: Verdict) -> bool | str:
@@ -356,7 +366,9 @@ class _Walk:
         for name in missing:
             expected = _expected(node.get("properties", {}).get(name, {}))
             hint = f" (it must be {expected})" if expected else ""
-            self._note((*path, name), "other", f"the argument {_path_text((*path, name))!r} {MISSING}{hint}")
+            self._note(
+                (*path, name), "missing", f"the argument {_path_text((*path, name))!r} {MISSING}{hint}"
+            )
         is_explained = bool(missing)
         others = node.get("additionalProperties")
         for key, item in value.items():

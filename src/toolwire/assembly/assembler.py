@@ -45,7 +45,7 @@ class Assembler:
         tools: The function tools, under each name that the model may use for them.
         attempt: The number that events of progress carry. With 0 none is made, which is quicker.
         history: What the model was shown. Call markup that it only repeats from there stays text.
-        token_cap: The request's cap on output tokens, if it had one.
+        token_cap: The request's cap on output tokens, if its server may hide that a reply has reached it.
 
     Attributes:
         reply: Whole once an `Ending` has been added. Its calls are whole, and not yet checked.
@@ -68,7 +68,7 @@ class Assembler:
         }
         self._real_names = {name: tool.name for name, tool in tools.items() if name != tool.name}
         self._limits = limits
-        self._attempt, self._history, self._token_cap = attempt, history, token_cap
+        self._attempt, self._history, self.token_cap = attempt, history, token_cap
         self._words_at_last_piece = 0
         self._had_reasoning_field = False
         self._calls = CallSorter(self._schemas, limits)
@@ -90,6 +90,10 @@ class Assembler:
     def text(self) -> str:
         """The answer so far."""
         return "".join(self._text)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoning)
 
     @property
     def thought_in_text(self) -> bool:
@@ -229,7 +233,7 @@ class Assembler:
         reply, finish = self.reply, ending.finish_reason and join_halves(ending.finish_reason)
         ends_in_call = not "".join(self._text[self._words_at_last_piece :]).strip()
         events = self._add_reasoning(self._reasoning_half.flush()) + self._add_text(self._text_half.flush())
-        at_cap = reaches_cap(ending.usage, self._token_cap)
+        at_cap = reaches_cap(ending.usage, self.token_cap)
         if self._scanner:
             events += self._keep(self._scanner.end("length" if at_cap else finish))
         structured = self._calls.finish(finish, ends_reply=ends_in_call, at_cap=at_cap)
@@ -238,7 +242,7 @@ class Assembler:
             events += self._reconcile(calls)
         elif self._scanner:
             calls = {-1 - at: self._scanned(call) for at, call in enumerate(self._scanner.calls)}
-        text, reasoning = self.text, "".join(self._reasoning)
+        text, reasoning = self.text, self.reasoning
         if finish_meaning(finish) == "dropped_call" and not (calls and disowns_calls(finish)):
             reason = f"the server could not read the call ({finish})"
             calls[self._limits.calls] = InvalidToolCall("", "", "", reason)

@@ -6,9 +6,22 @@ from typing import Any
 import msgspec
 
 from toolwire.arguments.validation import validate
-from toolwire.conversation import Json, Message, Request, Text, Thinking, to_json
+from toolwire.conversation import (
+    Call,
+    InvalidToolCall,
+    Json,
+    Message,
+    Request,
+    Text,
+    Thinking,
+    Tool,
+    ToolCall,
+    to_json,
+)
+from toolwire.history.calls import read_call
 from toolwire.history.repair import Repair, Report, with_instruction
 from toolwire.rules.asking import Flaw
+from toolwire.rules.calls import fitted
 
 
 def wanted_schema(request: Request) -> Json | None:
@@ -42,6 +55,25 @@ def unformatted(reply: Message, schema: Json) -> Flaw | None:
     if isinstance(value, dict) and validate(value, schema).is_valid:
         return None
     return Flaw("unformatted", "the answer is not yet in the response format", _demand(schema))
+
+
+def read_answer(text: str, described: Tool) -> Call:
+    """Structured output, read and checked as the arguments of a call are."""
+    answer = read_call("", described.name, text)
+    return fitted(answer, described) if isinstance(answer, ToolCall) else answer
+
+
+def misfit_answer(reply: Message, described: Tool) -> Flaw | None:
+    """The flaw of structured output from a server that was given its schema, and has not enforced it."""
+    if reply.calls or reply.provider_fields.get("refusal") or not reply.text.strip():
+        return None
+    answer = read_answer(reply.text, described)
+    if not isinstance(answer, InvalidToolCall):
+        return None
+    feedback = (
+        f"Your answer cannot be used: {answer.reason}. {_demand(described.parameters or {'type': 'object'})}"
+    )
+    return Flaw("invalid_answer", answer.reason, feedback, reply.text[:200])
 
 
 def take_answer_from_reasoning(reply: Message) -> None:

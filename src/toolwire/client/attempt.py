@@ -4,24 +4,37 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from toolwire.assembly.assembler import Assembler
-from toolwire.client.answer_format import take_answer_from_reasoning, unformatted, wanted_schema
+from toolwire.client.answer_format import (
+    misfit_answer,
+    take_answer_from_reasoning,
+    unformatted,
+    wanted_schema,
+)
 from toolwire.client.constraint import read_json_reply
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.model import Setup
 from toolwire.client.source import Source, remember
 from toolwire.conversation import Message, Opaque, Origin, Request, Text, Thinking, ToolChoice
-from toolwire.deltas import Delta, Ending, NativePart, TextFormat, TurnEvent
+from toolwire.deltas import Delta, Ending, ModelName, NativePart, TextFormat, TurnEvent
 from toolwire.errors import StreamError
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.finish import ended_normally, finish_meaning
+from toolwire.formats import Format
+from toolwire.formats.catalog import AS_WRITTEN
+from toolwire.formats.defusing import restore_markers
 from toolwire.formats.opened_thinking import as_asked, opening
+from toolwire.formats.stray_markup import own_format
 from toolwire.history.repair import Report
 from toolwire.protocols.base import token_cap
 from toolwire.providers.argument_names import message_with
-from toolwire.rules.asking import Flaw
+from toolwire.providers.catalog import closed_maker_at
+from toolwire.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, has_output
 from toolwire.rules.calls import check_calls
 from toolwire.rules.probes import accept_probe
+
+# Older builds of llama-server give every model this name. OpenAI's own replies add a date to it.
+_STAND_IN_NAME = "gpt-3.5-turbo"
 
 
 class Attempt:
@@ -42,35 +55,59 @@ class Attempt:
         self.sent, self._tools, self.constraint = fitted.request, fitted.tools, fitted.constraint
         allowed = {tool.name for tool in request.allowed_tools}
         readable = {name: tool for name, tool in self._tools.items() if tool.name in allowed}
-        cap = token_cap(self.sent.options | (self.sent.options.get("extra_body") or {}))
-        text_format = self._allowed(setup.text_format)
         self._source, self._may_think_in_text = source, False
+        self._may_be_alias = setup.may_be_alias
+        self._maker = closed_maker_at(self.provider, request.model)
+        text_format = self._allowed(setup.text_format)
+        self._prompt_format = None if setup.text_format.leaked else setup.text_format.format
         if text_format.format:
             format = as_asked(text_format.format, request.options)
             self._may_think_in_text = format.prompt_opens_thinking
-            # A listener does not wait for "</think>" where the server is known to take the thinking out.
-            expects_tag = source.thinks_in_text.get(request.model, setup.provider.self_hosted)
-            if request.live and text_format.leaked and not expects_tag:
+            if text_format.leaked and not self._expects_closing_tag(format):
                 format = opening(format, False)
             text_format = text_format if format is text_format.format else replace(text_format, format=format)
+        # A closed model's maker always says when the cap has cut a reply off.
+        cap = (
+            None
+            if self._maker
+            else token_cap(self.sent.options | (self.sent.options.get("extra_body") or {}))
+        )
         self.assembler = Assembler(readable, text_format, request.limits, number, request.messages, cap)
         is_same_protocol = source.is_server and request.relayed and request.relayed.api == setup.provider.api
         self.assembler.passes_native_parts = bool(request.live and is_same_protocol)
         self._may_answer_in_reasoning = setup.provider.answers_in_reasoning and bool(wanted_schema(self.sent))
         # Words that may be discarded, or that are a call's JSON, wait for the end of the reply.
-        may_not_stand = request.must_call or fitted.owed_schema or self.constraint == "schema"
+        may_not_stand = (
+            request.must_call or fitted.owed_schema or request.answer or self.constraint == "schema"
+        )
         self._withheld: tuple[type, ...] = (TextDelta,) if may_not_stand else ()
         if self._may_answer_in_reasoning:
             self._withheld = (TextDelta, ReasoningDelta)
         if request.must_call and (self.sent.tool_choice is None or source.writes_tools):
             self._withheld += (ReasoningDelta, NativePart)  # Only the prompt forces the call.
 
+    def _expects_closing_tag(self, format: Format) -> bool:
+        """Whether text waits for "</think>". It need not where the server takes the thinking out."""
+        is_usual = self.provider.self_hosted or format.always_thinks
+        return self._source.thinks_in_text.get(self.request.model, is_usual)
+
     def add(self, deltas: list[Delta]) -> list[TurnEvent]:
         if deltas and type(last := deltas[-1]) is Ending:
             _check(last)
         elif deltas and type(last) is TextFormat:
-            deltas = [self._allowed(last)]
+            deltas, self._prompt_format = [self._allowed(last)], last.format
+        if self._may_be_alias:
+            deltas = [self._by_real_name(delta) if type(delta) is ModelName else delta for delta in deltas]
         return self._shown(self.assembler.add(deltas))
+
+    def _by_real_name(self, named: ModelName) -> Delta:
+        """An Azure deployment, a proxy's alias or the user's function may turn out to be a closed model."""
+        self._may_be_alias = False
+        self._maker = "" if named.name == _STAND_IN_NAME else closed_maker_at(self.provider, named.name)
+        if not self._maker:
+            return named
+        self.assembler.token_cap = None
+        return TextFormat(AS_WRITTEN, leaked=True)
 
     def reject(self, fault: Fault) -> list[TurnEvent]:
         """End the reply with the call that the server could not parse."""
@@ -88,16 +125,35 @@ class Attempt:
             reply.parts = message_with(self._fitted.argument_names, reply).parts
         if self.request.relayed:
             accept_probe(reply, self.request)
+        if self._prompt_format and reply.tool_calls:
+            restore_markers(self._prompt_format, reply.tool_calls, self.request.messages)
         if reply.calls:
-            check_calls(reply, self._tools, self.request)
+            check_calls(reply, self._tools, self._own_format(reply), self.request)
+        elif self._maker in SILENT_MAKERS and ended_normally(reply.finish_reason) and not has_output(reply):
+            reply.metadata[MAY_BE_EMPTY] = True
         if self.request.model:
             reply.metadata.setdefault("model_name", self.request.model)
         if reply.origin:
             reply.origin = Origin(reply.origin.api, self.provider.name)
         return reply
 
-    def unformatted(self, reply: Message) -> Flaw | None:
-        return unformatted(reply, self._fitted.owed_schema) if self._fitted.owed_schema else None
+    def _own_format(self, reply: Message) -> Format | None:
+        if self._prompt_format:  # toolwire has read these calls itself, and left no marker in them.
+            return None
+        return own_format(self.request.model) or own_format(reply.metadata.get("model_name", ""))
+
+    def misfit_answer(self, reply: Message) -> Flaw | None:
+        """The flaw of an answer that does not fit the schema that was set for it."""
+        if self._fitted.owed_schema:
+            return unformatted(reply, self._fitted.owed_schema)
+        return misfit_answer(reply, self.request.answer) if self.request.answer else None
+
+    def shown_words(self) -> list[Text | Thinking]:
+        """The text and the reasoning that a listener has got so far."""
+        text = "" if TextDelta in self._withheld else self.assembler.text
+        reasoning = "" if ReasoningDelta in self._withheld else self.assembler.reasoning
+        words: list[Text | Thinking] = [Thinking(reasoning), Text(text)]
+        return [part for part in words if part.text]
 
     def withheld(self) -> list[TurnEvent]:
         """The events that waited for the end of the reply."""
@@ -120,7 +176,7 @@ class Attempt:
         )
 
     def _allowed(self, text_format: TextFormat) -> TextFormat:
-        """With no tool allowed, text is read as a leak, in which then nothing is a call."""
+        """With `tool_choice="none"`, call markup in the text stays text."""
         return (
             replace(text_format, leaked=True)
             if self.request.tool_choice == ToolChoice("none")

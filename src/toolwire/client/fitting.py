@@ -1,6 +1,5 @@
 """A request as its provider takes it: tools, history, tool choice and settings."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 from toolwire.client.answer_format import in_json_mode, wanted_schema, without_format
@@ -9,7 +8,7 @@ from toolwire.client.constraint import by_choice, by_schema, kind_for, with_way_
 from toolwire.client.model import Setup
 from toolwire.client.options import fit_options
 from toolwire.client.source import Source
-from toolwire.conversation import Json, Request, Tool
+from toolwire.conversation import Json, Request, Tool, to_json
 from toolwire.errors import UsageError
 from toolwire.formats.prompts import write_prompt
 from toolwire.history.ends import with_ends
@@ -19,6 +18,7 @@ from toolwire.protocols.base import token_cap
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.providers import Provider
 from toolwire.providers.argument_names import legal_argument_names, message_with, tool_with
+from toolwire.providers.catalog import closed_maker_at
 from toolwire.providers.description import ConstraintKind
 from toolwire.providers.thinking import LEAST_BUDGET, thinking_fields
 from toolwire.providers.tools import fit_tools
@@ -84,7 +84,8 @@ def _with_tools_fitted(
     request: Request, provider: Provider, keys: dict[str, str], report: Report, *, is_declared: bool
 ) -> tuple[Request, dict[str, Tool]]:
     """Also fits the history, whose calls follow the tools' names, and the settings."""
-    tools, messages = request.tools, request.messages
+    tools = [_with_extras(tool, request.model, provider) if tool.marks else tool for tool in request.tools]
+    messages = request.messages
     if keys:
         tools, messages = [tool_with(keys, t) for t in tools], [message_with(keys, m) for m in messages]
     tools = fit_tools(tools, provider) if is_declared else tools
@@ -101,6 +102,24 @@ def _with_tools_fitted(
     return replace(request, messages=messages, tools=tools, tool_choice=choice, options=options), by_name
 
 
+def _with_extras(tool: Tool, model: str, provider: Provider) -> Tool:
+    """A LangChain tool's `extras` are fields of Messages. Another protocol gets what it can use of them."""
+    marks = dict(tool.marks or {})
+    if not (extras := marks.pop("extras", None)):
+        return tool
+    if provider.api == "messages":
+        return replace(tool, marks=marks | extras)
+    if "direct" not in extras.get("allowed_callers", ["direct"]):
+        raise UsageError(f"The tool {tool.name} has allowed_callers, which only the Messages protocol obeys.")
+    if "cache_control" in extras and closed_maker_at(provider, model) == "anthropic":  # Others cache unasked.
+        marks["cache_control"] = extras["cache_control"]
+    if examples := extras.get("input_examples"):
+        tool = replace(
+            tool, description=f"{tool.description or ''}\n\nExample arguments: {to_json(examples)}"
+        )
+    return replace(tool, marks=marks or None)
+
+
 def request_body(request: Request, provider: Provider) -> Json:
     """The JSON that a server gets for a fitted request."""
     protocol = PROTOCOLS[provider.api]
@@ -114,11 +133,11 @@ def request_body(request: Request, provider: Provider) -> Json:
         options, extra = options | extra, {}
     if isinstance(options.get("response_format"), type):
         raise UsageError("response_format takes a dict here. For a class, use with_structured_output.")
-    for name in options.keys() & protocol.uncarried:
-        warnings.warn(
-            f"The {protocol.api} protocol has no field for {name}, so it is not sent.", stacklevel=1
+    if uncarried := protocol.uncarried_among(options):
+        raise UsageError(
+            f"The {protocol.api} protocol has no field for {uncarried[0]}. Leave it out, or set api=."
         )
-        del options[name]
+    options = {name: value for name, value in options.items() if name not in protocol.uncarried}
     defaults = dict(provider.body_fields) if provider.api == "chat" else {}
     if not (request.tools and options.get("stream")):
         defaults.pop("tool_stream", None)

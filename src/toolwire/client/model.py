@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 
 from toolwire.client.relaying import as_relayed, for_server
 from toolwire.client.source import Source, Workaround, remember
-from toolwire.conversation import Json, Request
+from toolwire.conversation import Api, Json, Request
 from toolwire.deltas import TextFormat
 from toolwire.errors import UsageError
 from toolwire.formats import Format
+from toolwire.formats.catalog import AUTO
 from toolwire.formats.opened_thinking import as_opened_by
 from toolwire.formats.registry import leak_format
 from toolwire.history.repair import unsigned
@@ -23,10 +24,15 @@ NO_WORKAROUND = Workaround()
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """How a model is asked and read."""
+    """How a model is asked and read.
+
+    Attributes:
+        may_be_alias: Nothing is known by the model's name, and its reply may name a closed model.
+    """
 
     provider: Provider
     text_format: TextFormat
+    may_be_alias: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +71,16 @@ class Model:
         if known := self._setups.get(key):
             return known
         provider = self._rules(name, NO_WORKAROUND)
-        return remember(self._setups, key, Setup(provider, self._text_format(name, provider)))
+        text_format = self._text_format(name, provider)
+        is_guess = self.leaked_calls is True and text_format.leaked and text_format.format == AUTO
+        return remember(self._setups, key, Setup(provider, text_format, is_guess))
 
     def prepare(self, request: Request, workaround: Workaround = NO_WORKAROUND) -> tuple[Request, Setup]:
         """One attempt's request with all its settings, and its setup. A wrong setting is a `UsageError`."""
         name = request.model or self.name
         setup = self.setup(name)
-        if not workaround.api and self._needs_own_tools_api(request, setup.provider):
-            workaround = replace(workaround, api=setup.provider.own_tools_api)
+        if not workaround.api and (api := self._api_for(request, setup.provider)):
+            workaround = replace(workaround, api=api)
         provider = self._rules(name, workaround) if workaround.api else setup.provider
         if request.relayed:
             request = for_server(request, provider if self.source.is_server else None, name)
@@ -95,11 +103,17 @@ class Model:
         )
         messages = list(map(unsigned, request.messages)) if workaround.drops_signatures else request.messages
         request = replace(request, messages=messages, options=options, limits=self.limits)
-        return request, Setup(provider, text_format)
+        return request, Setup(provider, text_format, setup.may_be_alias and not workaround.format)
 
-    def _needs_own_tools_api(self, request: Request, provider: Provider) -> bool:
-        may_change = provider.own_tools_api and provider.api == "chat" and not self.source.names_api
-        return bool(may_change) and not request.relayed and not all(t.is_function for t in request.tools)
+    def _api_for(self, request: Request, provider: Provider) -> Api | None:
+        """The protocol that this request needs in place of the usual one, unless the user has named one."""
+        if self.source.names_api or request.relayed:
+            return None
+        if provider.api == "chat" and not all(tool.is_function for tool in request.tools):
+            return provider.own_tools_api
+        if provider.api == "responses" and not request.tools:  # It was chosen for the sake of tools.
+            return "chat" if PROTOCOLS["responses"].uncarried_among(self.options | request.options) else None
+        return None
 
     def _rules(self, name: str, workaround: Workaround) -> Provider:
         provider = self.provider or self.source.rules(name, workaround)
@@ -124,5 +138,5 @@ class Model:
         if self.leaked_calls is False:
             return TextFormat(None)
         own = self.leaked_calls
-        leaks = leak_format(name, provider) if own is True else as_opened_by(name, own)
+        leaks = leak_format(name, provider, self.prompt_tail) if own is True else as_opened_by(name, own)
         return TextFormat(leaks, self.prompt_tail, leaked=True)

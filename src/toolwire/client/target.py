@@ -96,9 +96,21 @@ class Target:
         return key or None
 
 
-def ambient_address() -> str | None:
-    """The address that ChatOpenAI would use."""
-    return os.environ.get("OPENAI_API_BASE") or os.environ.get("OPENAI_BASE_URL")
+def configured_addresses() -> dict[str, str]:
+    """The addresses that the environment sets, by provider. These are the variables that LangChain reads."""
+    found = {}
+    for provider in PROVIDERS.values():
+        if address := next(filter(None, map(os.environ.get, provider.address_variables)), None):
+            found[provider.name] = whole_address(provider.name, address)
+    return found
+
+
+def whole_address(provider: str, address: str) -> str:
+    """An address as the provider's own SDK takes it, as a base URL."""
+    if provider == "ollama" and "://" not in address:  # "0.0.0.0", or "box:11434".
+        return f"http://{address}" + ("" if ":" in address else ":11434")
+    lacks_path = provider == "groq" and not address.rstrip("/").endswith("/v1")
+    return f"{address.rstrip('/')}/openai/v1" if lacks_path else address
 
 
 def locate(provider: str | Provider | None, base_url: str | None, api: Api | None = None) -> Target:

@@ -6,19 +6,32 @@ import warnings
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
 from dataclasses import replace
-from typing import Any
 
 from toolwire.client.attempt import Attempt
 from toolwire.client.faults import Fault, as_fault
 from toolwire.client.model import NO_WORKAROUND, Model
 from toolwire.client.retry import after_reply, lasting, wait_after, work_around
 from toolwire.client.source import remember
-from toolwire.conversation import Json, Message, Request, ToolChoice, says
-from toolwire.deltas import TurnEvent
+from toolwire.conversation import Json, Message, Request, Text, Thinking, ToolChoice
+from toolwire.deltas import EarlierTry, TurnEvent
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.history.repair import Repair, Report, unreported
-from toolwire.rules.asking import ASKED_AGAIN, AskingPolicy, Flaw, failed_in_a_row, follow_up, gave_up, judge
+from toolwire.rules.asking import (
+    ASKED_AGAIN,
+    MAY_BE_EMPTY,
+    AskingPolicy,
+    Flaw,
+    failed_in_a_row,
+    feedback_turn,
+    follow_up,
+    gave_up,
+    has_output,
+    judge,
+)
+
+_GAP = "\n\n"
+_EVENT_OF: dict[type, type] = {Text: TextDelta, Thinking: ReasoningDelta}
 
 
 class Turn:
@@ -27,10 +40,10 @@ class Turn:
     Args:
         report: Is told of each repair to the request.
         wants_progress: `CallProgress` events are made.
-        hands_back: An unusable reply is returned once the tries are spent, and raises nothing.
+        raise_on_failure: If False, an unusable reply is returned once the tries are spent.
 
     Attributes:
-        usages: The tokens of each reply so far. The last reply's `usage` has their sum.
+        usages: The tokens of each reply so far. `reply.usage` has only those of the last.
     """
 
     def __init__(
@@ -40,22 +53,21 @@ class Turn:
         *,
         report: Report = unreported,
         wants_progress: bool = False,
-        hands_back: bool = False,
+        raise_on_failure: bool = True,
     ) -> None:
         failed = failed_in_a_row(reversed(request.messages))
         if failed and failed[0].feedback and request.messages[-1].role == "assistant":
             # A graph has sent an empty reply back, and has no way to say why.
-            request = replace(request, messages=[*request.messages, says("user", failed[0].feedback)])
+            request = replace(request, messages=[*request.messages, feedback_turn(failed[0])])
         self._model, self._source, self._name = model, model.source, request.model or model.name
         self._request = request
-        self._asking = AskingPolicy(model.reasks, hands_back)
+        self._asking = AskingPolicy(model.reasks, raise_on_failure, raise_if_stopped=False)
         self._retried = 0
         self.usages: list[Json] = []
         self._workaround = model.source.workarounds.get(self._name, NO_WORKAROUND)
         self._first_number = len(failed) + 1
         self._earlier: list[tuple[Message, Flaw]] = []
-        self._has_streamed: set[type] = set()
-        self._needs_gap: set[type] = set()
+        self._shown = _ShownWords()
         self._reported: set[Repair] = set()
         self._reply: Message | None = None
         self._report, self._wants_progress = report, wants_progress
@@ -78,7 +90,7 @@ class Turn:
                 with closing(self._source.stream(attempt.sent, attempt.provider)) as arriving:
                     for deltas in arriving:
                         if events := attempt.add(deltas):
-                            yield self._spaced(events)
+                            yield self._shown.spaced(events)
             except (Fault, StreamError, LimitError) as error:
                 if (fault := as_fault(error)).kind != "unparsed_call":
                     time.sleep(self._recover(fault, attempt))
@@ -93,7 +105,7 @@ class Turn:
                 async with aclosing(self._source.astream(attempt.sent, attempt.provider)) as arriving:
                     async for deltas in arriving:
                         if events := attempt.add(deltas):
-                            yield self._spaced(events)
+                            yield self._shown.spaced(events)
             except (Fault, StreamError, LimitError) as error:
                 if (fault := as_fault(error)).kind != "unparsed_call":
                     await asyncio.sleep(self._recover(fault, attempt))
@@ -124,7 +136,7 @@ class Turn:
         arrived = attempt.assembler
         is_mid_answer = self._request.live and arrived.text and not arrived.has_calls  # It would start twice.
         if fault.is_cured and not is_mid_answer:
-            self._needs_gap = set(self._has_streamed)
+            self._shown.discard(attempt.shown_words())
             return 0
         if not arrived.has_output:
             if workaround := work_around(fault, attempt, self._source, self._workaround):
@@ -142,7 +154,8 @@ class Turn:
         if not (is_break and may_ask) or is_mid_answer:
             raise fault from None
         self._earlier.append((arrived.reply, flaw))
-        self._needs_gap = set(self._has_streamed)
+        if arrived.has_calls or not arrived.text:  # Otherwise a listener would have got the error.
+            self._shown.discard(attempt.shown_words())
         return 0
 
     def _end(self, attempt: Attempt) -> Generator[list[TurnEvent], None, None]:
@@ -151,31 +164,37 @@ class Turn:
         self.usages += [reply.usage] if reply.usage else []
         self._remember_workaround()
         yield [*attempt.assembler.rejections()]
-        flaw = judge(reply, self._request) or attempt.unformatted(reply)
+        flaw = judge(reply, attempt.request) or attempt.misfit_answer(reply)
         step = self._asking.next_step(flaw, self.causes)
-        if flaw and step == "give_up":
-            raise gave_up(flaw, self.causes)
-        if flaw and step == "ask":
-            self._earlier.append((reply, flaw))
-            self._request = replace(
-                self._request, messages=[*self._request.messages, *follow_up(reply, flaw)]
-            )
-            if flaw.cause == "unformatted":  # With the tools out of the way, the server gets the schema.
-                self._request = replace(self._request, tool_choice=ToolChoice("none"))
-            self._needs_gap = set() if flaw.cause == "paused" else set(self._has_streamed)
+        if flaw is None or step == "accept":
+            yield self._shown.spaced(attempt.withheld())
+            self._reply = self._final(reply, flaw)
             return
-        yield self._spaced(attempt.withheld())
-        self._reply = _with_earlier(reply, self._earlier) if self._earlier else reply
+        yield [EarlierTry(replace(reply, metadata={**reply.metadata, "not_final": flaw.record()}))]
+        if step == "give_up":
+            raise gave_up(flaw, self.causes)
+        self._request = replace(self._request, messages=[*self._request.messages, *follow_up(reply, flaw)])
+        if flaw.cause == "unformatted":  # With the tools out of the way, the server gets the schema.
+            self._request = replace(self._request, tool_choice=ToolChoice("none"))
+        if flaw.cause == "paused":
+            yield self._shown.spaced(attempt.withheld())
+            reply = self._shown.put_before(reply)
+        else:
+            self._shown.discard(attempt.shown_words())
+        self._earlier.append((reply, flaw))
 
-    def _spaced(self, events: list[TurnEvent]) -> list[TurnEvent]:
-        """The words of a discarded reply have been streamed, so the next ones start a new paragraph."""
-        for at, event in enumerate(events):
-            if type(event) is TextDelta or type(event) is ReasoningDelta:
-                if type(event) in self._needs_gap:
-                    self._needs_gap.remove(type(event))
-                    events[at] = replace(event, text=f"\n\n{event.text}")
-                self._has_streamed.add(type(event))
-        return events
+    def _final(self, reply: Message, flaw: Flaw | None) -> Message:
+        """The reply behind the words of its earlier tries, with the record of those tries."""
+        # The mark keeps an agent around this model from asking once more. A gateway's client is the agent.
+        is_settled = flaw is None or self._request.relayed or (flaw.may_stand and "empty" in self.causes)
+        if is_settled and not (reply.calls or has_output(reply) or reply.provider_fields.get("refusal")):
+            reply.metadata[MAY_BE_EMPTY] = True
+        reply = self._shown.put_before(reply)
+        if self._earlier:
+            paused = (start for start, earlier in self._earlier if earlier.cause == "paused")
+            reply.parts[:0] = [part for start in paused for part in start.parts]
+            reply.metadata[ASKED_AGAIN] = [_record(tried, earlier) for tried, earlier in self._earlier]
+        return reply
 
     def _remember_workaround(self) -> None:
         model, known = self._name, self._source.workarounds.get(self._name, NO_WORKAROUND)
@@ -190,18 +209,51 @@ class Turn:
             )
 
 
-def _with_earlier(reply: Message, earlier: list[tuple[Message, Flaw]]) -> Message:
-    """The reply behind its paused parts, with the record and the cost of every try."""
-    reply.parts[:0] = [part for start, flaw in earlier if flaw.cause == "paused" for part in start.parts]
-    reply.metadata[ASKED_AGAIN] = [flaw.record() for _, flaw in earlier]
-    for tried, _ in earlier:
-        reply.usage = _summed(reply.usage, tried.usage)
-        if "cost" in tried.metadata:
-            reply.metadata["cost"] = reply.metadata.get("cost", 0) + tried.metadata["cost"]
-    return reply
+def _record(reply: Message, flaw: Flaw) -> Json:
+    tokens = {name: reply.usage[name] for name in ("input_tokens", "output_tokens")} if reply.usage else {}
+    return flaw.record() | tokens
 
 
-def _summed(first: Any, second: Any) -> Any:
-    if not (isinstance(first, dict) and isinstance(second, dict)):
-        return first + second if first and second else first or second
-    return {name: _summed(first.get(name, 0), second.get(name, 0)) for name in first | second}
+class _ShownWords:
+    """The text and the reasoning of discarded tries.
+
+    A stream cannot take them back. So they also start the final message, which is then the same whether or
+    not anyone listened. The next try's words begin a new paragraph.
+    """
+
+    def __init__(self) -> None:
+        self._words: dict[type, str] = {}
+        self._needs_gap: set[type] = set()
+
+    def discard(self, parts: list[Text | Thinking]) -> None:
+        for part in parts:
+            self._words[type(part)] = self._joined(part)
+        self._needs_gap = {_EVENT_OF[kind] for kind, words in self._words.items() if words.strip()}
+
+    def spaced(self, events: list[TurnEvent]) -> list[TurnEvent]:
+        for at, event in enumerate(events) if self._needs_gap else ():
+            if isinstance(event, TextDelta | ReasoningDelta) and type(event) in self._needs_gap:
+                self._needs_gap.remove(type(event))
+                events[at] = replace(event, text=_GAP + event.text)
+        return events
+
+    def put_before(self, reply: Message) -> Message:
+        """A copy of a reply that is kept, with the words so far in its first text and its first reasoning."""
+        if not self._words:
+            return reply
+        parts = list(reply.parts)
+        for kind, words in self._words.items():
+            first = next(
+                (p for p in parts if isinstance(p, Text | Thinking) and type(p) is kind and p.text), None
+            )
+            if first:
+                parts[parts.index(first)] = replace(first, text=self._joined(first))
+            else:  # Messages wants a turn's thinking first.
+                after_thinking = (at for at, part in enumerate(parts) if type(part) is not Thinking)
+                parts.insert(next(after_thinking, len(parts)) if kind is Text else 0, kind(words))
+        self._words, self._needs_gap = {}, set()
+        return replace(reply, parts=parts)
+
+    def _joined(self, part: Text | Thinking) -> str:
+        earlier = self._words.get(type(part), "")
+        return earlier + (_GAP if earlier.strip() else "") + part.text

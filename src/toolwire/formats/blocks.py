@@ -87,10 +87,22 @@ class BlockReader:
             self.calls = [self._without_opener(call) for call in self.calls]
         # "<tool_call>[]</tool_call>" is how some models say that no tool fits.
         declines = self._saw_list and self.stands_alone and self._is_closed and not self.text
+        if block.is_foreign and not self._names_bound_tool:
+            self.calls, self._is_surplus, declines = [], False, False
         may_be_text = self.leaked or block.bare or self.opener is not Opener.INTACT or not self.is_markup
         if may_be_text and not (self.calls or self._is_surplus or (declines and not block.bare)):
             self.is_markup = False
             self.text = [self.tape.text()]
+
+    @property
+    def is_surely_meant(self) -> bool:
+        """Whether the block is in the model's own form and names a bound tool."""
+        is_foreign = self._first_form.form.foreign if self._first_form else self.syntax.block.is_foreign
+        return not is_foreign and self._names_bound_tool
+
+    @property
+    def _names_bound_tool(self) -> bool:
+        return any(is_bound(call.name, self.schemas) for call in self.calls)
 
     def _prose_follows(self) -> Resumable[bool]:
         cursor = self.tape.cursor
@@ -275,9 +287,10 @@ class BlockReader:
         A closer does, as in '{"name": ...}</tool_call>', and so does a call that is the whole reply.
         """
         block = self.syntax.block
-        any_bound = any(is_bound(call.name, self.schemas) for call in self.calls)
+        any_bound = self._names_bound_tool
         if block.bare:
-            counts = any_bound or not self.leaked or (yield from self.is_whole_reply())
+            is_data = self.syntax.is_one_expression  # [Point(x=1), Point(x=2)]
+            counts = any_bound or not self.leaked or (not is_data and (yield from self.is_whole_reply()))
         elif self._is_confirmed:
             is_whole = any(call.reason == no_such_tool(call.name, self.schemas) for call in self.calls)
             counts = any_bound or is_whole or self._is_closed or not self.leaked

@@ -60,7 +60,10 @@ _JSON_FUNCTION_BY_MISTAKE = replace(_JSON_FUNCTION, repair="read arguments that 
 
 # Qwen's generations share these tags and fall back on each other's forms, so each reads both.
 _MISTAKES = (_FENCED_JSON, _JSON_FUNCTION_BY_MISTAKE, _PYTHON_BY_MISTAKE)
-_TOOL_CALL = _one_each("<tool_call>\n", "\n</tool_call>", _JSON, _QWEN_FUNCTION, *_MISTAKES)
+_FOREIGN_JSON = replace(_JSON, foreign=True)
+_TOOL_CALL = _one_each(
+    "<tool_call>\n", "\n</tool_call>", _JSON, replace(_QWEN_FUNCTION, foreign=True), *_MISTAKES
+)
 _LEADING_JSON = Block("", (_JSON,), separator="\n", bare=True, leading=True)
 
 # Granite 4.0 350m copies an example that is a valid call, again and again, so this one is not. Small changes
@@ -95,12 +98,14 @@ SMOLLM2 = Format(
 )
 
 QWEN_XML = Format(
-    "qwen-xml", (replace(_TOOL_CALL, forms=(_QWEN_FUNCTION, _JSON, *_MISTAKES)),), call_ends_thinking=True
+    "qwen-xml",
+    (replace(_TOOL_CALL, forms=(_QWEN_FUNCTION, _FOREIGN_JSON, *_MISTAKES)),),
+    call_ends_thinking=True,
 )
 
 
 def _glm(name: str, gap: str) -> Format:
-    forms = (_keys_and_values("{name}", gap), _JSON, _PYTHON_BY_MISTAKE)
+    forms = (_keys_and_values("{name}", gap), _FOREIGN_JSON, _PYTHON_BY_MISTAKE)
     prompt = Prompt(result=f"<tool_response>{gap}{{content}}{gap}</tool_response>", separator=gap)
     return Format(name, (Block("<tool_call>", forms, "</tool_call>", separator=gap),), prompt=prompt)
 
@@ -434,8 +439,8 @@ _STEP3_CALL = replace(
 
 # LM Studio prompts for this where a model's template has no tools.
 LM_STUDIO_BLOCK = _one_each("[TOOL_REQUEST]\n", "\n[END_TOOL_REQUEST]", _JSON)
-# Anthropic's models leak this markup through some gateways.
-CLAUDE_BLOCK = _section("<function_calls>", "</function_calls>", _invoke(), _PYTHON)
+# What Claude writes before Anthropic parses it. Open models that were trained on its output write it too.
+CLAUDE = Format("claude", (_section("<function_calls>", "</function_calls>", _invoke(), _PYTHON),))
 
 # Families that differ from the others only in the markup around their calls.
 _OTHERS = {
@@ -508,8 +513,9 @@ def _any_family() -> Format:
         # <function=...> is read as a <tool_call> that lacks its opener.
         if not block.bare and start.startswith(("<", "[", "]<")) and block not in _LLAMA_TAGGED[2:]:
             known = blocks.setdefault(start, block)
-            blocks[start] = replace(known, forms=tuple(dict.fromkeys(known.forms + block.forms)))
-    blocks |= {block.open.strip(): block for block in (CLAUDE_BLOCK, LM_STUDIO_BLOCK)}
+            forms = (replace(form, foreign=False) for form in known.forms + block.forms)
+            blocks[start] = replace(known, forms=tuple(dict.fromkeys(forms)))
+    blocks |= {block.open.strip(): block for block in (*CLAUDE.blocks, LM_STUDIO_BLOCK)}
     spans = (span for format in FAMILIES for span in format.thinking if span.open.startswith(("<", "[")))
     thinking = tuple(
         dict.fromkeys(span if span is THINK else replace(span, anywhere=False) for span in spans)
@@ -528,6 +534,8 @@ def _any_family() -> Format:
 
 THINK_ONLY = Format("think")
 AUTO = _any_family()
+# For a closed model, whose text is always the answer. Cache entries are stored under this name.
+AS_WRITTEN = Format("auto", thinking=(), trims=False)
 FORMATS = (*FAMILIES, AUTO, THINK_ONLY)
 # Formats that only a model's name selects. Each keeps the name of the format that it extends.
 VARIANTS = {"hermes-or-bare-json": HERMES_OR_BARE_JSON}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -24,6 +24,8 @@ _SPECIAL_TOKENS = (
 )
 _TAG = re.compile(r"</?[A-Za-z][\w:.-]*|\[/?[A-Z][A-Z_]*\]")
 _LONGEST_MARKER = 256
+_ENTITY = re.compile(r"&(?P<again>(?:amp;)*+)(?:lt|#(?P<code>\d{1,5}));")
+_REST_OF_MARKER = re.compile(r"[^\s>\]&\"'\\]{0,40}[>\]]?")
 
 
 @lru_cache(maxsize=128)
@@ -56,9 +58,60 @@ def _entity(char: str) -> str:
 
 def defuse_text(format: Format, text: str, following: str = "") -> str:
     """Escape each marker. `following` is text that will be joined on, and so may complete one."""
+    # Text that looks escaped already is escaped once more, so that `restore_markers` can tell the two apart.
+    if "&" in text:
+        text = _ENTITY.sub(
+            lambda found: "&amp;" + found[0][1:] if _escaped(format, found) else found[0], text
+        )
     size = len(text)
     defused = _markers(format).sub(lambda c: _entity(c[0]) if c.start() < size else c[0], text + following)
     return defused[: len(defused) - len(following)]
+
+
+def _escaped(format: Format, entity: re.Match[str]) -> str:
+    """The escaped marker that starts with this entity, such as "&lt;tool_call>". Otherwise ""."""
+    rest = entity.string[entity.end() : entity.end() + _LONGEST_MARKER]
+    if not _markers(format).match(_character(entity) + rest):
+        return ""
+    return entity[0] + "".join(_REST_OF_MARKER.findall(rest)[:1])
+
+
+def _character(entity: re.Match[str]) -> str:
+    return chr(int(entity["code"])) if entity["code"] else "<"
+
+
+def restore_markers(format: Format, calls: Iterable[ToolCall], history: Iterable[Message]) -> None:
+    """Undo, in the calls' arguments, the escapes that the model has copied from its prompt.
+
+    A file that holds "<tool_call>" is shown as "&lt;tool_call>", and a copy of it has to hold the former.
+    An entity that the prompt did not show is the model's own, and stays.
+    """
+    escaping = [call for call in calls if any(map(_ENTITY.search, _strings(call.args)))]
+    if not escaping:
+        return
+    shown = {
+        _escaped(format, entity)
+        for message in history
+        if message.role not in ("system", "developer")
+        for text in _strings([message.text, *(call.args for call in message.tool_calls)])
+        for entity in _ENTITY.finditer(defuse_text(format, text))
+    } - {""}
+
+    def restored(entity: re.Match[str]) -> str:
+        if _escaped(format, entity) not in shown:
+            return entity[0]
+        return entity[0].replace("amp;", "", 1) if entity["again"] else _character(entity)
+
+    for call in escaping:
+        call.args = _with_strings(call.args, lambda text: _ENTITY.sub(restored, text))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(item)
 
 
 def defuse_json(format: Format, text: str) -> str:
@@ -72,12 +125,16 @@ def _json_escape(char: re.Match[str]) -> str:
 
 def defuse_strings(format: Format, value: Any) -> Any:
     """A copy of a JSON value with every string defused, keys too."""
+    return _with_strings(value, lambda text: defuse_text(format, text))
+
+
+def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return defuse_text(format, value)
+        return change(value)
     if isinstance(value, Mapping):
-        return {defuse_strings(format, key): defuse_strings(format, item) for key, item in value.items()}
+        return {_with_strings(key, change): _with_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [defuse_strings(format, item) for item in value]
+        return [_with_strings(item, change) for item in value]
     return value
 
 

@@ -19,6 +19,7 @@ class CallForm:
         id: The call's id, made from the fields of the head.
         numbered_throughout: Whether `{index}` runs from 0 through the conversation, not from 1 in each reply.
         repair: What to record, if this form is a mistake that models make.
+        foreign: Another family writes this form. In an endpoint's text it counts only at the reply's end.
     """
 
     head: str
@@ -27,6 +28,7 @@ class CallForm:
     id: str = "{id}"
     numbered_throughout: bool = False
     repair: str = ""
+    foreign: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Block:
     separator: str = ""
     bare: bool = False
     leading: bool = False
+
+    @property
+    def is_foreign(self) -> bool:
+        return all(form.foreign for form in self.forms)
 
     def around(self, form: CallForm) -> Surroundings:
         return Surroundings(form.head, form.tail, self.open, self.close, self.holds == "one")

@@ -30,6 +30,7 @@ class Echoes:
         return self._holds(self._texts[0], call, format)
 
     def is_from_user(self, call: ScannedCall, format: Format) -> bool:
+        """Whether the user's own words or the system prompt hold the call."""
         return self._holds(self._texts[1], call, format)
 
     @cached_property
@@ -38,8 +39,10 @@ class Echoes:
         typed: list[str] = []
         for message in self._history:
             is_result = message.role in ("tool", "function")
-            if is_result or message.role == "user":
-                (data if is_result or len(message.parts) > 1 else typed).append(message.text)
+            if is_result or (message.role == "user" and len(message.parts) > 1):
+                data.append(message.text)
+            elif message.role != "assistant":
+                typed.append(message.text)
             data += _attached(message)
         return data, typed
 

@@ -19,6 +19,11 @@ _UNLESS_OFF = re.compile(
     r"|step(fun)?-?3[.p-][5-9]\b|lfm-?3\b|(?<![a-z])(laguna|ling-?3|spark-?x?2[.p-]5)"
 )
 _ONLY_IF_ON = re.compile(r"deepseek.*v(3[.p-][1-9]\b|[4-9])|qwen-?3[.p-][5-9]\b")
+_NEVER = re.compile(
+    r"qwen-?3-?coder|qwen-?2|instruct-2507|(?<![a-z])llama-?[234]|gemma-?[23]|kimi-k2-instruct|mixtral"
+    r"|(code|dev)stral|smollm-?2"
+)
+_TUNED_TO_THINK = re.compile(r"think|reason|r1|cot|distill|nemotron|hermes|cogito|marco|o1")
 _SWITCHES = ("thinking", "enable_thinking", "think", "reasoning_effort")
 
 
@@ -29,6 +34,12 @@ def as_opened_by(model: str, format: Format) -> Format:
     if _ALWAYS.search(name):
         return replace(format, prompt_opens_thinking=True, always_thinks=True)
     return opening(format, True) if _UNLESS_OFF.search(name) else format
+
+
+def never_thinks(model: str) -> bool:
+    """Whether the model is known to write no thinking, so that "<think>" in its text is just text."""
+    name = plain_name(model)
+    return bool(_NEVER.search(name)) and not _TUNED_TO_THINK.search(name)
 
 
 def as_asked(format: Format, options: Mapping[str, Any]) -> Format:

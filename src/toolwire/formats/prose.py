@@ -23,6 +23,7 @@ _NO_OPENER = re.compile(r"(?<=\\)`|(?<=[A-Za-z])`[a-z]{1,2}\s")
 _LINE_END = re.compile(r"[ \t\r]*+\n")
 _LINE_OR_TEXT_END = re.compile(r"[ \t\r]*+(?:\n|\Z)")
 _LAST_WORD = re.compile(r"(?<![\w.-])[\w.-]++\s*+\Z")
+_HTML_QUOTE = re.compile(r"<(/?)(?:pre|code|samp|blockquote)(?: [^<>\n]{0,80})?>")
 _INDENT = 24
 _RECENT_CHARS = 2048
 _LONGEST_WORD = 256
@@ -36,7 +37,7 @@ class Prose:
         span: The same for inline code.
         span_is_empty: Whether the text ends in a run that opens inline code.
         quote: The quotation mark that was open at the last `catch_up`.
-        is_set_off: Whether the text then stood in a block quote or in indented code.
+        is_set_off: Whether the text then stood in a block quote or in code that is indented or in HTML.
     """
 
     def __init__(self, event: Callable[[str], Event], space: str) -> None:
@@ -45,7 +46,7 @@ class Prose:
         self.fence = self.span = self.quote = ""
         self.span_is_empty = self.is_set_off = False
         self._line = ""
-        self._may_indent = self._has_words = False
+        self._may_indent = self._has_words = self._is_in_html = False
         self._fence_column: int | None = None
         self._event = event
         self._space = space
@@ -99,12 +100,16 @@ class Prose:
                 self._follow(mark, before[-1:], column)
             elif self._closes_fence(mark, before[-1:], column):
                 self.fence = ""
+        self._follow_html(text)
         self._seen = text[-_INDENT:]
         self._follow_lines(unseen)
 
     def pass_markup(self) -> None:
         """Note that real markup stood here, so that what follows it is in no quotation."""
         self._recent, self.quote, self._line, self._may_indent = "", "", ".", False
+
+    def is_right_after_markup(self) -> bool:
+        return not self._recent.strip()
 
     def ends_in_quote(self) -> bool:
         return bool(self.quote) and self._seen.endswith(self.quote)
@@ -131,6 +136,19 @@ class Prose:
         elif mark in CLOSING_QUOTES and (previous in _BEFORE_QUOTE or not mark.isascii()):
             self.quote = mark
 
+    def _follow_html(self, text: str) -> None:
+        """A tag opens something at the start of a line, after another tag, or right before the marker.
+
+        In "wrap it in <code> tags" it opens nothing.
+        """
+        for tag in _HTML_QUOTE.finditer(text):
+            if tag.end() <= len(self._seen) or self.fence:
+                continue
+            if tag[1]:
+                self._is_in_html = False
+            elif text.endswith(("\n", ">"), 0, tag.start()) or tag.end() == len(text):
+                self._is_in_html = True
+
     def _follow_lines(self, text: str) -> None:
         """Indented text is code after a blank line, a colon or more such code, but not as a reply's start."""
         *ended, last = (self._line + text).split("\n")
@@ -141,7 +159,7 @@ class Prose:
             self._may_indent = self._has_words and (is_code or words[-1:] in ":：")
         self._line = last if len(last) <= 2 * _INDENT else last[:_INDENT] + last[-_INDENT:]
         is_code = self._may_indent and last.startswith(("    ", "\t"))
-        self.is_set_off = is_code or bool(_BLOCK_QUOTE.match(last))
+        self.is_set_off = is_code or self._is_in_html or bool(_BLOCK_QUOTE.match(last))
 
     def _follow(self, mark: re.Match[str], previous: str, column: int | None) -> None:
         """`column` is None for a mark that does not start its line."""

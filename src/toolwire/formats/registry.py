@@ -1,28 +1,22 @@
 """Finding a format by its name or by a model's, and adding one."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from os import PathLike
 
 from toolwire.errors import UsageError
-from toolwire.formats.catalog import AUTO, CLAUDE_BLOCK, FORMATS, LM_STUDIO_BLOCK, VARIANTS
+from toolwire.formats.catalog import AS_WRITTEN, AUTO, FORMATS, LM_STUDIO_BLOCK, VARIANTS
 from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, Thinking
 from toolwire.formats.grammars import Grammar, JsonArguments, JsonCall, PythonArguments, Tagged
 from toolwire.formats.markers import FIELD, lead
-from toolwire.formats.opened_thinking import as_opened_by
+from toolwire.formats.opened_thinking import as_opened_by, never_thinks
 from toolwire.formats.templates.files import is_on_disk, read_template
 from toolwire.providers import Provider
+from toolwire.providers.catalog import closed_maker_at
 from toolwire.providers.families import family_of, plain_name
 
 _BUILT_IN = {format.name: format for format in FORMATS}
-# Their makers' servers parse their calls, so another family's markup in their text is only shown.
-_CLOSED_MODELS = (
-    (re.compile(r"gpt-\d|^o\d|chatgpt|codex"), replace(AUTO, blocks=())),  # Harmony's headers are their own.
-    (re.compile(r"claude"), replace(AUTO, blocks=(CLAUDE_BLOCK,), is_guess=False)),
-    (re.compile(r"gemini|grok"), replace(AUTO, blocks=(), is_guess=False)),
-)
 _SERVER_BLOCKS = {"lmstudio": LM_STUDIO_BLOCK}
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json")
 _registered: dict[str, tuple[Format, tuple[str, ...]]] = {}
@@ -76,20 +70,33 @@ def format_for(model: str | PathLike[str]) -> Format | None:
     return as_opened_by(str(model), VARIANTS.get(name) or _BUILT_IN[name]) if name else None
 
 
-def leak_format(model: str, provider: Provider) -> Format:
-    """The format in which a call can have been left in the text by this provider's server."""
+def leak_format(model: str, provider: Provider, prompt_tail: str = "") -> Format:
+    """The format by which an endpoint's text is read, in case it holds a call or thinking."""
     format = format_for(model)
-    if format is None and not provider.self_hosted:
-        name = plain_name(model).rpartition("/")[2]
-        format = next((own for pattern, own in _CLOSED_MODELS if pattern.search(name)), None)
-    if format and not format.channels and provider.name in _SERVER_BLOCKS:
-        return _with_block(format, _SERVER_BLOCKS[provider.name])
-    return format or as_opened_by(model, AUTO)
+    if format is None:
+        return AS_WRITTEN if closed_maker_at(provider, model) else as_opened_by(model, AUTO)
+    if never_thinks(model) and not prompt_tail:
+        format = replace(format, thinking=())
+    if format.channels or not format.blocks:
+        return format
+    return _with_other_blocks(format, _SERVER_BLOCKS.get(provider.name))
 
 
 @lru_cache(maxsize=64)
-def _with_block(format: Format, block: Block) -> Format:
-    return replace(format, blocks=(*format.blocks, block))
+def _with_other_blocks(format: Format, servers_own: Block | None) -> Format:
+    """A fine-tuned model may write the markup of another family than its name says."""
+    own = (*format.blocks, servers_own) if servers_own else format.blocks
+    taken = {_opener_of(block) for block in own}
+    foreign = (
+        replace(block, forms=tuple(replace(form, foreign=True) for form in block.forms))
+        for block in AUTO.blocks
+        if _opener_of(block) not in taken
+    )
+    return replace(format, blocks=(*own, *foreign))
+
+
+def _opener_of(block: Block) -> str:
+    return (block.open or block.forms[0].head).strip().replace("▁", "_")
 
 
 def register_format(

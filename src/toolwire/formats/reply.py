@@ -24,6 +24,13 @@ _SILENT = (Sign.SILENT, Sign.START_OF_ANSWER)
 _NAME_IN_MARKUP = re.compile(r"""(?<![\w-])([\w.-]++)(?=["'(<>{\[]|:\d|\s+[<{])""")
 _LONGEST_QUOTATION = 8192
 _LONGEST_FENCE = 1024
+_CHARS_BEFORE_MENTION = 16
+# What follows "<think>" in a sentence about that tag: "<think> is the tag", or "<think>, which".
+_SENTENCE_GOES_ON = re.compile(r""" [a-z]|[,.;:?!)"'’”]""")
+# What precedes a "</think>" that is only mentioned: "split at </think>", "(</think>", "a.*</think>".
+_BEFORE_MENTION = re.compile(r"[^\s.!?。！？][ \t]+\Z|[(\[|=/,]\Z|\.[*+]\??\)?\Z")
+_STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*)?[{\[]\s*"')
+_QUOTATION_MARK = re.compile(r'(?<!\\)"')
 # The rest of a quotation. The strings of a call inside it have quotation marks of their own.
 _QUOTATION_ENDS = {
     **{opening: re.compile(f"[^{opening}{end}]*+{end}") for opening, end in CLOSING_QUOTES.items()},
@@ -34,6 +41,19 @@ _QUOTATION_ENDS = {
     "'": re.compile(r".*?[>}\].!?\n]'(?!\w)", re.DOTALL),
     "‘": re.compile(r".*?’(?!\w)", re.DOTALL),
 }
+
+
+def _mentions_closer(before: str, after: str, *, starts_as_json: bool) -> bool:
+    """Whether a lone "</think>" between these texts is part of the answer, and ends no thinking."""
+    # Thinking may leave code or a quotation unclosed, so only a mark on both sides quotes the tag.
+    if before.endswith("\n"):
+        return bool(before.count("```") % 2) and after.startswith("\n```")
+    if before.endswith(("`", '"', "'")) and after.startswith(before[-1]):
+        return True
+    is_in_string = len(_QUOTATION_MARK.findall(before.rpartition("\n")[2])) % 2
+    if is_in_string and (starts_as_json or after.startswith('"')):
+        return True
+    return bool(_BEFORE_MENTION.search(before[-_CHARS_BEFORE_MENTION:]))
 
 
 @cache
@@ -73,6 +93,9 @@ class ReplyReader:
         self._tried_until = 0
         self._block_tape: Tape | None = None
         self._blocks_seen = 0
+        # Where the thinking that the prompt opened ends. A closing tag before that is only mentioned.
+        self._thinking_ends_at = 0
+        self._last_is_markup: bool | None = None
         # A call's opener was quoted, so the rest of that call is not one that has lost its opener.
         self._follows_quoted_opener = False
         if format.trims and not self._leaked:
@@ -122,12 +145,13 @@ class ReplyReader:
             hit := (yield from cursor.until(self._syntax.thinking_closers))
         ):
             before = tape.text(max(tape.mark() - _LONGEST_FENCE, 0))
+            self._thinking_ends_at = cursor.offset
             cursor.advance(hit.size)
-            # Thinking may leave code unclosed, so only a mark on both sides quotes the tag.
-            is_in_fence = before.endswith("\n") and before.count("```") % 2
-            closer = "\n```" if is_in_fence else before[-1:] if before[-1:] in "`\"'" else ""
-            if not (closer and (yield from cursor.wait_for(len(closer))) == closer):
+            starts_as_json = bool(_STARTS_AS_JSON.match(tape.text(0, min(tape.mark(), _LONGEST_FENCE))))
+            after = yield from cursor.wait_for(len("\n```"))
+            if not _mentions_closer(before, after, starts_as_json=starts_as_json):
                 return opener not in tape.text()  # "Use <think> and </think>" is an answer.
+        self._thinking_ends_at = cursor.offset
         return self.may_start_in_thinking and cursor.cut and (self._format.always_thinks or not self._leaked)
 
     def _read_start(self) -> Resumable[None]:
@@ -135,6 +159,10 @@ class ReplyReader:
         while not (self._content.started or self.calls):
             tape, hit = yield from self._peek_past_space(self._syntax.at_start)
             meaning = self._syntax.meanings[hit.marker] if hit else None
+            if hit and isinstance(meaning, Thinking) and (yield from self._mentions_opener(hit)):
+                self._cursor.advance(hit.size)
+                self._say(self._content, tape.text())
+                return
             if hit and meaning is Sign.START_OF_ANSWER:
                 self._saw_markup = True
                 self._content.follow_markup()
@@ -148,6 +176,15 @@ class ReplyReader:
             else:
                 self._say(self._content, tape.text())
             return
+
+    def _mentions_opener(self, hit: Hit) -> Resumable[bool]:
+        """Whether an endpoint's text starts with a sentence about "<think>", and not with thinking."""
+        if not self._leaked:
+            return False
+        ahead = yield from self._cursor.wait_for(hit.size + 1)
+        if ahead.endswith(" "):
+            ahead = yield from self._cursor.wait_for(hit.size + 2)
+        return ahead[: hit.size] == THINK.open and bool(_SENTENCE_GOES_ON.match(ahead, hit.size))
 
     def _read_content(self) -> Resumable[bool]:
         """Read to the end of the text, or to the header of a message. Says whether it found one."""
@@ -263,7 +300,8 @@ class ReplyReader:
             if not (hit := (yield from cursor.until(enders))):
                 return
             if hit.marker not in blocks:
-                if not (yield from self._is_between_backticks(reasoning, hit)):
+                is_mentioned = cursor.offset < self._thinking_ends_at
+                if not (is_mentioned or (yield from self._is_between_backticks(reasoning, hit))):
                     cursor.drop(hit.size)
                     return
                 cursor.advance(hit.size)
@@ -344,9 +382,10 @@ class ReplyReader:
             starts_reply=not (prose.started or self.calls),
             stands_alone=prose.is_between_sentences(),
         )
+        follows_call = bool(self.calls) and prose.is_right_after_markup()
         self._begin_block(tape, is_sure=opener is Opener.INTACT and not syntax.block.bare)
         yield from reader.read()
-        if reader.calls and (yield from self._only_repeats(reader)):
+        if reader.calls and (yield from self._is_only_shown(reader, follows_call=follows_call)):
             reader.calls, reader.is_markup, reader.text = [], False, [tape.text()]
             opener = Opener.INTACT  # The text is not read again.
         has_moved = size or tape.mark() > after_opener
@@ -370,6 +409,33 @@ class ReplyReader:
             if not following and cursor.ahead(1):
                 self._say(prose, gap.text())
         return written
+
+    def _is_only_shown(self, block: BlockReader, *, follows_call: bool) -> Resumable[bool]:
+        """Whether a block is an example or a copy, and no call that the model makes."""
+        if (yield from self._only_repeats(block)):
+            return True
+        if not self._leaked or block.is_surely_meant or follows_call:
+            return False
+        return bool("".join(block.text).strip()) or not (yield from self._ends_reply(block.tape))
+
+    def _ends_reply(self, tape: Tape) -> Resumable[bool]:
+        """Whether no prose comes after the block that was just read. More blocks may."""
+        cursor, end = self._cursor, tape.mark()
+        if not (yield from cursor.skip(SPACE)):
+            is_last = True
+        elif hit := (yield from cursor.peek(self._syntax.in_content)):
+            is_last = self._syntax.meanings[hit.marker] in _SILENT or (yield from self._ends_in_markup(tape))
+        else:
+            is_last = False
+        tape.rewind(end)
+        return is_last
+
+    def _ends_in_markup(self, tape: Tape) -> Resumable[bool]:
+        """Reads to the end of the text, once for each reply."""
+        if self._last_is_markup is None:
+            yield from self._cursor.until(Markers())
+            self._last_is_markup = self._cursor.cut or tape.text().rstrip().endswith((">", "]", "}"))
+        return self._last_is_markup
 
     def _only_repeats(self, block: BlockReader) -> Resumable[bool]:
         """A user who types a call may want it made. That is so if the model has nothing else to say."""

@@ -167,11 +167,13 @@ class ReplySyntax:
     def __init__(self, format: Format, has_tools: bool, leaked: bool) -> None:
         self.format = format
         recovers = has_tools or not leaked
-        self.blocks = [] if format.channels else [BlockSyntax(block) for block in format.blocks]
+        own_blocks = [block for block in format.blocks if not block.is_foreign]
+        readable = format.blocks if has_tools else own_blocks
+        self.blocks = [] if format.channels else [BlockSyntax(block) for block in readable]
         leading: dict[Marker, Meaning] = {Marker(t.open): t for t in format.thinking if not t.anywhere}
         anywhere: dict[Marker, Meaning] = {Marker(t.open): t for t in format.thinking if t.anywhere}
         # A silent marker may start with a block's opener, as ">>>all" does with ">>>", or be that opener.
-        openers = tuple(block.open.strip() for block in format.blocks if block.open.strip())
+        openers = tuple(block.open.strip() for block in own_blocks if block.open.strip())
         silent = {
             text: Sign.START_OF_ANSWER if text in format.before_calls else Sign.SILENT
             for text in format.silent
@@ -212,14 +214,14 @@ class ReplySyntax:
             form.grammar.last_marker() + (form.tail.strip() or block.close)
             for block in format.blocks
             for form in block.forms
-            if form.grammar.last_marker()
+            if form.grammar.last_marker() and not block.is_foreign
         }
         return signs | {Marker(end): Sign.END_OF_CALL for end in sorted(ends)}
 
     def _damaged(self, has_tools: bool) -> dict[Marker, Meaning]:
         """The ways in which a call shows when its block's opener does not."""
         found: dict[tuple[str, str], Meaning] = {}
-        marked = [syntax for syntax in self.blocks if not syntax.block.bare]
+        marked = [syntax for syntax in self.blocks if not (syntax.block.bare or syntax.block.is_foreign)]
         for syntax in (syntax for syntax in marked if syntax.block.open.strip()):
             is_written = syntax is self.blocks[0]
             for start in syntax.call_starts():

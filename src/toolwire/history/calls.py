@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from toolwire.arguments import Unreadable, read_arguments
-from toolwire.conversation import Call, InvalidToolCall, ToolCall, to_json
+from toolwire.conversation import Call, InvalidKind, InvalidToolCall, ToolCall, to_json
 from toolwire.limits import DEFAULT_LIMITS, Limits
 
 # The only key of an invalid call's arguments when it is replayed: valid JSON for the server,
@@ -41,10 +41,10 @@ def checked(call: ToolCall) -> Call:
     return call
 
 
-def invalidated(call: Call, reason: str) -> InvalidToolCall:
+def invalidated(call: Call, reason: str, kind: InvalidKind = "unreadable") -> InvalidToolCall:
     """`call` as an invalid one."""
     raw = call.raw if isinstance(call, InvalidToolCall) else to_json(call.args)
-    return InvalidToolCall(call.id, call.name, raw, reason, call.provider_fields)
+    return InvalidToolCall(call.id, call.name, raw, reason, call.provider_fields, kind)
 
 
 def still_invalid(raw: str) -> str:

@@ -1,5 +1,6 @@
 """A message's content as parts, from the shapes of the three protocols and of LangChain."""
 
+from base64 import b64encode
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,10 +17,13 @@ _MEDIA_TYPES = frozenset(
 )
 _DATA_KEYS = frozenset({"url", "base64", "data", "file_id", "file_data", "file_url", "image_url", "source"})
 _DETAILS = ("file_id", "filename", "detail")
+DOCUMENT_DETAILS = ("citations", "title", "context")
+"""What only Messages can say of a document."""
 # LangChain's own bookkeeping, and what describes a reply. No provider takes these on a request's part.
 _UNSENT = frozenset({"type", "id", "index", "extras", "annotations", "citations", "logprobs", "phase"})
 # When LangChain sums chunks, it merges a call into the text block that has the same index.
 _NOT_OF_TEXT = _UNSENT | {"text", "mime_type", "title", "name", "args"}
+_NOT_OF_DOCUMENT = _NOT_OF_TEXT | {"context"}
 _READ_OF_MEDIA = _UNSENT | _DATA_KEYS | _MEDIA_TYPES | {*_DETAILS, "mime_type", "source_type", "metadata"}
 # Blocks that only Messages has in a result, each with the field that tells it from a tool's own record.
 _RESULT_BLOCKS = {"tool_reference": ("tool_name", str), "search_result": ("content", list)}
@@ -33,7 +37,9 @@ def read_part(part: Any) -> Part:
     if not isinstance(part, Mapping):
         raise TypeError(f"a content part is {type(part).__name__}, not a string or a dict")
     kind = str(part.get("type"))
-    if kind in _TEXT_TYPES or (kind == "text-plain" and "text" in part):
+    if kind == "text-plain" and "text" in part:
+        return _plain_document(part)
+    if kind in _TEXT_TYPES:
         fields = _other_fields(part, _NOT_OF_TEXT)
         cited = {"citations": part["citations"]} if isinstance(part.get("citations"), list) else None
         return Text(text_of(part.get("text")), fields or None, cited if part.get("citations") else None)
@@ -103,6 +109,22 @@ def _other_fields(part: Mapping[str, Any], known: frozenset[str]) -> Json:
     return fields
 
 
+def _plain_document(part: Mapping[str, Any]) -> Text | Media:
+    """It stays a document only if it is to be cited. As text, any model can read it."""
+    given = _extras(part)
+    if _wants_citations(given):
+        data = b64encode(text_of(part["text"]).encode()).decode()
+        details = {key: given[key] for key in DOCUMENT_DETAILS if given.get(key)}
+        return Media("file", f"data:text/plain;base64,{data}", details, _other_fields(part, _NOT_OF_DOCUMENT))
+    lines = (given.get("title"), given.get("context"), text_of(part["text"]))
+    return Text("\n".join(map(str, filter(None, lines))), _other_fields(part, _NOT_OF_DOCUMENT) or None)
+
+
+def _wants_citations(document: Mapping[str, Any]) -> bool:
+    citations = document.get("citations")
+    return isinstance(citations, Mapping) and bool(citations.get("enabled"))
+
+
 def _thinking(kind: str, part: Mapping[str, Any]) -> Thinking:
     given = _extras(part)
     keys = ("thinking", "reasoning", "text", "content", "summary")
@@ -139,5 +161,9 @@ def _media(kind: str, part: Mapping[str, Any]) -> Media | None:
     details = {key: given[key] for key in _DETAILS if given.get(key)}
     if not (url or "file_id" in details):
         return None
-    fields = _other_fields(part, _READ_OF_MEDIA | {"mimeType", "title"})
+    if kind == "file":
+        described = _extras(part)
+        details |= {key: described[key] for key in ("title", "context") if described.get(key)}
+        details |= {"citations": described["citations"]} if _wants_citations(described) else {}
+    fields = _other_fields(part, _READ_OF_MEDIA | {"mimeType", "title", "context"})
     return Media(kind, str(url), details, fields, (api, written) if api else None)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from toolwire.conversation import (
+    WRITTEN_BY,
     Call,
     InvalidToolCall,
     Json,
@@ -247,6 +248,10 @@ def _read(fields: Mapping[str, Any]) -> Message:
     message.provider_fields |= kwargs.get(NOTES, {}).get("fields", {})
     if role == "tool":
         message.call_id, message.is_error = _id(fields.get("tool_call_id")), fields.get("status") == "error"
+    elif role == "user":
+        message.metadata = fields.get("response_metadata") or {}
+        if kwargs.get("lc_source") == "summarization":  # The mark of LangChain's SummarizationMiddleware.
+            message.metadata = {**message.metadata, WRITTEN_BY: "summarization"}
     elif role == "system" and kwargs.get("__openai_role__") == "developer":
         message.role = "developer"
     return message
@@ -276,7 +281,7 @@ def _read_assistant(message: Message, fields: Mapping[str, Any]) -> None:
     calls = [read_entry(as_plain(e) if type(e) is not dict else e) for e in fields.get("tool_calls") or ()]
     # LangGraph's own reducer moves a dict's invalid calls into additional_kwargs.
     for entry in fields.get("invalid_tool_calls") or kwargs.get("invalid_tool_calls") or ():
-        calls.append(_invalid_call(entry, notes.get("reasons", {})))
+        calls.append(_invalid_call(entry, notes))
     if written := notes.get("arguments"):
         calls = [_as_written(call, written.get(call.id)) for call in calls]
     if kwargs or notes:
@@ -359,7 +364,11 @@ def _restore_order(message: Message, notes: Json) -> None:
     message.reasoning_field = str(notes.get("reasoning_field", message.reasoning_field))
     if origin := notes.get("origin"):
         message.origin = Origin(*origin)
-    if layout := notes.get("layout"):
+    layout = notes.get("layout", ())
+    # With output_version="v1", the content repeats what the notes hold, as LangChain's standard blocks.
+    if "images" in message.provider_fields or any(entry["type"] == "opaque" for entry in layout):
+        message.parts = [part for part in message.parts if not isinstance(part, (Media, Opaque))]
+    if layout:
         marks: list[Json | None] = [part.fields for part in message.parts if isinstance(part, Text)]
         added = [part for part in message.parts if isinstance(part, (Media, Opaque))]
         message.parts = [*parts_in_order(layout, message.text, message.reasoning, message.calls), *added]
@@ -370,12 +379,13 @@ def _restore_order(message: Message, notes: Json) -> None:
             text.fields = mark
 
 
-def _invalid_call(entry: Mapping[str, Any], reasons: Mapping[str, str]) -> InvalidToolCall:
+def _invalid_call(entry: Mapping[str, Any], notes: Json) -> InvalidToolCall:
     call_id = _id(entry.get("id"))
-    reason = reasons.get(call_id) or entry.get("error") or "its arguments are not valid JSON"
+    reason = notes.get("reasons", {}).get(call_id) or entry.get("error") or "its arguments are not valid JSON"
     raw = str(entry.get("args") or "")
     raw = raw.partition(UNRUNNABLE_PREFIX)[2] if raw.lstrip().startswith(UNRUNNABLE_PREFIX) else raw
-    return InvalidToolCall(call_id, str(entry.get("name") or ""), raw, str(reason), _provider_fields(entry))
+    name, kind = str(entry.get("name") or ""), notes.get("kinds", {}).get(call_id, "unreadable")
+    return InvalidToolCall(call_id, name, raw, str(reason), _provider_fields(entry), kind)
 
 
 def _provider_fields(entry: Mapping[str, Any]) -> Json:

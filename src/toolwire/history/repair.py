@@ -21,6 +21,7 @@ from toolwire.conversation import (
     says,
     to_json,
 )
+from toolwire.errors import UsageError
 from toolwire.history.calls import REPLAY_KEY
 from toolwire.history.ids import IdRewriter
 from toolwire.history.reading import read_entry
@@ -33,6 +34,7 @@ HISTORY_REPLACED = (
     "has no reducer. Declare `messages: Annotated[list, toolwire.add_messages]` in the state."
 )
 _SYSTEM_NOTE = "[System message]"
+_ORPHAN_NOTE = "[The result of an earlier tool call, which is no longer shown]"
 _REPLAYED_CHARS = 2000
 _NO_CALLS: list[Call] = []
 _NO_RESULTS: list[Message | None] = []
@@ -102,6 +104,8 @@ def repair_history(
     if not takes_legacy_calls:
         messages = [_modernised(m) if m.provider_fields or m.role == "function" else m for m in messages]
     messages = [_portable(message, provider) if message.origin else message for message in messages]
+    if provider.api != "messages":
+        messages = [_with_documents_described(m, provider) if m.as_list else m for m in messages]
     if provider.text_parts != "anywhere":
         has_parts = provider.text_parts == "nowhere"  # A cache mark makes a list of one text too.
         messages = [_as_taken(m, provider, report) if m.as_list or has_parts else m for m in messages]
@@ -182,6 +186,23 @@ def unsigned(message: Message) -> Message:
     return replace(message, parts=parts, origin=None)
 
 
+def _with_documents_described(message: Message, provider: Provider) -> Message:
+    """Only Messages has fields for a document's title and context. Elsewhere they go before it as text."""
+    parts: list[Part] = []
+    for part in message.parts:
+        details = part.details if isinstance(part, Media) else {}
+        if "citations" in details:
+            raise UsageError(
+                f"Message {message.position} asks for citations of a document, which the {provider.api} "
+                "protocol cannot give. Leave `citations` out, or use a model that speaks Messages."
+            )
+        title = details.get("title") if details.get("title") != details.get("filename") else None
+        if described := "\n".join(map(str, filter(None, (title, details.get("context"))))):
+            parts.append(Text(described))
+        parts.append(part)
+    return message if len(parts) == len(message.parts) else replace(message, parts=parts)
+
+
 def _as_taken(message: Message, provider: Provider, report: Report) -> Message:
     if (flat := _flattened(message, provider)).as_list != message.as_list and len(message.parts) > 1:
         report(Repair("content", message.position, "its parts are joined into one text"))
@@ -209,8 +230,15 @@ def _paired(messages: list[Message], report: Report) -> list[_Exchange]:
     exchanges: list[_Exchange] = []
     # Servers reuse ids from turn to turn, so a result answers the latest turn that waits for its id.
     waiting: dict[str, list[tuple[_Exchange, int]]] = {}
+    orphans: list[Message] = []
     for message in messages:
         if message.role != "tool":
+            if orphans:
+                is_user = message.role == "user"
+                exchanges.append(_alone(_as_user_turn(orphans, message if is_user else None)))
+                orphans = []
+                if is_user:
+                    continue
             parts = message.parts
             is_text = message.role != "assistant" or (len(parts) == 1 and type(parts[0]) is Text)
             if is_text or not (calls := message.calls):
@@ -226,9 +254,17 @@ def _paired(messages: list[Message], report: Report) -> list[_Exchange]:
             if exchange is not exchanges[-1]:
                 report(Repair("late_result", message.position, f"moved up behind call {message.call_id!r}"))
         else:
-            detail = f"dropped: no call {message.call_id!r} waits for it"
+            orphans.append(message)
+            detail = f"sent as a user's turn: no call {message.call_id!r} waits for it"
             report(Repair("orphan_result", message.position, detail))
-    return exchanges
+    return [*exchanges, _alone(_as_user_turn(orphans, None))] if orphans else exchanges
+
+
+def _as_user_turn(orphans: list[Message], following: Message | None) -> Message:
+    """Most servers refuse a result without its call, which trimming a history can leave."""
+    note = says("user", _ORPHAN_NOTE, position=orphans[0].position)
+    noted = [message for orphan in orphans for message in (note, replace(orphan, provider_fields={}))]
+    return joined([*noted, says("user", "[End of the result]"), following] if following else noted)
 
 
 def _has_content(exchange: _Exchange, report: Report) -> bool:

@@ -2,24 +2,27 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Sequence
 from contextlib import aclosing, closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
-from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
+from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun, Callbacks
 from langchain_core.language_models import LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
+from langchain_core.utils.uuid import uuid7
 
 from toolwire.client.turn import Turn
 from toolwire.conversation import Request
-from toolwire.deltas import NativePart
+from toolwire.deltas import EarlierTry
 from toolwire.errors import UsageError
-from toolwire.events import CallProgress
+from toolwire.events import CallProgress, ReasoningDelta, TextDelta
 from toolwire.formats import Format
 from toolwire.history.reading import read_history
 from toolwire.history.repair import HISTORY_REPLACED, unreported
@@ -29,8 +32,10 @@ from toolwire.langchain.messages import convert_history, to_ai_message
 from toolwire.langchain.progress import ProgressReporter
 from toolwire.langchain.settings import Settings
 from toolwire.langchain.sources import StreamFunction, WrappedModel
-from toolwire.langchain.structured import structured_output
+from toolwire.langchain.structured import default_method, structured_output
 from toolwire.langchain.tools import bound_dict
+from toolwire.langchain.tries import TryReporter, called_with
+from toolwire.providers.catalog import closed_maker_at
 from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
 DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
@@ -108,19 +113,26 @@ class ChatToolwire(Settings):
         schema: dict[str, Any] | type | None = None,
         *,
         include_raw: bool = False,
-        method: str = "function_calling",
+        method: str | None = None,
         strict: bool | None = None,
         **kwargs: Any,
     ) -> Runnable[LanguageModelInput, Any]:
         """A runnable that returns `schema`, or raises `OutputParserException`.
 
-        The default `method` works on every source. "json_schema" and "json_mode" use an endpoint's
-        `response_format`; other sources answer them by a call too.
+        Left out, `method` is "json_schema" where the server is known to enforce a schema, and otherwise
+        "function_calling", which works on every source. A source that is no server always answers by a call.
         """
-        if self.source and schema is not None and method in ("json_schema", "json_mode"):
-            method = "function_calling"
+        setup = self._core().setup(self.model)
+        if self.source and schema is not None:
+            method = "function_calling" if method in (None, "json_schema", "json_mode") else method
         return structured_output(
-            self, schema, method=method, include_raw=include_raw, strict=strict, **kwargs
+            self,
+            schema,
+            method=method or default_method(setup, self.model, self.profile or {}),
+            include_raw=include_raw,
+            strict=strict,
+            needs_strict=closed_maker_at(setup.provider, self.model) == "openai",
+            **kwargs,
         )
 
     def invoke(
@@ -136,12 +148,25 @@ class ChatToolwire(Settings):
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> Iterator[AIMessageChunk]:
-        return super().stream(_lossless(input), config, **kwargs)
+        config = _with_run_id(config)
+        chunks: Any = super().stream(_lossless(input), config.copy(), **kwargs)
+        with closing(chunks):
+            with called_with(config):  # The turn starts with the first chunk.
+                first = next(chunks)
+            yield first
+            yield from chunks
 
-    def astream(
+    async def astream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[AIMessageChunk]:
-        return super().astream(_lossless(input), config, **kwargs)
+        config = _with_run_id(config)
+        chunks: Any = super().astream(_lossless(input), config.copy(), **kwargs)
+        async with aclosing(chunks):
+            with called_with(config):
+                first = await anext(chunks)
+            yield first
+            async for chunk in chunks:
+                yield chunk
 
     def get_num_tokens_from_messages(
         self, messages: list[BaseMessage], tools: Sequence[Any] | None = None
@@ -155,11 +180,27 @@ class ChatToolwire(Settings):
         api = self._core().setup(self.model).provider.api
         return {"model_provider": {"responses": "openai", "messages": "anthropic"}.get(api)}
 
-    def generate(self, *args: Any, **kwargs: Any) -> LLMResult:
-        return restore_invalid_calls(super().generate(*args, **kwargs))
+    def generate(
+        self,
+        messages: list[list[BaseMessage]],
+        stop: list[str] | None = None,
+        callbacks: Callbacks = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        kwargs["run_id"] = kwargs.get("run_id") or uuid7()
+        with called_with(_config_of(callbacks, kwargs)):
+            return restore_invalid_calls(super().generate(messages, stop, callbacks, **kwargs))
 
-    async def agenerate(self, *args: Any, **kwargs: Any) -> LLMResult:
-        return restore_invalid_calls(await super().agenerate(*args, **kwargs))
+    async def agenerate(
+        self,
+        messages: list[list[BaseMessage]],
+        stop: list[str] | None = None,
+        callbacks: Callbacks = None,
+        **kwargs: Any,
+    ) -> LLMResult:
+        kwargs["run_id"] = kwargs.get("run_id") or uuid7()
+        with called_with(_config_of(callbacks, kwargs)):
+            return restore_invalid_calls(await super().agenerate(messages, stop, callbacks, **kwargs))
 
     def _generate(
         self,
@@ -168,13 +209,13 @@ class ChatToolwire(Settings):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        turn, progress = self._turn(messages, stop, kwargs, live=False)
+        call = self._begin(messages, stop, kwargs, live=False)
         listener = run_manager if run_manager and run_manager.handlers and self.streaming else None
-        with closing(self._chunks(turn, progress, heard=listener is not None)) as chunks:
+        with closing(call.chunks(wants_chunks=listener is not None)) as chunks:
             for chunk in chunks:
                 assert listener
                 listener.on_llm_new_token(chunk.text, chunk=chunk)
-        return ChatResult(generations=[ChatGeneration(message=to_ai_message(turn.reply))])
+        return ChatResult(generations=[ChatGeneration(message=to_ai_message(call.turn.reply))])
 
     async def _agenerate(
         self,
@@ -183,13 +224,13 @@ class ChatToolwire(Settings):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> ChatResult:
-        turn, progress = self._turn(messages, stop, kwargs, live=False)
+        call = self._begin(messages, stop, kwargs, live=False)
         listener = run_manager if run_manager and run_manager.handlers and self.streaming else None
-        async with aclosing(self._achunks(turn, progress, heard=listener is not None)) as chunks:
+        async with aclosing(call.achunks(wants_chunks=listener is not None)) as chunks:
             async for chunk in chunks:
                 assert listener
                 await listener.on_llm_new_token(chunk.text, chunk=chunk)
-        return ChatResult(generations=[ChatGeneration(message=to_ai_message(turn.reply))])
+        return ChatResult(generations=[ChatGeneration(message=to_ai_message(call.turn.reply))])
 
     def _stream(
         self,
@@ -198,9 +239,9 @@ class ChatToolwire(Settings):
         run_manager: CallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> Iterator[ChatGenerationChunk]:
-        turn, progress = self._turn(messages, stop, kwargs, live=True)
-        yield from self._chunks(turn, progress, heard=True)
-        yield from closing_chunks(to_ai_message(turn.reply))
+        call = self._begin(messages, stop, kwargs, live=True)
+        yield from call.chunks(wants_chunks=True)
+        yield from closing_chunks(to_ai_message(call.turn.reply))
 
     async def _astream(
         self,
@@ -209,41 +250,16 @@ class ChatToolwire(Settings):
         run_manager: AsyncCallbackManagerForLLMRun | None = None,
         **kwargs: Any,
     ) -> AsyncIterator[ChatGenerationChunk]:
-        turn, progress = self._turn(messages, stop, kwargs, live=True)
-        async with aclosing(self._achunks(turn, progress, heard=True)) as chunks:
+        call = self._begin(messages, stop, kwargs, live=True)
+        async with aclosing(call.achunks(wants_chunks=True)) as chunks:
             async for chunk in chunks:
                 yield chunk
-        for chunk in closing_chunks(to_ai_message(turn.reply)):
+        for chunk in closing_chunks(to_ai_message(call.turn.reply)):
             yield chunk
 
-    def _chunks(
-        self, turn: Turn, progress: ProgressReporter, *, heard: bool
-    ) -> Generator[ChatGenerationChunk, None, None]:
-        """Run the turn. A chunk costs many times the decoding of its delta, so one is built only if heard."""
-        with model_errors(), closing(turn.events()) as batches:
-            for event in chain.from_iterable(batches):
-                if isinstance(event, CallProgress):
-                    progress.report(event)
-                elif heard and not isinstance(event, NativePart):
-                    yield live_chunk(event)
-        progress.report(None)
-
-    async def _achunks(
-        self, turn: Turn, progress: ProgressReporter, *, heard: bool
-    ) -> AsyncGenerator[ChatGenerationChunk, None]:
-        with model_errors():
-            async with aclosing(turn.aevents()) as batches:
-                async for events in batches:
-                    for event in events:
-                        if isinstance(event, CallProgress):
-                            await progress.areport(event)
-                        elif heard and not isinstance(event, NativePart):
-                            yield live_chunk(event)
-        await progress.areport(None)
-
-    def _turn(
+    def _begin(
         self, messages: list[BaseMessage], stop: list[str] | None, kwargs: dict[str, Any], live: bool
-    ) -> tuple[Turn, ProgressReporter]:
+    ) -> "_Call":
         if messages and all(message.type == "tool" for message in messages):
             raise UsageError(HISTORY_REPLACED)
         given = {name: value for name, value in {**kwargs, "stop": stop}.items() if value is not None}
@@ -253,16 +269,65 @@ class ChatToolwire(Settings):
             tool if isinstance(tool, dict) else bound_dict(tool) for tool in given.pop("tools", ())
         )
         choice = read_choice(given.pop("tool_choice", None), tools)
-        hands_back = given.pop("hands_back", False) or not self.reask
-        progress = ProgressReporter(self.on_progress)
+        answer = read_tools([given.pop("answer_tool")])[0] if "answer_tool" in given else None
+        raise_on_failure = given.pop("raise_on_failure", self.reask > 0)
+        progress = ProgressReporter(self.on_progress, to_graph=self.stream_progress)
         turn = Turn(
             self._core(),
-            Request(read_history(messages), tools, choice, given, live=live),
+            Request(read_history(messages), tools, choice, given, live=live, answer=answer),
             report=self.on_repair or unreported,
-            wants_progress=progress.is_heard,
-            hands_back=hands_back,
+            wants_progress=progress.has_listener,
+            raise_on_failure=raise_on_failure,
         )
-        return turn, progress
+        return _Call(
+            turn, progress, TryReporter(self, messages, partial(self._get_ls_params, stop, **kwargs))
+        )
+
+
+@dataclass
+class _Call:
+    """One turn, with those who are told of it. A chunk costs many times the decoding of its delta, so chunks
+    are built only on request."""
+
+    turn: Turn
+    progress: ProgressReporter
+    tries: TryReporter
+
+    def chunks(self, *, wants_chunks: bool) -> Generator[ChatGenerationChunk, None, None]:
+        with model_errors(), closing(self.turn.events()) as batches:
+            for event in chain.from_iterable(batches):
+                if isinstance(event, (TextDelta, ReasoningDelta)):
+                    if wants_chunks:
+                        yield live_chunk(event)
+                elif isinstance(event, CallProgress):
+                    self.progress.report(event)
+                elif isinstance(event, EarlierTry):
+                    self.tries.report(event.reply)
+        self.progress.report(None)
+
+    async def achunks(self, *, wants_chunks: bool) -> AsyncGenerator[ChatGenerationChunk, None]:
+        with model_errors():
+            async with aclosing(self.turn.aevents()) as batches:
+                async for events in batches:
+                    for event in events:
+                        if isinstance(event, (TextDelta, ReasoningDelta)):
+                            if wants_chunks:
+                                yield live_chunk(event)
+                        elif isinstance(event, CallProgress):
+                            await self.progress.areport(event)
+                        elif isinstance(event, EarlierTry):
+                            await self.tries.areport(event.reply)
+        await self.progress.areport(None)
+
+
+def _with_run_id(config: RunnableConfig | None) -> RunnableConfig:
+    config = ensure_config(config)
+    return {**config, "run_id": config.get("run_id") or uuid7()}
+
+
+def _config_of(callbacks: Callbacks, arguments: dict[str, Any]) -> RunnableConfig:
+    tags, metadata = arguments.get("tags") or [], arguments.get("metadata") or {}
+    return {"callbacks": callbacks, "tags": tags, "metadata": metadata, "run_id": arguments["run_id"]}
 
 
 def _lossless(input: LanguageModelInput) -> LanguageModelInput:

@@ -115,9 +115,10 @@ def init_chat_model(
     config_prefix: str | None = None,
     **kwargs: Any,
 ) -> BaseChatModel | ConfigurableModel:
-    """LangChain's `init_chat_model`, which gives a `ChatToolwire` for each provider that toolwire speaks.
+    """LangChain's `init_chat_model`, which gives a `ChatToolwire` for an open model.
 
-    Any other provider gets LangChain's own model.
+    GPT, the o-series, Claude and Gemini get LangChain's own model. So does a provider that toolwire does
+    not speak, or that a variable such as `OPENAI_PROXY` or `LANGSMITH_GATEWAY` reroutes.
 
     Args:
         model: Such as "deepseek:deepseek-flash" or "ollama:qwen3:8b". Left out, each run's config names it.

@@ -12,19 +12,21 @@ from langchain_core.tools import BaseTool
 
 from toolwire.arguments import no_such_tool
 from toolwire.assembly.doubts import NOT_SENT, reaches_cap, why_doubted
-from toolwire.conversation import InvalidToolCall, ToolCall, to_json
+from toolwire.conversation import InvalidKind, InvalidToolCall, ToolCall, to_json
 from toolwire.finish import finish_meaning, finish_reason_in
-from toolwire.history.calls import read_call
+from toolwire.formats.stray_markup import own_format
+from toolwire.history.calls import invalidated, read_call
 from toolwire.history.ids import fresh_id
 from toolwire.history.layout import NOTES
 from toolwire.langchain.tools import bound_dict
+from toolwire.providers.families import closed_maker
 from toolwire.rules.calls import ONE_AT_A_TIME, fitted
 from toolwire.tools import read_tools
 
 CHECKED = "checked"
 """Set in a message's notes if toolwire read its calls itself, and found whole ones in a truncated reply."""
 # Their protocols end each reply with a finish reason, so a message without one is from a broken stream.
-_GIVE_REASONS = ("openai", "deepseek", "anthropic")
+GIVE_FINISH_REASONS = ("openai", "deepseek", "anthropic")
 _RAW_KEYS = {"tool_use": "partial_json", "function_call": "arguments", "tool_call_chunk": "args"}
 _WORDS = ("text", "thinking", "reasoning")
 
@@ -34,9 +36,12 @@ def invalidate_cut_calls(message: AIMessage, token_cap: object = None) -> list[s
     if not message.tool_calls or CHECKED in message.additional_kwargs.get(NOTES, ()):
         return []
     finish_reason, raw_texts = finish_reason_in(message.response_metadata), _raw_texts(message)
-    has_broken_off = not finish_reason and message.response_metadata.get("model_provider") in _GIVE_REASONS
-    last, invalidated, has_invalid = message.tool_calls[-1], [], bool(message.invalid_tool_calls)
-    at_cap = reaches_cap(dict(message.usage_metadata or {}), token_cap)
+    has_broken_off = (
+        not finish_reason and message.response_metadata.get("model_provider") in GIVE_FINISH_REASONS
+    )
+    last, cut_ids, has_invalid = message.tool_calls[-1], [], bool(message.invalid_tool_calls)
+    is_closed = closed_maker(str(message.response_metadata.get("model_name")))  # Its finish reason is true.
+    at_cap = not is_closed and reaches_cap(dict(message.usage_metadata or {}), token_cap)
     for call in list(message.tool_calls):
         raw = raw_texts.get(call["id"], "").strip()
         # If the last call has no arguments yet, the server may have been writing an earlier one.
@@ -47,9 +52,9 @@ def invalidate_cut_calls(message: AIMessage, token_cap: object = None) -> list[s
         elif has_broken_off and is_last and not raw:
             reason = "the call may be cut off (the reply was stopped early: no finish reason)"
         if reason:
-            invalidated.append(call["id"] or "")
+            cut_ids.append(call["id"] or "")
             invalidate(message, call, reason)
-    return invalidated
+    return cut_ids
 
 
 def check_message(
@@ -72,16 +77,18 @@ def check_message(
     if not message.tool_calls:
         return bool(by_name) and _note_lost_call(message)
     changed, has_call = False, False
+    metadata = message.response_metadata
+    format = own_format(str(metadata.get("model_name") or metadata.get("model") or ""))
     for call in [call for call in message.tool_calls if call["id"] not in answered]:
         checked: Any = ToolCall("", call["name"], call["args"])
         if has_call and parallel is False:
-            checked = InvalidToolCall("", "", "", ONE_AT_A_TIME)
+            checked = invalidated(checked, ONE_AT_A_TIME, "not_allowed")
         elif call["name"] in by_name:
-            checked = fitted(checked, read_tools([bound_dict(by_name[call["name"]])])[0])
+            checked = fitted(checked, read_tools([bound_dict(by_name[call["name"]])])[0], format)
         elif are_all and by_name:
-            checked = InvalidToolCall("", "", "", no_such_tool(call["name"], by_name))
+            checked = invalidated(checked, no_such_tool(call["name"], by_name), "unknown_tool")
         if isinstance(checked, InvalidToolCall):
-            invalidate(message, call, checked.reason)
+            invalidate(message, call, checked.reason, checked.kind)
         elif checked.repairs:
             call["args"] = checked.args
             repairs = message.response_metadata.setdefault("repairs", {})
@@ -110,7 +117,10 @@ def _note_lost_call(message: AIMessage) -> bool:
     return True
 
 
-def invalidate(message: AIMessage, call: CallDict, reason: str) -> None:
+def invalidate(message: AIMessage, call: CallDict, reason: str, kind: InvalidKind = "unreadable") -> None:
+    if kind != "unreadable":
+        notes = message.additional_kwargs.get(NOTES, {})
+        message.additional_kwargs[NOTES] = {**notes, "kinds": {**notes.get("kinds", {}), call["id"]: kind}}
     message.tool_calls = [other for other in message.tool_calls if other is not call]
     # As valid JSON, because other models replay this text as it is, and servers refuse broken JSON.
     message.invalid_tool_calls.append(

@@ -10,6 +10,7 @@ Threads store these keys, so only ever add to them:
         "fields"            other fields of the provider's on the message
         "call_fields"       {call id: the provider's fields on that call}
         "reasons"           {call id: why that call is invalid}
+        "kinds"             {call id: the `kind` of that invalid call, unless "unreadable"}
         "layout", "origin"  the order and signatures of the parts, and who wrote them (see `history.layout`)
         "arguments"         {call id: the text that a gateway's client wrote its arguments in}
         "checked"           the reply was truncated, and its `tool_calls` are whole all the same
@@ -37,6 +38,7 @@ from toolwire.history.calls import VerbatimCall
 from toolwire.history.ids import IdRewriter, fresh_id
 from toolwire.history.layout import NOTES, layout_notes
 from toolwire.history.reading import as_history, message_field, read_message, split_results
+from toolwire.langchain.blocks import MODEL_PROVIDER
 from toolwire.langchain.guard import CHECKED
 from toolwire.protocols.chat import encode_part
 from toolwire.reply import Reply
@@ -44,8 +46,7 @@ from toolwire.reply import Reply
 
 def to_ai_message(reply: Message) -> AIMessage:
     """A model's reply. Its content is plain text, and the layout has the rest."""
-    # LangChain trusts a reply's usage only if `model_provider` is the model's `ls_provider`.
-    metadata, whole = {"model_provider": "toolwire", **reply.metadata}, reply.tool_calls
+    metadata, whole = {"model_provider": MODEL_PROVIDER, **reply.metadata}, reply.tool_calls
     if finish_reason := reply.finish_reason:
         meaning = finish_meaning(finish_reason).replace("dropped_call", "error")
         metadata["normalized_finish_reason"] = "tool_call" if meaning == "stop" and whole else meaning
@@ -72,6 +73,7 @@ def _assistant_fields(message: Message, metadata: Json, notes: Json) -> Json:
             call.id: dict(call.provider_fields) for call in message.calls if call.provider_fields
         },
         "reasons": {call.id: call.reason for call in invalid},
+        "kinds": {call.id: call.kind for call in invalid if call.kind != "unreadable"},
         **notes,
         **(layout_notes(message) if message.origin or len(message.parts) > 1 else {}),
     }

@@ -27,7 +27,7 @@ def is_in_graph(config: RunnableConfig | None = None) -> bool:
 class ProgressReporter:
     """`on_progress` gets every piece. The run's streams get pieces joined, as a call grows long."""
 
-    def __init__(self, on_progress: Callable[[CallProgress], object] | None) -> None:
+    def __init__(self, on_progress: Callable[[CallProgress], object] | None, *, to_graph: bool) -> None:
         self._on_progress = on_progress
         self._config = ensure_config()
         callbacks = self._config.get("callbacks")
@@ -35,7 +35,7 @@ class ProgressReporter:
         self._has_callbacks = bool(is_nested and getattr(callbacks, "handlers", None))
         self._write: Callable[[object], None] | None = None
         # `WordGuard` sets this tag, and may yet block what the arguments say.
-        if is_in_graph(self._config) and TAG_NOSTREAM not in getattr(callbacks, "tags", ()):
+        if to_graph and is_in_graph(self._config) and TAG_NOSTREAM not in getattr(callbacks, "tags", ()):
             with suppress(KeyError, RuntimeError):
                 self._write = get_stream_writer()
         self._latest: CallProgress | None = None
@@ -44,7 +44,7 @@ class ProgressReporter:
         self._due_at = 0.0
 
     @property
-    def is_heard(self) -> bool:
+    def has_listener(self) -> bool:
         return bool(self._on_progress or self._write or self._has_callbacks)
 
     def report(self, event: CallProgress | None) -> None:

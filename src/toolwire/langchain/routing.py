@@ -9,14 +9,15 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Tool
 from langgraph.graph import add_messages as add_langchain_messages
 from langgraph.graph.message import push_message
 
+from toolwire.conversation import Request, Tool
 from toolwire.errors import UsageError
 from toolwire.history.layout import NOTES
-from toolwire.history.reading import invalid_calls, is_langchain, message_field, read_message
+from toolwire.history.reading import invalid_calls, is_langchain, message_field, read_history, read_message
 from toolwire.history.repair import HISTORY_REPLACED
 from toolwire.langchain.guard import check_message, invalidate_cut_calls
 from toolwire.langchain.messages import to_langchain
 from toolwire.langchain.progress import is_in_graph
-from toolwire.rules.asking import AskingPolicy, causes_behind, failed_in_a_row, gave_up, is_prefill
+from toolwire.rules.asking import AskingPolicy, causes_behind, failed_in_a_row, gave_up, judge
 
 _UNSEEN_DICT = (
     "The assistant's message is a plain dict, which ToolNode cannot see. Return `reply.to_message()`, "
@@ -30,7 +31,8 @@ def route_tools(
     """Where to go after the model: "tools" if its reply holds calls, else `END`.
 
     Invalid calls go to "tools" too. `ToolNode` runs nothing for them, and the model's next
-    request tells it why. So does an empty reply, once. A truncated call of any LangChain model is
+    request tells it why. So does an empty reply, once, unless it is GPT's or Claude's.
+    A truncated call of any LangChain model is
     made invalid here, wherever its message shows the truncation.
 
     Args:
@@ -123,9 +125,12 @@ def _asks_again(messages: Sequence[Any], policy: AskingPolicy) -> bool:
     failed = failed_in_a_row(read_message(messages[at], at) for at in reversed(range(len(messages))))
     if not failed or message_field(messages[-1], "role") != "assistant":
         return False
-    if failed[0].cause == "empty" and len(messages) > 1 and is_prefill(read_message(messages[-2])):
-        return False
-    earlier = [*(flaw.cause for flaw in failed[1:]), *causes_behind(read_message(messages[-1]).metadata)]
-    if (step := policy.next_step(failed[0], earlier)) == "give_up":
-        raise gave_up(failed[0], earlier)
+    reply, flaw = read_message(messages[-1]), failed[0]
+    if flaw.cause == "empty":  # A graph that has a tools node has bound some tool.
+        if (in_context := judge(reply, Request(read_history(messages[:-1]), [Tool("any")]))) is None:
+            return False
+        flaw = in_context
+    earlier = [*(each.cause for each in failed[1:]), *causes_behind(reply.metadata)]
+    if (step := policy.next_step(flaw, earlier)) == "give_up":
+        raise gave_up(flaw, earlier)
     return step == "ask"

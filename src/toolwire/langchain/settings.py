@@ -1,5 +1,6 @@
 """The settings of `ChatToolwire`, and the core model that follows from them."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from hashlib import sha256
@@ -22,7 +23,7 @@ from toolwire.client.endpoint import Endpoint
 from toolwire.client.model import Model
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.source import Source
-from toolwire.client.target import ambient_address, locate
+from toolwire.client.target import configured_addresses, locate
 from toolwire.client.transport import is_sdk
 from toolwire.conversation import Api, Request
 from toolwire.errors import UsageError
@@ -33,7 +34,8 @@ from toolwire.history.repair import Repair
 from toolwire.limits import DEFAULT_LIMITS, Limits
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import for_protocol
-from toolwire.providers import Provider
+from toolwire.providers import PROVIDERS, UNKNOWN, Provider
+from toolwire.providers.families import closed_maker
 from toolwire.providers.profiles import profile_of
 
 _SAMPLING = (
@@ -83,6 +85,7 @@ class Settings(BaseChatModel):
     api: Api | None = None
     """The protocol. Left out, it follows the provider, the model and the address."""
     base_url: str | None = _unshown()
+    """Left out, it is read from the provider's variable, such as OPENAI_BASE_URL, or is its usual one."""
     api_key: SecretStr | None = _unshown()
     """Left out, it is read from the provider's own variable."""
     timeout: float | None = Field(default=None, gt=0)
@@ -127,12 +130,14 @@ class Settings(BaseChatModel):
     limits: InstanceOf[Limits] = DEFAULT_LIMITS
     on_progress: Callable[[CallProgress], object] | None = _unshown()
     """Called with each piece of a call as it arrives. It is for display only, and may be async."""
+    stream_progress: bool = False
+    """Whether a graph's custom stream gets the progress of calls, as `{"call_progress": CallProgress}`."""
     on_repair: Callable[[Repair], object] | None = _unshown()
     """Called with each repair that is made to a request on its way out."""
     source: InstanceOf[Source] | None = _unshown()
     """Set by `from_stream`, `from_model` and `local`."""
 
-    _ambient_address: str | None = PrivateAttr(default_factory=ambient_address)
+    _configured: dict[str, str] = PrivateAttr(default_factory=configured_addresses)
     _formats: dict[str | Path, Format] = PrivateAttr(default_factory=dict)
     _built: tuple[dict[str, Any], Model] | None = PrivateAttr(default=None)
     _endpoint: tuple[tuple[Any, ...], Endpoint] | None = PrivateAttr(default=None)
@@ -149,6 +154,10 @@ class Settings(BaseChatModel):
         if self.source is None and not self.model:
             raise UsageError("Give ChatToolwire a model=, or use from_stream, from_model or local.")
         self._core().prepare(Request([]))  # Mistakes show here, not at the first request.
+        # Tracers read this. `_get_ls_params` goes on saying "toolwire", as each message's `model_provider`
+        # does: LangChain trusts a message's usage only if those two agree, and picks its block reader by it.
+        if provider := self._traced_provider():
+            self.metadata = {"ls_provider": provider, **(self.metadata or {})}
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         """A copy shares the connections and the callbacks, which cannot be copied."""
@@ -275,12 +284,30 @@ class Settings(BaseChatModel):
             raise UsageError(
                 f"client= takes an SDK's client, such as openai.OpenAI, not {type(sdk).__name__}."
             )
-        ambient = self._ambient_address if self.provider is None else None
-        target = locate(self.provider, str(sdk.base_url) if sdk else self.base_url or ambient, self.api)
+        configured = None if sdk or self.base_url else self._configured_address()
+        target = locate(self.provider, str(sdk.base_url) if sdk else self.base_url or configured, self.api)
         if sdk and not self.api and hasattr(sdk, "chat") == (target.rules(self.model).api == "messages"):
             target = replace(target, api="chat" if hasattr(sdk, "chat") else "messages")
         key = self.api_key.get_secret_value() if self.api_key is not None else None
+        if key is None and configured and self.provider and target.provider.name == "openai":
+            key = os.environ.get("OPENAI_API_KEY")  # It goes with OPENAI_BASE_URL, and to no other proxy.
         return Endpoint(target, key, self.default_headers or {}, own, self.timeout)
+
+    def _configured_address(self) -> str | None:
+        """What a variable such as OPENAI_BASE_URL sets. A `Provider` with its own address keeps it."""
+        given = self.provider or "openai"
+        provider = Provider.named(given) if isinstance(given, str) else given
+        is_usual = provider.name in PROVIDERS and PROVIDERS[provider.name].base_url == provider.base_url
+        return self._configured.get(provider.name) if is_usual else None
+
+    def _traced_provider(self) -> str | None:
+        """Who sets the price, by LangChain's name for them. None for a source that is no server."""
+        if self.source:
+            return None
+        name = self._source().provider.name
+        if name == UNKNOWN.name:
+            return closed_maker(self.model) or name
+        return "google_genai" if name == "gemini" else name
 
 
 def core_of(model: Settings) -> Model:

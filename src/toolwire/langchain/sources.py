@@ -22,6 +22,7 @@ from toolwire.history.calls import still_invalid
 from toolwire.history.content import CALL_TYPES, read_part
 from toolwire.history.layout import NOTES, layout_of
 from toolwire.history.reading import read_message
+from toolwire.langchain.guard import GIVE_FINISH_REASONS
 from toolwire.langchain.messages import to_langchain
 from toolwire.protocols.chat import IN_CONTENT
 from toolwire.protocols.events import AnyDecoder
@@ -69,6 +70,8 @@ class ChunkDecoder(AnyDecoder):
         if usage := getattr(chunk, "usage_metadata", None):
             self._usage = add_usage(self._usage, usage)
         metadata = chunk.response_metadata
+        if metadata.get("model_provider") in GIVE_FINISH_REASONS:
+            self.decoder.ending.signals_finish = True
         self._metadata |= {name: metadata[name] for name in _KEPT_METADATA if metadata.get(name)}
         delta = {
             "content": "".join(part.text for part in parts if isinstance(part, Text)),

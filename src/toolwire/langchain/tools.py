@@ -18,6 +18,7 @@ from toolwire.arguments.validation import Path, without_keys
 from toolwire.conversation import Json
 from toolwire.tools import BoundTool
 
+_EXTRAS = ("allowed_callers", "cache_control", "eager_input_streaming", "input_examples")
 _MOST_INLINED = 20_000
 _RUNTIME = "runtime"  # `ToolNode` injects it by its name, though the schema shows it.
 
@@ -25,8 +26,11 @@ _RUNTIME = "runtime"  # `ToolNode` injects it by its name, though the schema sho
 def bound_dict(tool: Any, strict: bool | None = None) -> Json:
     """A server's own tool, such as `{"type": "web_search"}`, stays as it is."""
     bound = _converted(tool, strict)
-    if isinstance(tool, BaseTool) and (tool.extras or {}).get("defer_loading"):
+    extras = tool.extras or {} if isinstance(tool, BaseTool) else {}
+    if extras.get("defer_loading"):
         bound["defer_loading"] = True  # The server offers it only once its own search has found it.
+    if known := {name: extras[name] for name in _EXTRAS if name in extras}:
+        bound["extras"] = known  # Each protocol gets what it can use of them, as the request is fitted.
     return bound
 
 

@@ -90,7 +90,11 @@ class Audit(ModelWrapper):
         outcome = "invalid_calls" if reply.invalid_tool_calls else "cut_off" if stopped_short(reply) else "ok"
         if outcome == "ok" and not (reply.tool_calls or reply.content):
             outcome = "empty"
-        usages = [m.usage_metadata for m in response.result if isinstance(m, AIMessage) and m.usage_metadata]
+        replies = [message for message in response.result if isinstance(message, AIMessage)]
+        fresh = [reply for reply in replies if not reply.response_metadata.get("cache_hit")]
+        tries = [tried for reply in fresh for tried in reply.response_metadata.get(ASKED_AGAIN, ())]
+        counts: list[Any] = [*tries, *(reply.usage_metadata or {} for reply in replies)]
+        usages = [usage for usage in counts if "input_tokens" in usage]
         record: _Record = {
             "outcome": outcome,
             "input_tokens": sum(usage["input_tokens"] for usage in usages) if usages else None,

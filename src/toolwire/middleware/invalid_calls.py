@@ -8,25 +8,34 @@ from uuid import uuid4
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langchain_core.messages.ai import add_usage
 from langgraph.graph.message import push_message
 
+from toolwire.conversation import Request, Tool
 from toolwire.errors import UsageError
 from toolwire.finish import finish_meaning, finish_reason_in
 from toolwire.history.ids import fresh_id
-from toolwire.history.reading import invalid_calls, read_message
+from toolwire.history.reading import invalid_calls, read_history, read_message
 from toolwire.langchain.chat import ChatToolwire
-from toolwire.langchain.guard import check_message, invalidate_cut_calls
+from toolwire.langchain.guard import check_message, invalidate_cut_calls, name_of
 from toolwire.middleware.messages import answered_ids, last_reply, not_run
 from toolwire.middleware.steps import ModelWrapper, Steps
-from toolwire.rules.asking import ASKED_AGAIN, AskingPolicy, Flaw, causes_behind, gave_up, is_prefill, judge
+from toolwire.rules.asking import (
+    ASKED_AGAIN,
+    AskingPolicy,
+    Flaw,
+    causes_behind,
+    feedback_turn,
+    gave_up,
+    judge,
+)
 
 
 class AnswerInvalidCalls(ModelWrapper):
     """Keeps a run from ending silently on an invalid tool call or an empty reply.
 
     Each invalid call is answered with its reason. If a reply has only invalid calls, the model is asked
-    again; in a mixed reply the valid calls run. After an empty reply it is asked again once. A truncated
+    again; in a mixed reply the valid calls run. After an empty reply it is asked again once,
+    unless it is GPT or Claude. A truncated
     call of any LangChain model counts as invalid, wherever its message shows the truncation.
     toolwire's agents have this middleware unless you list one yourself.
 
@@ -48,7 +57,6 @@ class AnswerInvalidCalls(ModelWrapper):
         kept: list[Any] = []  # The failed replies that the thread stores, and their answers.
         nudge: list[Any] = []
         tries: list[dict[str, Any]] = []
-        unstored_usage = None
         while True:
             added = [*kept, *nudge]
             response = yield request.override(messages=[*request.messages, *added]) if added else request
@@ -68,16 +76,13 @@ class AnswerInvalidCalls(ModelWrapper):
             if step == "give_up":
                 raise gave_up(flaw, earlier)
             tries.append(flaw.record())
-            nudge = [HumanMessage(flaw.feedback)] if flaw.feedback else []
-            if nudge:  # An empty reply is not stored, and was paid for.
-                unstored_usage = reply.usage_metadata
-            else:
+            marks = feedback_turn(flaw).metadata
+            nudge = [HumanMessage(flaw.feedback, response_metadata=marks)] if flaw.feedback else []
+            if not nudge:  # An empty reply is not stored.
                 _stream_now(answers)
                 kept += [*response.result, *answers]
         if tries:
             reply.response_metadata[ASKED_AGAIN] = [*tries, *reply.response_metadata.get(ASKED_AGAIN, ())]
-        if unstored_usage:
-            reply.usage_metadata = add_usage(reply.usage_metadata, unstored_usage)
         answers = answers if answered else []  # After structured output there may be no next request.
         if not (kept or answers):
             return response
@@ -135,11 +140,12 @@ def _guarded(response: ModelResponse[Any], token_cap: object = None) -> ModelRes
 def _flaw_of(reply: AIMessage, request: ModelRequest[Any]) -> Flaw | None:
     if reply.tool_calls:
         return None
-    flaw = judge(read_message(reply))
-    may_be_empty = (
-        flaw and flaw.cause == "empty" and any(is_prefill(read_message(m)) for m in request.messages[-1:])
-    )
-    return None if may_be_empty else flaw
+    message = read_message(reply)
+    if (flaw := judge(message)) and flaw.cause == "empty":  # Only now is the history worth reading.
+        tools = [Tool(name_of(tool)) for tool in request.tools]
+        stop = _setting(request, "stop")
+        return judge(message, Request(read_history(request.messages), tools, options={"stop": stop}))
+    return flaw
 
 
 def _stream_now(answers: list[ToolMessage]) -> None:

@@ -13,6 +13,7 @@ from toolwire.middleware.messages import is_from_user, with_text_added
 from toolwire.middleware.steps import ModelWrapper, Steps
 
 _LONGEST_CYCLE = 6  # in replies
+_DEFAULT_STOP = 50
 
 
 class ToolLoopError(ToolwireError):
@@ -29,8 +30,8 @@ class LoopGuard(ModelWrapper):
     """Warns, and then stops, a model that repeats the same tool calls and gets the same results.
 
     A cycle of up to six replies counts as a repeat too. A result that changes, or a new message from
-    the user, starts the count again. toolwire's agents have `LoopGuard(warn_at=20, stop_at=25)` unless you
-    list one yourself.
+    the user, starts the count again. Unless you list one, toolwire's agents stop at 50 equal rounds,
+    and send no note.
 
     Args:
         warn_at: From this many equal rounds on, the model sees a note after the last result.
@@ -56,7 +57,7 @@ class LoopGuard(ModelWrapper):
             if repeats >= self.stop_at:
                 raise ToolLoopError(
                     f"The model is stuck in a loop: it called {tools} {repeats} times with the same "
-                    "arguments and got the same results, although it was told so. "
+                    "arguments and got the same results. "
                     "If such repeats are expected, use LoopGuard(stop_at=...) with a higher value."
                 )
             note = (
@@ -66,6 +67,13 @@ class LoopGuard(ModelWrapper):
             request = request.override(messages=_with_note(request.messages, note))
         response: ModelResponse[Any] = yield request
         return response
+
+
+def default_loop_guard() -> LoopGuard:
+    """It never warns: polling rightly gets "pending" many times, and a note would make the model give up."""
+    guard = LoopGuard(stop_at=_DEFAULT_STOP)
+    guard.warn_at = _DEFAULT_STOP
+    return guard
 
 
 def _repeats_a_call(messages: Sequence[Any]) -> bool:

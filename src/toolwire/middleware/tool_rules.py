@@ -3,13 +3,11 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import takewhile
 from typing import Any
 
 from langchain.agents.middleware import ModelRequest, ModelResponse, ToolCallRequest, hook_config
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langchain_core.messages.ai import add_usage
 
 from toolwire.conversation import FEEDBACK_OPENING, Tool
 from toolwire.errors import InvalidToolCallsError, UsageError
@@ -95,7 +93,6 @@ class ToolRules(ModelWrapper):
             raise UsageError(f"ToolRules names {unknown[0]!r}, which is none of the tools {list(tools)}.")
         turn, asked = _turn_of(request.state["messages"]), request
         tries: list[dict[str, str]] = []
-        discarded: list[AIMessage] = []
         while True:
             try:
                 response: ModelResponse[Any] = yield asked
@@ -109,13 +106,10 @@ class ToolRules(ModelWrapper):
             if max(len(tries) + 1, failures) >= _MOST_TRIES or turn.broken_replies >= _MOST_BROKEN_REPLIES:
                 raise _gave_up(reason)
             tries.append({"cause": "broken_rule", "reason": reason})
-            discarded.append(reply)
             hint = _COPY_THE_ANSWER if reply.text.strip() and set(steps) <= set(self._order.final) else ""
             asked = _asked_again(asked, response, reason, steps, hint)
         if reply and tries:
             reply.response_metadata[ASKED_AGAIN] = [*tries, *reply.response_metadata.get(ASKED_AGAIN, ())]
-            if usages := [each.usage_metadata for each in (*discarded, reply) if each.usage_metadata]:
-                reply.usage_metadata = reduce(add_usage, usages)
         return response
 
     def _breach(
@@ -126,7 +120,7 @@ class ToolRules(ModelWrapper):
         for call in list(reply.tool_calls):
             ends_run = getattr(tools.get(call["name"]), "return_direct", False)
             if needs := order.missing_for_call(call["name"], turn.succeeded, ends_run=ends_run):
-                invalidate(reply, call, _reason(needs))
+                invalidate(reply, call, _reason(needs), "broken_rule")
                 missing, reason = needs, f"{call['name']} was called too early: {_reason(needs)}"
         if missing and turn.broken_replies >= _MOST_BROKEN_REPLIES:
             raise _gave_up(reason)
@@ -173,7 +167,7 @@ def _turn_of(messages: Sequence[Any]) -> _Turn:
             names = {call["id"]: call["name"] for call in message.tool_calls}
             was_asked_again = "broken_rule" in causes_behind(message.response_metadata)
             turn.broken_replies += was_asked_again or any(
-                _TOO_EARLY in call.reason for call in invalid_calls(message)
+                call.kind == "broken_rule" for call in invalid_calls(message)
             )
         elif isinstance(message, ToolMessage) and message.tool_call_id in names:
             name = message.name or names[message.tool_call_id]  # A person may have changed the tool.

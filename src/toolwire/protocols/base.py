@@ -69,6 +69,10 @@ class Protocol:
     sizes_context: bool = False
     missing_statuses: tuple[int, ...] = ()
 
+    def uncarried_among(self, options: Json) -> list[str]:
+        """The settings that it would lose. A penalty of 0 or an empty `stop` asks for nothing."""
+        return [name for name in self.uncarried if options.get(name) or (name == "seed" and name in options)]
+
 
 def for_protocol(provider: Provider, protocol: Protocol) -> Provider:
     """The provider as it is when it speaks `protocol`."""

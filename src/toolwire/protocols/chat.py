@@ -18,7 +18,7 @@ from toolwire.conversation import (
 from toolwire.deltas import CallEnd, CallPiece, Delta, FieldPiece, KeptSize, TextPiece, ThinkingPiece
 from toolwire.errors import UsageError
 from toolwire.finish import ended_normally, finish_meaning, was_truncated
-from toolwire.history.content import CALL_TYPES, detail_text, read_part, text_of
+from toolwire.history.content import CALL_TYPES, DOCUMENT_DETAILS, detail_text, read_part, text_of
 from toolwire.history.layout import with_thinking_part
 from toolwire.history.reading import read_history
 from toolwire.history.repair import Report, repair_history, unreported
@@ -130,7 +130,8 @@ def encode_part(part: Part) -> Json:
     assert isinstance(part, Media)
     if part.written and part.written[0] == "chat":
         return part.written[1]
-    inline, details = part.inline(), part.details
+    inline = part.inline()
+    details = {key: value for key, value in part.details.items() if key not in DOCUMENT_DETAILS}
     if part.kind == "audio" and inline:
         subtype = inline[0].rpartition("/")[2]
         kind, value = "input_audio", {"data": inline[1], "format": _AUDIO_FORMATS.get(subtype, subtype)}
@@ -330,6 +331,8 @@ def _unusual_content(content: Any) -> list[Delta]:
         part = read_part(item)
         if isinstance(part, Opaque) and part.value.get("type") == "refusal":
             deltas.append(FieldPiece("refusal", part.value.get("refusal")))
+        elif isinstance(part, Media):  # A generated picture, where OpenRouter and LiteLLM put theirs.
+            deltas.append(FieldPiece("images", [encode_part(part)]))
         elif isinstance(part, (Text, Thinking)) and part.text:
             deltas.append(
                 TextPiece(part.text) if isinstance(part, Text) else ThinkingPiece(part.text, "content")
@@ -354,6 +357,10 @@ def _call_piece(entry: Mapping[str, Any], whole: bool) -> CallPiece:
             key: value for key, value in entry.items() if key not in _ENTRY_KEYS and value is not None
         }
     return piece
+
+
+def is_error(chunk: Json) -> bool:
+    return bool(chunk.get("error") or "base_resp" in chunk or _is_bare_error(chunk))
 
 
 def _is_bare_error(chunk: Json) -> bool:

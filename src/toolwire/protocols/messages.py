@@ -32,12 +32,15 @@ from toolwire.deltas import (
 )
 from toolwire.errors import UsageError
 from toolwire.finish import ended_normally, finish_meaning
+from toolwire.history.content import DOCUMENT_DETAILS
 from toolwire.protocols.base import Decoder, Protocol, ReportedError, as_text, call_id, read_usage, token_cap
-from toolwire.providers import Provider
+from toolwire.providers import PROVIDERS, Provider
+from toolwire.providers.catalog import closed_maker_at
+from toolwire.providers.profiles import profile_of
 from toolwire.providers.schemas import closed_schema
 from toolwire.tools import function_dict, tool_dict
 
-# The protocol needs a cap. A budget for thinking comes on top of it.
+# The protocol needs a cap. This one is for a model whose own is not known, and a thinking budget is added.
 _DEFAULT_MAX_TOKENS = 8192
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 _EVENTS = frozenset(
@@ -54,8 +57,7 @@ _JSON_MODE = "Answer with one JSON object, and nothing else."
 def encode(request: Request, provider: Provider) -> Json:
     body = dict(request.options)
     cap, budget = token_cap(body), (body.get("thinking") or {}).get("budget_tokens", 0)
-    usual = _DEFAULT_MAX_TOKENS + budget
-    body["max_tokens"] = min(usual, provider.most_tokens or usual) if cap is None else cap
+    body["max_tokens"] = _default_cap(request.model, provider, budget) if cap is None else cap
     if stop := body.pop("stop", None):
         body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if user := body.pop("user", None):
@@ -87,6 +89,17 @@ def encode(request: Request, provider: Provider) -> Json:
         elif request.tool_choice or one_call:
             body["tool_choice"] = {"type": _CHOICES[mode], **({} if mode == "none" else one_call)}
     return body
+
+
+def _default_cap(model: str, provider: Provider, thinking_budget: int) -> int:
+    """Claude's is its own highest. Other servers refuse a cap that leaves no room for the prompt."""
+    highest = provider.most_tokens
+    if closed_maker_at(provider, model) == "anthropic":
+        listed = profile_of(PROVIDERS["anthropic"], model.rpartition("/")[2])
+        if highest := highest or listed.get("max_output_tokens"):
+            return highest
+    usual = _DEFAULT_MAX_TOKENS + thinking_budget
+    return min(usual, highest or usual)
 
 
 def encode_messages(messages: list[Message], provider: Provider) -> list[Json]:
@@ -165,7 +178,10 @@ def _media(media: Media) -> Json:
             if media.url
             else {"type": "file", "file_id": media.details["file_id"]}
         )
-    return {"type": "image" if media.kind == "image" else "document", "source": source, **media.fields}
+    if media.kind == "image":
+        return {"type": "image", "source": source, **media.fields}
+    described = {key: media.details[key] for key in DOCUMENT_DETAILS if key in media.details}
+    return {"type": "document", "source": source, **described, **media.fields}
 
 
 def _result(message: Message) -> Json:

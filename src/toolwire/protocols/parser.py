@@ -26,6 +26,7 @@ class StreamParser:
         prompt_tail: The end of the prompt, which tells whether the text starts inside thinking.
         leaked: The text is an endpoint's `content`, where a call is the exception: only calls
             of `tools` that are not merely quoted count, and other text stays as it is.
+            Without a `format`, the markup of every known family is read.
         limits: Bounds on the reply.
     """
 
@@ -40,7 +41,9 @@ class StreamParser:
         leaked: bool = False,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
+        format = format or ("auto" if leaked else None)
         text_format = TextFormat(resolve_format(format) if format else None, prompt_tail, leaked)
+        self._format = text_format.format
         self._tools = {tool.name: tool for tool in read_tools(tools) if tool.is_function}
         self._assembler = Assembler(self._tools, text_format, limits, attempt=self._attempt)
         self._decoder = AnyDecoder()
@@ -71,7 +74,7 @@ class StreamParser:
         if self._assembler.reply.calls:
             from toolwire.rules.calls import check_calls  # The validator is slow to import.
 
-            check_calls(self._assembler.reply, self._tools)
+            check_calls(self._assembler.reply, self._tools, self._format)
         self._reply = as_reply(self._assembler.reply)
         return events
 

@@ -29,7 +29,7 @@ from toolwire.deltas import (
 )
 from toolwire.errors import UsageError
 from toolwire.finish import ended_normally
-from toolwire.history.content import text_of
+from toolwire.history.content import DOCUMENT_DETAILS, text_of
 from toolwire.protocols.base import (
     Decoder,
     Protocol,
@@ -185,7 +185,8 @@ def _part(part: Part) -> Json:
         data = {"detail": "auto", **({"image_url": part.url} if part.url else {})}
         data |= {key: value for key, value in part.details.items() if key != "filename"}
     elif part.inline():
-        data = {"file_data": part.url, "filename": "file.pdf", **part.details}  # It needs a name.
+        details = {key: value for key, value in part.details.items() if key not in DOCUMENT_DETAILS}
+        data = {"file_data": part.url, "filename": "file.pdf", **details}  # It needs a name.
     else:
         data = {"file_url": part.url} if part.url else {"file_id": part.details["file_id"]}
     return {"type": f"input_{part.kind}", **data, **part.fields}

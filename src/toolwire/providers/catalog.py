@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from toolwire.providers.description import ALL_CHOICES, PROVIDERS, Provider
-from toolwire.providers.families import family_of
+from toolwire.providers.description import ALL_CHOICES, FUNCTION, PROVIDERS, Provider
+from toolwire.providers.families import closed_maker, family_of
 
 # Serves a conversation with a server that toolwire knows nothing about.
 UNKNOWN = Provider(
@@ -45,12 +45,14 @@ _CATALOG = (
         name="openai",
         base_url="https://api.openai.com/v1",
         hosts=(".api.openai.com",),
+        address_variables=("OPENAI_API_BASE", "OPENAI_BASE_URL"),
         key_variables=("OPENAI_API_KEY",),
     ),
     replace(
         _HOSTED,
         name="anthropic",
         base_url="https://api.anthropic.com/v1",
+        address_variables=("ANTHROPIC_API_URL", "ANTHROPIC_BASE_URL"),
         key_variables=("ANTHROPIC_API_KEY",),
         api="messages",
         api_rules={"messages": {"takes_bearer": False}},  # There it is for OAuth tokens.
@@ -74,6 +76,7 @@ _CATALOG = (
         _OPEN_WEIGHTS,
         name="deepseek",
         base_url="https://api.deepseek.com/v1",
+        address_variables=("DEEPSEEK_API_BASE",),
         key_variables=("DEEPSEEK_API_KEY",),
         reasoning_filler=" ",  # With tools, any assistant turn without the field is a 400 (kimi-cli#2141).
         tool_choices=("none",),  # Forcing is a 400 while it thinks, which it does by default.
@@ -162,6 +165,7 @@ _CATALOG = (
         name="mistral",
         base_url="https://api.mistral.ai/v1",
         hosts=("codestral.mistral.ai",),
+        address_variables=("MISTRAL_BASE_URL",),
         key_variables=("MISTRAL_API_KEY",),
         reasoning_field="content",  # Any unknown field is a 422.
         id_rule="nine",
@@ -178,6 +182,7 @@ _CATALOG = (
         _HOSTED,
         name="openrouter",
         base_url="https://openrouter.ai/api/v1",
+        address_variables=("OPENROUTER_API_BASE",),
         key_variables=("OPENROUTER_API_KEY",),
         reasoning_field="reasoning",
         opaque_fields=("reasoning_details",),  # They hold Gemini's signatures.
@@ -187,6 +192,7 @@ _CATALOG = (
         _HOSTED,
         name="groq",
         base_url="https://api.groq.com/openai/v1",
+        address_variables=("GROQ_API_BASE", "GROQ_BASE_URL"),
         key_variables=("GROQ_API_KEY",),
         reasoning_field=None,  # reasoning_content is a 400 (janhq/jan#8136), and reasoning has been.
         ask_for_usage=False,  # It comes unasked, in x_groq.
@@ -225,6 +231,7 @@ _CATALOG = (
         name="ollama",
         base_url="http://localhost:11434/v1",
         hosts=("ollama.com",),
+        address_variables=("OLLAMA_HOST",),
         key_variables=("OLLAMA_API_KEY",),
         api="ollama",
         reply_mark="fp_ollama",
@@ -319,6 +326,12 @@ def for_model(provider: Provider, model: str) -> Provider:
             choice for choice in rules["tool_choices"] if choice in provider.tool_choices
         )
     return replace(provider, **rules) if rules else provider
+
+
+def closed_maker_at(provider: Provider, model: str) -> str:
+    """`closed_maker` for a model at this provider. On vLLM and its like, "gpt-4" is only an alias."""
+    serves_aliases = provider.self_hosted and provider.name not in (UNKNOWN.name, FUNCTION)
+    return "" if serves_aliases else closed_maker(model)
 
 
 def provider_behind(mark: object) -> Provider | None:

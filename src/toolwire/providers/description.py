@@ -30,6 +30,7 @@ class Provider:
         base_url: Its usual address.
         hosts: Further hosts, or `.suffixes` of hosts, at which it is recognised.
         former_url: Tried when nothing listens at `base_url`.
+        address_variables: The environment variables that may hold another address, in order.
         key_variables: The environment variables that may hold its key, in order.
         key_header: A header that takes the key, beside `Authorization`.
         takes_bearer: The key goes into `Authorization`, also where the protocol has a header for it.
@@ -89,6 +90,7 @@ class Provider:
     base_url: str | None = None
     hosts: tuple[str, ...] = ()
     former_url: str | None = None
+    address_variables: tuple[str, ...] = ()
     key_variables: tuple[str, ...] = ()
     key_header: str | None = None
     takes_bearer: bool = True
@@ -142,6 +144,7 @@ class Provider:
     def __post_init__(self) -> None:
         for name in (
             "hosts",
+            "address_variables",
             "key_variables",
             "opaque_fields",
             "tool_choices",

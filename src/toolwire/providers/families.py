@@ -90,6 +90,7 @@ _FAMILIES = (
     Family(r"(?<![a-z])step-?3\b", "step3"),
     Family(r"(?<![a-z])dots", "dots"),
     Family(r"zaya", "zaya"),
+    Family(r"(?<![a-z])grok", "think"),  # Only xAI serves it, so call markup in its text is only shown.
     # Closed models, which have no text format.
     Family(r"gpt-6.*astra|gpt-6\.1-sol", None, ("gpt-5.4", "always-thinks")),
     Family(r"gpt-(5\.([4-9]|\d\d)|[6-9]\b)|gpt-5.*-(pro|codex)|^o\d-pro|^codex", None, ("gpt-5.4",)),
@@ -109,6 +110,14 @@ _FAMILIES = (
     Family(r"gemini", None, ("gemini",)),
 )
 _UNKNOWN = Family("")
+# By LangChain's names for the makers.
+_CLOSED_MODELS = {
+    "openai": re.compile(r"(?<![a-z])(chat)?gpt-[3-9]|^o\d(-|$)|^codex"),
+    "anthropic": re.compile(r"claude"),
+    "google_genai": re.compile(r"gemini"),
+}
+# An open model may be named after the model that it was trained to imitate: "claude-distill-8b".
+_OPEN_WEIGHTS = re.compile(r"distill|gguf|(?<!flash)[-:][\d.]+b\b")
 
 
 def plain_name(model: str) -> str:
@@ -124,3 +133,12 @@ def family_of(model: str) -> Family:
             if re.search(family.pattern, part):
                 return family
     return _UNKNOWN
+
+
+@lru_cache(maxsize=256)
+def closed_maker(model: str) -> str:
+    """Who makes this model, if its name is that of GPT, the o-series, Claude or Gemini. Otherwise ""."""
+    name = plain_name(model).rpartition("/")[2]
+    if family_of(model).format or _OPEN_WEIGHTS.search(name):
+        return ""
+    return next((maker for maker, pattern in _CLOSED_MODELS.items() if pattern.search(name)), "")

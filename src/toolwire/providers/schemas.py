@@ -316,6 +316,33 @@ def property_names(root: Json) -> list[str]:
     return names
 
 
+def strict_schema(node: Json) -> Json | None:
+    """For OpenAI's strict mode, in which each key is required. None if that would rule out a right answer."""
+    if _is_beyond_strict(node):
+        return None
+    return _everywhere(_all_required)(node)
+
+
+def _is_beyond_strict(node: Json) -> bool:
+    """Such as an object with free keys, a value of any type, or a keyword that strict mode refuses."""
+    allowed = {*_STRICT_KEYWORDS, "anyOf", "const", "default", "format", "minimum", "maximum", "pattern"}
+    if not node.keys() <= allowed or node.keys().isdisjoint(("type", "anyOf")):
+        return True
+    if node.get("format") not in (None, "date", "date-time", "time", "duration", "email", "uuid"):
+        return True
+    if node.get("type") == "object" and (node.get("additionalProperties") or not node.get("properties")):
+        return True
+    children = [*node.get("properties", {}).values(), *node.get("anyOf", ())]
+    children += [node.get("items", {})] if node.get("type") == "array" else []
+    return any(not isinstance(child, dict) or _is_beyond_strict(child) for child in children)
+
+
+def _all_required(node: Json) -> Json:
+    if node.get("type") == "object":
+        node = {**node, "required": list(node["properties"]), "additionalProperties": False}
+    return _described(node, ("default",))
+
+
 def closed_schema(node: Json) -> Json:
     """For structured output in Messages, which needs closed objects and takes no bounds."""
     closed = {"additionalProperties": False, **node} if node.get("type") == "object" else node

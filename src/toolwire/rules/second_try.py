@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 from toolwire.conversation import FEEDBACK_OPENING, InvalidToolCall, Message, Request
 from toolwire.rules.asking import DEMANDED
-from toolwire.rules.calls import lacks_argument
-
-_NO_NAME = ("", "unknown")
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +12,8 @@ class SecondTry:
 
     Attributes:
         names: The tools that are wanted now.
-        may_answer: Forced to call, the model would make up a value, or take a tool that it did not want.
+        may_answer: The model may answer in words. Forced to call, it would make up a value, or book two
+            seats where it was asked for five.
     """
 
     names: tuple[str, ...]
@@ -31,10 +29,12 @@ def second_try(request: Request) -> SecondTry | None:
     for message in failed:
         names = [name for name in names if name in message.metadata.get(DEMANDED, ())] or names
     invalid: list[InvalidToolCall] = next((m.invalid_calls for m in failed if m.role == "assistant"), [])
-    if any(map(lacks_argument, invalid)):
+    if any(call.kind == "missing_argument" for call in invalid):
+        # A forced call that is bound to its schema would get a made-up value.
         return None if request.must_call else SecondTry(tuple(names), may_answer=True)
-    known = {*_NO_NAME, *(tool.name for tool in request.tools)}
-    return SecondTry(tuple(names), not request.must_call and any(call.name not in known for call in invalid))
+    is_demanded = request.must_call or any(DEMANDED in message.metadata for message in failed)
+    could_be_read = any(call.kind != "unreadable" for call in invalid)
+    return SecondTry(tuple(names), may_answer=could_be_read and not is_demanded)
 
 
 def _failed_end(history: list[Message]) -> list[Message]:
