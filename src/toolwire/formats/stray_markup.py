@@ -118,7 +118,7 @@ def _swallowed_key(value: str, markers: _ValueMarkers) -> str | None:
 
     A parser has used up the closer of such an argument. A file that holds the markup still has it.
     """
-    found = markers.next_key.search(value)
+    found = next(reversed(list(markers.next_key.finditer(value))), None)
     is_closed = found and markers.closer and markers.closer in value[found.end() :]
     return found[1] if found and not is_closed else None
 
