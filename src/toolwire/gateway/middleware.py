@@ -157,6 +157,10 @@ def _may_change_reply(hook: Hook) -> bool:
 def _as_reply(original: AIMessage) -> Message:
     """A hook may have edited the reasoning, and the server's copies of it still hold the old words."""
     reply = read_message(original)
+    if reply.tool_calls:
+        # No protocol can show a call that `ToolRules` has refused. Left out, it is not in the client's
+        # history either, so the model does not take it for done.
+        reply.parts = [part for part in reply.parts if getattr(part, "kind", None) != "broken_rule"]
     for part in reply.parts:
         if isinstance(part, Thinking) and part.native and _differ(read_part(part.native), part):
             part.native = None

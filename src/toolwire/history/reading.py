@@ -248,11 +248,11 @@ def _read(fields: Mapping[str, Any]) -> Message:
     message.provider_fields |= kwargs.get(NOTES, {}).get("fields", {})
     if role == "tool":
         message.call_id, message.is_error = _id(fields.get("tool_call_id")), fields.get("status") == "error"
-    elif role == "user":
-        message.metadata = fields.get("response_metadata") or {}
-        if kwargs.get("lc_source") == "summarization":  # The mark of LangChain's SummarizationMiddleware.
-            message.metadata = {**message.metadata, WRITTEN_BY: "summarization"}
-    elif role == "system" and kwargs.get("__openai_role__") == "developer":
+        return message
+    message.metadata = fields.get("response_metadata") or {}
+    if source := kwargs.get("lc_source"):  # How LangChain marks a summary.
+        message.metadata = {**message.metadata, WRITTEN_BY: source}
+    if role == "system" and kwargs.get("__openai_role__") == "developer":
         message.role = "developer"
     return message
 

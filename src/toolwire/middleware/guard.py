@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from toolwire.errors import UsageError
 from toolwire.middleware.masking import masked_message
-from toolwire.middleware.messages import ending, is_from_user, last_reply
+from toolwire.middleware.messages import ending, has_user_role, is_from_user, last_reply
 from toolwire.middleware.screening import Screen, screened
 from toolwire.middleware.steps import ModelWrapper, Steps
 from toolwire.middleware.words import WordList
@@ -74,18 +74,18 @@ class WordGuard(ModelWrapper):
     def _screen(self, state: Any, messages: Sequence[Any]) -> dict[str, Any] | None:
         if not self._check_input:
             return None
-        found = [m for m in messages if is_from_user(m) and m.content != _WITHHELD and self._holds_word(m)]
+        found = [m for m in messages if has_user_role(m) and m.content != _WITHHELD and self._holds_word(m)]
         if not found:
             return None
         stand_ins = list(map(self._stand_in, found))
-        unanswered = {id(m) for m in last_reply(messages)[1] if not _is_from_middleware(m)}
+        unanswered = {id(m) for m in last_reply(messages)[1] if is_from_user(m)}
         if unanswered.isdisjoint(map(id, found)):
             return {"messages": stand_ins}
         return ending(state, [*stand_ins, self._blocked_reply()])
 
     def _stand_in(self, message: BaseMessage) -> BaseMessage:
         # A summary is masked, not skipped, because a client can make its own message look like one.
-        if _is_from_middleware(message) and not self._holds_word(masked := self._masked(message)):
+        if not is_from_user(message) and not self._holds_word(masked := self._masked(message)):
             return masked
         return message.model_copy(update={"content": _WITHHELD, "additional_kwargs": {}})
 
@@ -98,14 +98,14 @@ class WordGuard(ModelWrapper):
         return self._checked(response)
 
     def _checked(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
-        written = [message for message in response.result if not is_from_user(message)]
+        written = [message for message in response.result if not has_user_role(message)]
         may_mask = self._output == "mask" and response.structured_response is None
         # Check parsed values too: a word may be escaped, as in "\u0068ack", or be only in a call's arguments.
         values = _leaves(_ANY.dump_python(response.structured_response, fallback=str))
         if may_mask or not (any(map(self._holds_word, written)) or any(map(self._words.found_in, values))):
-            masked = [m if is_from_user(m) else self._masked(m) for m in response.result]
+            masked = [m if has_user_role(m) else self._masked(m) for m in response.result]
             # A word that is split over two parts, as in ["ha", "ck"], cannot be masked, so it blocks.
-            if not any(self._holds_word(m) for m in masked if not is_from_user(m)):
+            if not any(self._holds_word(m) for m in masked if not has_user_role(m)):
                 return ModelResponse(masked, response.structured_response)
         reply, _ = last_reply(response.result)
         blocked = self._blocked_reply()
@@ -131,11 +131,6 @@ class WordGuard(ModelWrapper):
 
     def _masked_text(self, text: str) -> str:
         return self._words.masked(text, self._mask)
-
-
-def _is_from_middleware(message: BaseMessage) -> bool:
-    """A summary, or the feedback of a `Reask`: in the user's role, but not the user's input."""
-    return "lc_source" in message.additional_kwargs or "feedback_from" in message.response_metadata
 
 
 def _leaves(value: object) -> Iterator[str]:

@@ -97,7 +97,7 @@ def _latest_rounds(messages: Sequence[Any]) -> Iterator[list[_Exchange]]:
             ]
             yield sorted(calls, key=lambda call: (call.tool, call.arguments))
             results = {}
-        elif is_from_user(message) and "feedback_from" not in message.response_metadata:
+        elif is_from_user(message):
             return
 
 

@@ -1,11 +1,13 @@
 """Helpers on a list of messages that several middleware share."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
 
 from toolwire.finish import ended_normally, finish_reason_in
+from toolwire.history.reading import read_message
 
 _MessageT = TypeVar("_MessageT", bound=BaseMessage)
 
@@ -18,8 +20,18 @@ def last_reply(messages: Sequence[Any]) -> tuple[AIMessage | None, Sequence[Any]
     return None, messages
 
 
-def is_from_user(message: object) -> bool:
+def has_user_role(message: object) -> bool:
     return isinstance(message, HumanMessage) or getattr(message, "role", None) in ("user", "human")
+
+
+def is_from_user(message: object) -> bool:
+    """Whether the user said this. Feedback and summaries have the user's role too, and do not count."""
+    return has_user_role(message) and read_message(message).is_from_user
+
+
+def since_user_spoke(messages: Sequence[Any]) -> list[Any]:
+    """The messages after the user's last one."""
+    return list(takewhile(lambda message: not is_from_user(message), reversed(messages)))[::-1]
 
 
 def stopped_short(reply: BaseMessage) -> bool:

@@ -6,9 +6,11 @@ from typing import Any
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, HumanMessage
 
+from toolwire.conversation import WRITTEN_BY
 from toolwire.errors import UsageError
-from toolwire.middleware.messages import is_from_user, last_reply
+from toolwire.middleware.messages import last_reply, since_user_spoke
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
+from toolwire.rules.asking import AskingPolicy, Flaw
 
 
 class Reask(ModelWrapper):
@@ -49,6 +51,7 @@ class Reask(ModelWrapper):
                 f"The fallback of {self.name} is text, which cannot stand for structured output. "
                 "Leave it out, and look for 'failed_check' in the reply's response_metadata."
             )
+        policy = AskingPolicy(self.max_retries, raise_on_failure=False)
         added: list[Any] = []
         while True:
             response = yield request.override(messages=[*request.messages, *added])
@@ -58,8 +61,9 @@ class Reask(ModelWrapper):
                 feedback := self._as_feedback((yield BlockingCall(self._check, answer)))
             ):
                 break
-            if self._retries_in([*request.messages, *added]) < self.max_retries:
-                added.append(HumanMessage(feedback, response_metadata={"feedback_from": self.name}))
+            earlier = self._earlier_tries([*request.messages, *added])
+            if policy.next_step(Flaw("failed_check", feedback), earlier) == "ask":
+                added.append(HumanMessage(feedback, response_metadata={WRITTEN_BY: self.name}))
                 continue
             if self._fallback is not None:
                 added.append(answer := AIMessage(self._fallback))
@@ -72,15 +76,10 @@ class Reask(ModelWrapper):
             return verdict
         raise UsageError(f"The check of {self.name} has to return the feedback or None, not {verdict!r}.")
 
-    def _retries_in(self, messages: Sequence[Any]) -> int:
+    def _earlier_tries(self, messages: Sequence[Any]) -> list[str]:
         """Counted in the history, so that the bound holds when the model calls tools between tries."""
-        retries = 0
-        for message in filter(is_from_user, reversed(messages)):
-            source = message.response_metadata.get("feedback_from")
-            if source is None:
-                break
-            retries += source == self.name
-        return retries
+        writers = (message.response_metadata.get(WRITTEN_BY) for message in since_user_spoke(messages))
+        return ["failed_check" for writer in writers if writer == self.name]
 
 
 def _final_answer(response: ModelResponse[Any]) -> AIMessage | None:

@@ -1,42 +1,82 @@
-"""Holds a model to the order that the user has given its tools."""
+"""Holds a model to the user's rules for its tools: their order, and where their values come from."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain.agents.middleware import ModelRequest, ModelResponse, ToolCallRequest, hook_config
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.tracers.context import register_configure_hook
 
-from toolwire.conversation import FEEDBACK_OPENING, Tool
+from toolwire.conversation import FEEDBACK_OPENING, WRITTEN_BY, Tool, to_json
 from toolwire.errors import InvalidToolCallsError, UsageError
 from toolwire.formats.prompts import demand_for_a_call
-from toolwire.history.reading import invalid_calls
+from toolwire.history.reading import invalid_calls, read_history
 from toolwire.langchain.guard import invalidate, name_of
-from toolwire.middleware.messages import answered_ids, ending, is_from_user, last_reply, not_run
+from toolwire.langchain.tools import bound_dict
+from toolwire.middleware.messages import (
+    answered_ids,
+    ending,
+    is_from_user,
+    last_reply,
+    not_run,
+    since_user_spoke,
+)
 from toolwire.middleware.steps import ModelWrapper, Steps
-from toolwire.rules.asking import ASKED_AGAIN, DEMANDED, causes_behind
+from toolwire.rules.asking import ASKED_AGAIN, DEMANDED, AskingPolicy, Flaw, causes_behind
+from toolwire.rules.known import Evidence, UnknownValue, has_argument
 from toolwire.rules.order import ToolOrder
+from toolwire.tools import read_tools
 
-_MOST_TRIES = 3
+_POLICY = AskingPolicy()
+_MOST_FAILURES = 3
 _MOST_BROKEN_REPLIES = 3
+# Keys of a reply's metadata. The first has what had happened in the turn before that reply, since a summary
+# may later take those messages away. The second has a call of that reply that waits for a look-up.
+_PROGRESS = "rules_progress"
+_POSTPONED = "postponed_call"
 # Without it, a small model tends to send the final tool a title in place of its answer.
 _COPY_THE_ANSWER = "Copy your whole answer, word for word, into its arguments."
-_TOO_EARLY = "it may be called only after"
 
 
 @dataclass
-class _Turn:
+class _Progress:
     """What has happened since the user last spoke. `broken_replies` counts since the last new step."""
 
     succeeded: set[str] = field(default_factory=set)
     failures: Counter[str] = field(default_factory=Counter)
     broken_replies: int = 0
 
+    @property
+    def tried(self) -> set[str]:
+        return self.succeeded | self.failures.keys()
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "succeeded": sorted(self.succeeded),
+            "failures": dict(self.failures),
+            "broken": self.broken_replies,
+        }
+
+
+class _Breach(NamedTuple):
+    """Why the run cannot go on with a reply.
+
+    Attributes:
+        steps: The model has to call one of these next. With none, it may also answer in words.
+        postponed: The tool whose call waits for a look-up, and its argument.
+    """
+
+    reason: str
+    steps: Sequence[str] = ()
+    postponed: Mapping[str, Any] = {}
+
 
 class ToolRules(ModelWrapper):
-    """Says which tools have to run, in which order, and which one ends the run.
+    """Says which tools have to run, in which order, which one ends the run, and where values come from.
 
     A call that breaks a rule never runs and is never shown for approval. The model is told what is
     missing, and has to call that next. A step counts only if it has succeeded since the user's last message.
@@ -46,9 +86,11 @@ class ToolRules(ModelWrapper):
         required: Each has to succeed before the run may end.
         after: A tool may be called only once all those listed for it have succeeded.
         final: The run ends when one of these succeeds, and never with an answer in words.
+        known: Such as `{"refund": {"order": "find_order"}}`. The argument's value has to stand in a message
+            of the user, in the system prompt, or in a successful result of a tool that is named for it.
 
     Raises:
-        UsageError: The rules cannot be met or, when a run starts, name no tool of the agent.
+        UsageError: The rules cannot be met or, when a run starts, name no tool or argument of the agent.
         InvalidToolCallsError: In a run, the model has gone on breaking the rules, or a step
             that they demand has failed three times.
     """
@@ -58,15 +100,19 @@ class ToolRules(ModelWrapper):
         required: str | Iterable[str] = (),
         after: Mapping[str, str | Iterable[str]] | None = None,
         final: str | Iterable[str] | None = None,
+        known: Mapping[str, Mapping[str, str | Iterable[str]]] | None = None,
     ) -> None:
         if not isinstance(after, Mapping | None):
             raise UsageError("ToolRules: after= takes a dict, such as {'refund': ['lookup_order']}.")
         earlier = {_names(name)[0]: _names(names) for name, names in (after or {}).items()}
         self._order = ToolOrder(_names(required), earlier, _names(final))
+        self._known = _read_known(known)
+        look_ups = {name for rule in self._known.values() for names in rule.values() for name in names}
+        self._names = self._order.names | self._known.keys() | look_ups
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        is_over = not _turn_of(state["messages"]).succeeded.isdisjoint(self._order.final)
+        is_over = not _progress_in(state["messages"]).succeeded.isdisjoint(self._order.final)
         return ending(state, []) if is_over else None
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
@@ -78,105 +124,253 @@ class ToolRules(ModelWrapper):
         return self._stopped(request) or await handler(request)
 
     def _stopped(self, request: ToolCallRequest) -> ToolMessage | None:
-        """A person's edit or another middleware can put in a call that the model did not make."""
+        """A person's edit or another middleware can put in a call that the model did not make.
+
+        Such a call has to keep the order too. Its values are not the model's, so they are not checked.
+        """
         call, messages = request.tool_call, request.state["messages"]
         # Calls of one reply run side by side, so none of them is before another.
-        succeeded = _turn_of(messages[: len(messages) - len(last_reply(messages)[1])]).succeeded
-        missing = self._order.missing_for_call(call["name"], succeeded)
-        return (
-            not_run(call["id"], call["name"], f"{FEEDBACK_OPENING} {_reason(missing)}.") if missing else None
-        )
+        succeeded = _progress_in(messages[: len(messages) - len(last_reply(messages)[1])]).succeeded
+        if missing := self._order.missing_for_call(call["name"], succeeded):
+            return not_run(
+                call["id"], call["name"], f"{FEEDBACK_OPENING} {self._too_early(missing, succeeded)}."
+            )
+        return None
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
+        history = request.state["messages"]
         tools = {name_of(tool): tool for tool in request.tools}
-        if unknown := sorted(self._order.names - tools.keys()):
-            raise UsageError(f"ToolRules names {unknown[0]!r}, which is none of the tools {list(tools)}.")
-        turn, asked = _turn_of(request.state["messages"]), request
+        self._check_names(tools, is_first_request=not history or is_from_user(history[-1]))
+        progress = _progress_in(history)
+        asked, owed = _after_postponed_call(request, progress)
         tries: list[dict[str, str]] = []
         while True:
             try:
-                response: ModelResponse[Any] = yield asked
+                response, system = yield from _with_system_prompt(asked, is_needed=bool(self._known))
             except InvalidToolCallsError as error:
                 raise _gave_up(f"{tries[-1]['reason']}. {error}") if tries else error from None
             reply, answers = last_reply(response.result)
-            if reply is None or not (breach := self._breach(reply, answers, turn, tools)):
+            if reply is None:
+                return response
+            refused = self._refuse_calls(reply, progress, tools, [*system, *history])
+            if refused and refused.postponed:
+                owed = refused
+            elif owed and any(call["name"] == owed.postponed["tool"] for call in reply.tool_calls):
+                owed = None  # The model has made that call now, with a known value.
+            # A call that has its answer already is structured output, which ends the run as words do.
+            goes_on = reply.tool_calls and not answers
+            breach = None if goes_on else refused or owed or self._unfinished(progress)
+            if (broken := breach or refused) and progress.broken_replies >= _MOST_BROKEN_REPLIES:
+                raise _gave_up(broken.reason)
+            if breach is None:
                 break
-            reason, steps = breach
-            failures = min(turn.failures[step] for step in steps)
-            if max(len(tries) + 1, failures) >= _MOST_TRIES or turn.broken_replies >= _MOST_BROKEN_REPLIES:
-                raise _gave_up(reason)
-            tries.append({"cause": "broken_rule", "reason": reason})
-            hint = _COPY_THE_ANSWER if reply.text.strip() and set(steps) <= set(self._order.final) else ""
-            asked = _asked_again(asked, response, reason, steps, hint)
-        if reply and tries:
-            reply.response_metadata[ASKED_AGAIN] = [*tries, *reply.response_metadata.get(ASKED_AGAIN, ())]
+            flaw = Flaw("broken_rule", breach.reason)
+            keeps_failing = breach.steps and all(progress.failures[s] >= _MOST_FAILURES for s in breach.steps)
+            if keeps_failing or _POLICY.next_step(flaw, [tried["cause"] for tried in tries]) != "ask":
+                raise _gave_up(breach.reason)
+            tries.append(flaw.record())
+            asked = self._asked_again(asked, response, breach)
+        metadata = reply.response_metadata
+        if tries:
+            metadata[ASKED_AGAIN] = [*tries, *metadata.get(ASKED_AGAIN, ())]
+        if progress.tried:
+            metadata[_PROGRESS] = progress.stored()
+        if owed:
+            metadata[_POSTPONED] = dict(owed.postponed)
         return response
 
-    def _breach(
-        self, reply: AIMessage, answers: Sequence[Any], turn: _Turn, tools: Mapping[str, Any]
-    ) -> tuple[str, list[str]] | None:
-        """Make the calls invalid that break a rule. If the run cannot go on, why, and what may be called."""
-        order, missing = self._order, []
+    def _check_names(self, tools: Mapping[str, Any], *, is_first_request: bool) -> None:
+        if unknown := sorted(self._names - tools.keys()):
+            raise UsageError(f"ToolRules names {unknown[0]!r}, which is none of the tools {list(tools)}.")
+        for name, rule in self._known.items() if is_first_request else ():  # A schema is costly to build.
+            schema = read_tools([bound_dict(tools[name])])[0].parameters or {}
+            if unknown := [path for path in rule if not has_argument(schema, path, schema)]:
+                raise UsageError(f"ToolRules names the argument {unknown[0]!r}, which {name} does not have.")
+
+    def _refuse_calls(
+        self, reply: AIMessage, progress: _Progress, tools: Mapping[str, Any], history: list[Any]
+    ) -> _Breach | None:
+        """Make the calls invalid that break a rule, and say what follows from the last of them."""
+        breach, evidence = None, None
         for call in list(reply.tool_calls):
-            ends_run = getattr(tools.get(call["name"]), "return_direct", False)
-            if needs := order.missing_for_call(call["name"], turn.succeeded, ends_run=ends_run):
-                invalidate(reply, call, _reason(needs), "broken_rule")
-                missing, reason = needs, f"{call['name']} was called too early: {_reason(needs)}"
-        if missing and turn.broken_replies >= _MOST_BROKEN_REPLIES:
-            raise _gave_up(reason)
-        # A call that has its answer already is structured output, which ends the run as words do.
-        if reply.tool_calls and not answers:
-            return None
-        if not missing and (missing := order.missing_for_answer(turn.succeeded)):
+            name = call["name"]
+            ends_run = getattr(tools.get(name), "return_direct", False)
+            if missing := self._order.missing_for_call(name, progress.succeeded, ends_run=ends_run):
+                told = self._too_early(missing, progress.succeeded)
+                step = self._order.next_step(missing, progress.succeeded)
+                breach = _Breach(f"{name} was called too early: {told}", [step])
+                invalidate(reply, call, told, "broken_rule")
+            elif name in self._known:
+                evidence = evidence or Evidence(read_history(history), progress.tried)
+                if unknown := evidence.unknown_values(call["args"], self._known[name]):
+                    breach = self._made_up(name, unknown, progress)
+                    invalidate(reply, call, breach.reason, "broken_rule")
+        return breach
+
+    def _too_early(self, missing: Sequence[str], succeeded: set[str]) -> str:
+        step = self._order.next_step(missing, succeeded)
+        return f"it may be called only after {_listed(missing)} succeeded. Call {step} first"
+
+    def _made_up(self, name: str, unknown: list[UnknownValue], progress: _Progress) -> _Breach:
+        wrong = ", and ".join(map(_described, unknown))
+        untried = next(
+            (each for each in unknown if each.look_ups and progress.tried.isdisjoint(each.look_ups)), None
+        )
+        if untried is None:
+            places = " or ".join(dict.fromkeys(tool for each in unknown for tool in each.look_ups))
+            advice = (
+                f"Use the value that {places} has returned, if there is one. Otherwise ask"
+                if places
+                else "Ask"
+            )
+            return _Breach(f"{wrong}. {advice} the user for it")
+        # A look-up may itself have to wait for another step.
+        steps = list(
+            dict.fromkeys(self._order.next_step([tool], progress.succeeded) for tool in untried.look_ups)
+        )
+        reason = f"{wrong}. Get the real {untried.argument} from {' or '.join(untried.look_ups)} first"
+        postponed = {
+            "tool": name,
+            "argument": untried.argument,
+            "look_ups": list(untried.look_ups),
+            "steps": steps,
+        }
+        return _Breach(reason, steps, postponed)
+
+    def _unfinished(self, progress: _Progress) -> _Breach | None:
+        """Why the run may not end now."""
+        order, succeeded = self._order, progress.succeeded
+        if missing := order.missing_for_answer(succeeded):
             reason = f"the task is not done until {_listed(missing)} succeeded"
-        if missing:
-            return reason, [order.next_step(missing, turn.succeeded)]
+            return _Breach(reason, [order.next_step(missing, succeeded)])
         if not order.final:
             return None
-        steps = dict.fromkeys(order.next_step([name], turn.succeeded) for name in order.final)
-        return f"the task ends only with a call to {' or '.join(order.final)}", list(steps)
+        steps = dict.fromkeys(order.next_step([name], succeeded) for name in order.final)
+        return _Breach(f"the task ends only with a call to {' or '.join(order.final)}", list(steps))
+
+    def _asked_again(
+        self, request: ModelRequest[Any], response: ModelResponse[Any], breach: _Breach
+    ) -> ModelRequest[Any]:
+        """The request with the discarded reply and the reason for that."""
+        reply, answers = last_reply(response.result)
+        assert reply
+        unanswered = {call["id"] for call in reply.tool_calls} - answered_ids(answers)
+        told = [
+            *(not_run(call.id, call.name, call.feedback) for call in invalid_calls(reply)),
+            *(not_run(call_id, None, f"{FEEDBACK_OPENING} {breach.reason}.") for call_id in unanswered),
+        ]
+        messages: list[Any] = [*request.messages, *response.result, *told]
+        request = request.override(messages=messages)
+        if not breach.steps:
+            return request
+        reason = "" if told else f"{breach.reason[0].upper()}{breach.reason[1:]}."
+        is_final = reply.text.strip() and set(breach.steps) <= set(self._order.final)
+        return _demanding(request, breach, before=reason, after=_COPY_THE_ANSWER if is_final else "")
 
 
-def _asked_again(
-    request: ModelRequest[Any],
-    response: ModelResponse[Any],
-    reason: str,
-    steps: list[str],
-    hint: str,
+def _demanding(
+    request: ModelRequest[Any], breach: _Breach, *, before: str = "", after: str = ""
 ) -> ModelRequest[Any]:
-    """The discarded reply and why it was, and then a call to one of `steps` is forced."""
-    reply, answers = last_reply(response.result)
-    assert reply
-    unanswered = {call["id"] for call in reply.tool_calls} - answered_ids(answers)
-    told = [
-        *(not_run(call.id, call.name, f"{FEEDBACK_OPENING} {call.reason}.") for call in invalid_calls(reply)),
-        *(not_run(call_id, None, f"{FEEDBACK_OPENING} {reason}.") for call_id in unanswered),
-    ]
-    words = [] if told else [f"{reason[0].upper()}{reason[1:]}."]
-    words += [demand_for_a_call([Tool(" or ".join(steps))]), hint]
-    demand = HumanMessage(" ".join(words).rstrip(), response_metadata={DEMANDED: steps})
-    messages: list[Any] = [*request.messages, *response.result, *told, demand]
-    # A `ChatToolwire` has the server decode only `steps`. Any call that keeps the rules is taken.
-    return request.override(messages=messages, tool_choice="any", response_format=None)
+    """The request with a forced call to one of the breach's steps."""
+    steps = list(breach.steps)
+    words = f"{before} {demand_for_a_call([Tool(' or '.join(steps))])} {after}".strip()
+    demand = HumanMessage(words, response_metadata={WRITTEN_BY: "ToolRules", DEMANDED: steps})
+    # With "any", a `ChatToolwire` still has the server decode only `steps`, and any call that keeps the rules
+    # is taken. A look-up is named, or another model would make the same call again.
+    choice = steps[0] if breach.postponed and len(steps) == 1 else "any"
+    return request.override(messages=[*request.messages, demand], tool_choice=choice, response_format=None)
 
 
-def _turn_of(messages: Sequence[Any]) -> _Turn:
-    turn, names = _Turn(), {}
-    for message in reversed(list(takewhile(lambda message: not is_from_user(message), reversed(messages)))):
+def _after_postponed_call(
+    request: ModelRequest[Any], progress: _Progress
+) -> tuple[ModelRequest[Any], _Breach | None]:
+    """The first request after a reply in which a call had to wait for a look-up, and what is still owed.
+
+    The look-up is demanded if it has not run, as when the other calls of that reply ran instead. If it has
+    succeeded, the model is reminded of its call, which the thread does not hold.
+    """
+    reply, _ = last_reply(since_user_spoke(request.state["messages"]))
+    if reply is None or not (postponed := reply.response_metadata.get(_POSTPONED)):
+        return request, None
+    tool, argument, look_ups = postponed["tool"], postponed["argument"], postponed["look_ups"]
+    if progress.tried.isdisjoint([*look_ups, *postponed["steps"]]):
+        owed = _Breach(
+            f"{tool} needs a {argument} from {' or '.join(look_ups)}", postponed["steps"], postponed
+        )
+        return _demanding(request, owed), owed
+    if progress.succeeded.isdisjoint(look_ups):
+        return request, None
+    words = f"Now call {tool} with the right {argument} from this result. If it has none, say so."
+    reminder = HumanMessage(words, response_metadata={WRITTEN_BY: "ToolRules"})
+    return request.override(messages=[*request.messages, reminder]), None
+
+
+class _SystemPromptReader(BaseCallbackHandler):
+    """Sees what a model is really told. Under `attach`, no wrapper is shown the node's system prompt."""
+
+    run_inline = True
+
+    def __init__(self) -> None:
+        self.system: list[BaseMessage] = []
+
+    def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **kwargs: Any) -> None:
+        self.system = [message for message in messages[0][:1] if message.type == "system"]
+
+
+_READER: ContextVar[_SystemPromptReader | None] = ContextVar("toolwire_system_prompt", default=None)
+register_configure_hook(_READER, inheritable=True)
+
+
+def _with_system_prompt(
+    request: ModelRequest[Any], *, is_needed: bool
+) -> Steps[tuple[ModelResponse[Any], list[BaseMessage]]]:
+    reader = _SystemPromptReader()
+    token = _READER.set(reader if is_needed else _READER.get())
+    try:
+        response = yield request
+    finally:
+        _READER.reset(token)
+    return response, [*filter(None, [request.system_message]), *reader.system]
+
+
+def _progress_in(messages: Sequence[Any]) -> _Progress:
+    progress, names = None, {}
+    for message in since_user_spoke(messages):
         if isinstance(message, AIMessage):
+            if progress is None or not progress.tried:
+                stored = message.response_metadata.get(_PROGRESS)
+                progress = _restored(stored) if stored else progress or _Progress()
             names = {call["id"]: call["name"] for call in message.tool_calls}
             was_asked_again = "broken_rule" in causes_behind(message.response_metadata)
-            turn.broken_replies += was_asked_again or any(
-                call.kind == "broken_rule" for call in invalid_calls(message)
-            )
-        elif isinstance(message, ToolMessage) and message.tool_call_id in names:
+            was_refused = any(call.kind == "broken_rule" for call in invalid_calls(message))
+            progress.broken_replies += was_asked_again or was_refused
+        elif progress and isinstance(message, ToolMessage) and message.tool_call_id in names:
             name = message.name or names[message.tool_call_id]  # A person may have changed the tool.
             if message.status == "error" or message.text.startswith(FEEDBACK_OPENING):
-                turn.failures[name] += 1
-            elif name not in turn.succeeded:
-                turn.succeeded.add(name)
-                turn.broken_replies = 0
-    return turn
+                progress.failures[name] += 1
+            elif name not in progress.succeeded:
+                progress.succeeded.add(name)
+                progress.broken_replies = 0
+    return progress or _Progress()
+
+
+def _restored(stored: Mapping[str, Any]) -> _Progress:
+    return _Progress(set(stored["succeeded"]), Counter(stored["failures"]), stored["broken"])
+
+
+def _read_known(known: Any) -> dict[str, dict[str, tuple[str, ...]]]:
+    if known is None:
+        return {}
+    if not (
+        isinstance(known, Mapping) and all(isinstance(rule, Mapping) and rule for rule in known.values())
+    ):
+        raise UsageError(
+            "ToolRules: known= takes a dict of dicts, such as {'refund': {'order': 'find_order'}}."
+        )
+    return {
+        _names(tool)[0]: {_names(path)[0]: tuple(_names(look_ups)) for path, look_ups in rule.items()}
+        for tool, rule in known.items()
+    }
 
 
 def _names(given: Any) -> list[str]:
@@ -186,12 +380,15 @@ def _names(given: Any) -> list[str]:
     return [] if given is None else list(dict.fromkeys(names))
 
 
+def _described(unknown: UnknownValue) -> str:
+    value = to_json(unknown.value)[:100]
+    if unknown.is_users_word:
+        return f"{value} is only a name, and may not be the real {unknown.argument}"
+    return f"the {unknown.argument} {value} is made up"
+
+
 def _listed(names: Sequence[str]) -> str:
     return f"{' and '.join(names)} {'has' if len(names) == 1 else 'have'}"
-
-
-def _reason(missing: Sequence[str]) -> str:
-    return f"{_TOO_EARLY} {_listed(missing)} succeeded"
 
 
 def _gave_up(reason: str) -> InvalidToolCallsError:

@@ -22,7 +22,16 @@ from toolwire.formats.prompts import demand_for_a_call
 from toolwire.providers.families import closed_maker
 
 Cause = Literal[
-    "invalid_calls", "no_call", "empty", "stopped", "broken", "paused", "unformatted", "invalid_answer"
+    "invalid_calls",
+    "no_call",
+    "empty",
+    "stopped",
+    "broken",
+    "paused",
+    "unformatted",
+    "invalid_answer",
+    "broken_rule",
+    "failed_check",
 ]
 
 ASKED_AGAIN = "asked_again"

@@ -20,8 +20,8 @@ class ToolOrder:
         self._needs = {name: tuple(earlier) for name, earlier in after.items()}
         self.names = {*required, *final, *after, *(name for earlier in after.values() for name in earlier)}
         for name, earlier in after.items():
-            for last in set(earlier) & set(final):
-                raise UsageError(f"ToolRules: {name} has to come after {last}, which ends the run.")
+            if ending := sorted(set(earlier) & set(final)):
+                raise UsageError(f"ToolRules: {name} has to come after {ending[0]}, which ends the run.")
         for name in final:
             self._needs[name] = self._ending_needs(name)
         try:
