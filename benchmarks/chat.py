@@ -1,5 +1,6 @@
 """The CPU that a chat model spends on a reply and on a request. Each result is checked as it is timed."""
 
+import json
 from functools import partial, reduce
 from operator import add
 
@@ -109,15 +110,16 @@ def validation():
     return timed("20 times invoke, with 60 tools bound", runs, "".join(payloads.words(10)), 31)
 
 
-def validation_growth():
+def validation_of_rows():
     row = {"type": "object", "properties": {"id": {"type": "integer"}, "name": {"pattern": "^n"}}}
     tool = Tool("save", parameters={"properties": {"rows": {"items": row, "uniqueItems": True}}})
-
-    def check(count):
-        call = ToolCall("c", "save", {"rows": [{"id": number, "name": "n"} for number in range(count)]})
-        return lambda: rules.fitted(call, tool) is call
-
-    return timed("validating 1,000 rows", {"toolwire": check(1000), "10,000 rows": check(10_000)}, True, 7)
+    args = {"rows": [{"id": number, "name": "n"} for number in range(10_000)]}
+    call, text = ToolCall("c", "save", args), json.dumps(args)
+    runs = {
+        "toolwire": lambda: rules.fitted(call, tool) is call,
+        "json.loads": lambda: bool(json.loads(text)),
+    }
+    return timed("validating 10,000 rows", runs, True, 15)
 
 
 def timed(name, runs, expected, repeats):
@@ -139,7 +141,7 @@ def run():
         ),
         new_models(),
         validation(),
-        validation_growth(),
+        validation_of_rows(),
         in_protocol("responses", "ChatOpenAI", partial(clients.chat_openai, use_responses_api=True)),
         in_protocol("messages", "ChatAnthropic", clients.chat_anthropic),
         on_ollama("invoke, text in 5,000 deltas", invoked, 5000),

@@ -20,6 +20,7 @@ from toolwire import ChatToolwire, Provider, create_agent
 from toolwire.gateway import create_app
 
 URL = os.environ.get("TOOLWIRE_TEST_OLLAMA_URL")
+LARGER_URL = os.environ.get("TOOLWIRE_TEST_LARGER_OLLAMA_URL")
 NOTE = "the north shelf holds bolts, nuts and washers, and it was counted again in the late evening."
 GREEDY = {"temperature": 0, "max_tokens": 100}
 
@@ -72,6 +73,24 @@ def test_a_history_beyond_the_default_context_is_read_whole():
         ]
         [read] = {model.invoke([*history, "Thanks."]).usage_metadata["input_tokens"] for model in models}
     assert read > 7000
+
+
+@pytest.mark.skipif(not LARGER_URL, reason="needs TOOLWIRE_TEST_LARGER_OLLAMA_URL")
+def test_a_server_with_a_larger_default_loads_the_model_once():
+    """That server has OLLAMA_CONTEXT_LENGTH=12000. Another size would reload the model."""
+    bodies = []
+    client = httpx2.Client(timeout=900, event_hooks={"request": [lambda sent: bodies.append(sent.content)]})
+    for _ in range(2):  # The second model object finds the model loaded.
+        model = ChatToolwire(
+            model="granite4:chat", base_url=LARGER_URL, provider="ollama", http_client=client
+        )
+        for cap in (1, 32000):
+            model.invoke(f"{NOTE * 5} Say OK.", max_tokens=cap, stop=[" ", "\n"], reasoning=False)
+    sizes = [json.loads(body)["options"].get("num_ctx") for body in bodies if b'"messages"' in body]
+    [loaded] = client.get(f"{LARGER_URL}/api/ps").json()["models"]
+    assert sizes[:2] == [None, None]
+    assert set(sizes) <= {None, loaded["context_length"]}
+    assert loaded["context_length"] >= 12000
 
 
 def test_a_request_beyond_the_models_length_is_an_error():

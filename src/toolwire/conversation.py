@@ -236,6 +236,7 @@ class Relayed:
         needs: The fields that another protocol can neither carry nor do without.
         portable: Takes out of the messages and the tools what only `api` has.
         native: Puts back, for a server of that protocol, what was moved as the request was read.
+        is_large: Work that grows with the request would hold up the gateway's event loop.
     """
 
     api: Api
@@ -244,6 +245,7 @@ class Relayed:
     needs: tuple[str, ...] = ()
     portable: "Callable[[Request], Request] | None" = None
     native: "Callable[[Request], Request] | None" = None
+    is_large: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -163,6 +163,7 @@ BROKEN = [
     {"oneOf": [{"pattern": "("}, {"pattern": "["}]},
     {"if": {"pattern": "("}, "then": NUMBER},
     {"not": {"$ref": "#/$defs/gone"}},
+    {"properties": "ab", "anyOf": [{}]},
     {"minLength": -1, "maxLength": 1.5},
     "string",
 ]
@@ -240,11 +241,18 @@ def test_the_last_item_of_a_long_array_is_checked():
     assert "repeated" in reason({"a": rows}, shape(a={"items": ROW, "uniqueItems": True}))
 
 
+def test_many_rows_with_a_key_that_json_schema_allows_pass():
+    args = {"a": [{"table": "t", "city": n} for n in range(20_000)]}
+    assert made(reply_to(args, shape(a={"items": ROW}))) == [("f", args)]
+
+
 def test_equal_schemas_are_compiled_once():
     assert compiled(json.dumps(ROW).encode()) is compiled(json.dumps(ROW).encode())
 
 
-@pytest.mark.parametrize("schema", [*(shape(a=odd) for odd in BROKEN), *map(doubling, ("allOf", "anyOf"))])
+@pytest.mark.parametrize(
+    "schema", [*BROKEN, *(shape(a=odd) for odd in BROKEN), *map(doubling, ("allOf", "anyOf"))]
+)
 def test_every_provider_is_sent_a_broken_schema_of_bounded_size(schema):
     rules = {provider.schema_rules for provider in PROVIDERS.values()}
     assert max(len(json.dumps(rewrite_schema(schema, each))) for each in rules) < 1_000_000

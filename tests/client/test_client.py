@@ -233,7 +233,12 @@ MISTRAL = {"detail": [{"loc": ["body", "seed"], "msg": "Extra inputs are not per
             lc.ModelInvalidRequestError,
             "api='responses'",
         ),
-        ("openai", refusal("temperature must be 1"), lc.ModelInvalidRequestError, r"must be 1\.$"),
+        (
+            "openai",
+            refusal("temperature must be 1"),
+            lc.ModelInvalidRequestError,
+            r"must be 1\. Change that setting",
+        ),
     ],
 )
 def test_faults_are_sorted_and_advised_by_their_cause(provider, answer, kind, words):

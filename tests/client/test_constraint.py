@@ -2,6 +2,7 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from tests.support.agents import booking_tool, tool_loop
@@ -37,7 +38,8 @@ def asked(*replies, **settings):
 @pytest.mark.parametrize(
     ("settings", "constraint"),
     [
-        ({"provider": "vllm"}, "choice"),
+        ({"provider": "vllm"}, "choice+strict"),
+        ({"provider": "sglang"}, "choice+strict"),
         ({"provider": "llamacpp"}, "choice"),
         ({"provider": "openai"}, "choice+strict"),
         ({"provider": "lmstudio"}, "schema"),
@@ -67,7 +69,7 @@ def test_only_the_try_after_the_invalid_call_is_constrained_whoever_asks(build, 
     requests = []
     model = mock_model(WRONG, RIGHT, text_reply("Done."), requests=requests, provider="vllm", reask=reask)
     build(model, [booking_tool([])]).invoke({"messages": ["Go"]})
-    assert constraints(requests) == ["", "choice", ""]
+    assert constraints(requests) == ["", "choice+strict", ""]
 
 
 @pytest.mark.parametrize(
@@ -135,13 +137,13 @@ def test_an_unknown_server_is_tried_once_and_remembered(second):
     model = mock_model(WRONG, second, text_reply(AS_JSON), WRONG, text_reply(AS_JSON), requests=requests)
     for _ in range(2):
         assert made(model.bind_tools(TOOLS).invoke("Go")) == BOOKED
-    assert constraints(requests) == ["", "choice", "schema", "", "schema"]
+    assert constraints(requests) == ["", "choice+strict", "schema", "", "schema"]
 
 
 def test_an_unknown_server_that_ignored_a_named_choice_gets_only_that_tool():
     requests = []
     mock_model(text_reply("No."), RIGHT, requests=requests).bind_tools(TOOLS, tool_choice="book").invoke("Go")
-    assert bodies(requests)[1]["tools"] == TOOLS[:1]
+    assert [tool["function"]["name"] for tool in bodies(requests)[1]["tools"]] == ["book"]
     assert bodies(requests)[1]["tool_choice"] == "required"
 
 
@@ -149,3 +151,28 @@ def test_a_refused_constraint_costs_only_the_constraint():
     reply, sent = asked(WRONG, refusal("invalid JSON schema in format", 500), RIGHT, provider="lmstudio")
     assert made(reply) == BOOKED
     assert sent == ["", "schema", ""]
+
+
+@pytest.mark.parametrize("provider", ["vllm", "lmstudio"])
+@pytest.mark.parametrize(
+    ("parameters", "args"),
+    [
+        ({"type": "object"}, {"a": 1}),
+        ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, {"a": 1, "b": 2}),
+        ({"properties": {"a": {"type": "string", "nullable": True}}}, {"a": None}),
+        ({"properties": {"a": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}}, {"a": 1}),
+        ({"properties": {"a": {}}, "required": ["b"]}, {"b": 1}),
+        ({"properties": {"a": {}}, "patternProperties": {"^x-": {}}}, {"x-a": 1}),
+    ],
+)
+def test_the_schema_of_a_second_try_allows_every_valid_call(provider, parameters, args):
+    requests = []
+    model = mock_model(call_reply("f", '{"a": '), call_reply("f", args), requests=requests, provider=provider)
+    assert made(model.bind_tools([{"name": "f", "parameters": parameters}]).invoke("Go")) == [("f", args)]
+    second = bodies(requests)[1]
+    if provider == "vllm":
+        jsonschema.validate(args, second["tools"][0]["function"]["parameters"])
+    else:
+        jsonschema.validate(
+            {"name": "f", "arguments": args}, second["response_format"]["json_schema"]["schema"]
+        )

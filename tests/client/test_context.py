@@ -73,12 +73,66 @@ def test_a_size_that_is_set_wins(modelfile, extra_body):
     assert server.loads == [5000]
 
 
-def test_the_context_holds_the_cap_of_the_reply():
-    server = Ollama(reply_tokens=6000)
-    assert (
-        server.model(provider="ollama", max_tokens=6000).invoke("Hi").usage_metadata["output_tokens"] == 6000
-    )
-    assert server.loads == [8192]
+def test_a_high_cap_is_not_reserved_whole():
+    server = Ollama(loaded=4096)
+    model = server.model(provider="ollama", max_tokens=32000)
+    assert [model.invoke("Hi").text for _ in range(2)] == ["1", "1"]
+    assert max(server.loads) == 8192
+
+
+@pytest.mark.parametrize("loaded", [None, 2048])
+def test_a_larger_default_is_never_lowered(loaded):
+    server = Ollama(loaded=loaded, length=262144)
+    server.default = 64000
+    model = server.model(provider="ollama")
+    for count in (9000, 10, 30000):
+        assert "".join(chunk.text for chunk in model.stream(words(count))) == str(count)
+    assert [body["options"] for body in server.bodies] == [{}] * 3
+    model.invoke(words(70000))
+    assert server.loads[-2:] == [64000, 128000]
+
+
+def test_a_size_that_did_not_load_spoils_no_later_request():
+    server = Ollama(length=262144)
+    server.memory = 16384
+    model = server.model(provider="ollama")
+    with pytest.raises(ContextOverflowError, match=r"could not load.*num_ctx"):
+        model.invoke(words(30000))
+    assert model.invoke("Hi").text == "1"
+    assert model.invoke(words(15000)).text == "15000"  # Its estimate is above what loads.
+
+
+def test_a_streamed_reply_that_filled_the_context_has_room_the_next_time():
+    model = Ollama(reply_tokens=5000).model(provider="ollama")
+    with pytest.raises(ContextOverflowError, match="num_ctx"):
+        list(model.stream("Hi"))
+    assert list(model.stream("Hi"))
+
+
+def test_ollamas_mark_counts_only_for_the_model_that_had_it():
+    server = Ollama()
+    model = server.model()
+    model.invoke("Hi")
+    model.invoke("Hi", model="other")
+    assert server.paths == ["/v1/chat/completions"] * 2
+
+
+@pytest.mark.parametrize(
+    ("host", "url"),
+    [
+        (":1", "http://127.0.0.1:1"),
+        ("[::1]", "http://[::1]:11434"),
+        ("::1", "http://[::1]:11434"),
+        (' "box.test" ', "http://box.test:11434"),
+        ("box.test/ollama", "http://box.test:11434/ollama"),
+        ("https://box.test", "https://box.test"),
+    ],
+)
+def test_ollama_host_is_read_as_ollama_reads_it(monkeypatch, host, url):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    requests = []
+    mock_model(*[text_reply("Hi")] * 4, provider="ollama", requests=requests).invoke("Hi")
+    assert f"{url}/api/chat" in [str(request.url) for request in requests]
 
 
 def test_a_reply_that_fills_the_context_is_asked_for_again_in_a_larger_one():
@@ -108,7 +162,7 @@ def test_a_first_reply_that_surely_fitted_is_kept_and_later_requests_use_the_own
     model = server.model()
     model.invoke("Hi")
     model.invoke("Hi")
-    assert server.paths == ["/v1/chat/completions", "/api/show", "/api/ps", "/api/chat"]
+    assert server.paths == ["/v1/chat/completions", "/api/show", "/api/ps", "/api/chat", "/api/ps"]
 
 
 def test_another_server_gets_no_extra_request():

@@ -148,7 +148,7 @@ def test_a_model_that_refuses_an_image_gets_a_note():
         mock_model(blind, blind, HI, requests=requests, on_repair=repairs.append).invoke(WITH_PHOTO).text
         == "Hi"
     )
-    assert repairs[-1].detail == "image replaced by a note"
+    assert any(repair.detail.startswith("image replaced by a note") for repair in repairs)
     assert [b"cannot read" in request.content for request in requests] == [False, False, True]
     with pytest.raises(ModelInvalidRequestError):
         mock_model(blind, HI).invoke([HumanMessage([IMAGE])])

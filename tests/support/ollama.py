@@ -45,7 +45,7 @@ class Ollama:
     def __init__(self, *replies, length=32768, modelfile=None, loaded=None, only_v1=False, reply_tokens=1):
         self.replies, self.length, self.modelfile = list(replies), length, modelfile
         self.only_v1, self.reply_tokens = only_v1, reply_tokens
-        self.obeys_truncate = True
+        self.obeys_truncate, self.default, self.memory = True, DEFAULT_CONTEXT, length
         self.loads = [loaded] if loaded else []
         self.paths, self.bodies = [], []
 
@@ -75,7 +75,7 @@ class Ollama:
         return self.bodies[-1]
 
     def _load(self, asked=None):
-        size = min(asked or self.modelfile or DEFAULT_CONTEXT, self.length)
+        size = min(asked or self.modelfile or self.default, self.length)
         if self.loads[-1:] != [size]:
             self.loads.append(size)
         return size
@@ -90,6 +90,8 @@ class Ollama:
         return httpx2.Response(200, headers={"content-type": "text/event-stream"}, content=events(chunks))
 
     def _own(self, body):
+        if body["options"].get("num_ctx", 0) > self.memory:
+            return httpx2.Response(500, json={"error": "model requires more system memory than is available"})
         size, read = self._load(body["options"].get("num_ctx")), _tokens(body)
         if read > size and body.get("truncate") is False and self.obeys_truncate:
             return httpx2.Response(400, json={"error": "the input length exceeds the context length"})

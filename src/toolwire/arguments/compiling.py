@@ -60,9 +60,11 @@ _BACKTRACKS = re.compile(r"\(\?(?:<?[=!]|>|P=|\()|\\[1-9kbB]|[*+?}]\+")
 _OPENING_LOOKAHEADS = re.compile(r"\A\^(?:\(\?[=!][^()]*\))+(?=[^|]*\Z)")
 
 # A step is about ten nanoseconds.
+_STEPS_A_VALUE = 10
 _STEPS_TO_COMPILE_A_VALUE = 1000
 _STEPS_TO_COMPILE_A_PATTERN_ATOM = 2000
 _STEPS_TO_BACKTRACK_A_BYTE = 10_000
+_MOST_ATOMS_IN_A_TABLE = 64
 _MOST_ATOMS = 10**9
 
 
@@ -476,7 +478,9 @@ class _Cost:
         size, rules = len(arguments), self._rules
         if not self._words.isdisjoint(("unevaluatedProperties", "unevaluatedItems")):
             rules *= rules
-        steps = self._to_compile + 2 * rules * (arguments.count(b",") + arguments.count(b"[") + size // 64)
+        steps = self._to_compile + (2 * rules + _STEPS_A_VALUE) * (
+            arguments.count(b",") + arguments.count(b"[") + size // 64
+        )
         steps += self._atoms * size // 4
         if self._backtracking_atoms:
             steps += self._backtracking_atoms * size * size // 4 + _STEPS_TO_BACKTRACK_A_BYTE * size
@@ -505,7 +509,8 @@ class _Cost:
         if _BACKTRACKS.search(_OPENING_LOOKAHEADS.sub("", pattern)):
             self._backtracking_atoms += atoms
         else:
-            self._atoms += atoms
+            # The engine runs a small pattern as a table, and a large one state by state.
+            self._atoms += atoms if atoms <= _MOST_ATOMS_IN_A_TABLE else 4 * atoms
 
 
 def _atoms(pattern: str) -> int:

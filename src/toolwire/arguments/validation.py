@@ -36,6 +36,7 @@ Path = tuple[str | int, ...]
 _MOST_STEPS_IN_PROCESS = 10_000_000
 _SECONDS = 0.4  # Of CPU time, so other threads and processes do not use it up.
 _SECONDS_A_BYTE = 1e-6
+_SECONDS_A_KEY = 4e-5
 _LEAST_SIMILARITY = 0.75  # "nmae" is close to "name", and "data" is not close to "metadata".
 
 _SHOWN_MISMATCHES = 8
@@ -157,19 +158,19 @@ def validate(args: Json, schema: Any) -> Verdict:
     if checker.cost.steps(text) > _MOST_STEPS_IN_PROCESS:
         return _judge_in_child(checker.text, text)
     try:
-        return _judge(checker, args, len(text))
+        return _judge(checker, args, _seconds_for(text))
     except ValueError:  # A test double's call can hold a value that is not JSON, such as a date.
-        return _judge(checker, msgspec.json.decode(text), len(text))
+        return _judge(checker, msgspec.json.decode(text), _seconds_for(text))
 
 
 _encoded = msgspec.json.Encoder(enc_hook=str).encode
 
 
-def _judge(schema: CompiledSchema, args: Json, size: int) -> Verdict:
+def _judge(schema: CompiledSchema, args: Json, seconds: float) -> Verdict:
     is_valid = schema.validator.is_valid(args)
     if is_valid and schema.outline.is_valid(args):
         return Verdict()
-    walk = _Walk(schema, thread_time() + _seconds_for(size))
+    walk = _Walk(schema, thread_time() + seconds)
     try:
         walk.find_undeclared(args, [schema.root], ())
         if not is_valid:
@@ -183,8 +184,8 @@ def _judge(schema: CompiledSchema, args: Json, size: int) -> Verdict:
     return verdict
 
 
-def _seconds_for(size: int) -> float:
-    return _SECONDS + size * _SECONDS_A_BYTE
+def _seconds_for(args: bytes) -> float:
+    return _SECONDS + len(args) * _SECONDS_A_BYTE + args.count(b'":') * _SECONDS_A_KEY
 
 
 def _too_costly() -> LimitError:
@@ -203,7 +204,7 @@ def _judge_in_child(schema: bytes, args: bytes) -> Verdict:
             capture_output=True,
             check=True,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            timeout=20 * _seconds_for(len(args)),
+            timeout=20 * _seconds_for(args),
         )
     except subprocess.SubprocessError as error:
         raise _too_costly() from error
@@ -213,8 +214,8 @@ def _judge_in_child(schema: bytes, args: bytes) -> Verdict:
 def _run_as_child() -> None:
     schema, args = sys.stdin.buffer.read().split(b"\n")
     if sys.platform != "win32":  # There, only the parent's timeout ends it.
-        signal.setitimer(signal.ITIMER_PROF, _seconds_for(len(args)))
-    verdict = _judge(CompiledSchema(schema), msgspec.json.decode(args), len(args))
+        signal.setitimer(signal.ITIMER_PROF, _seconds_for(args))
+    verdict = _judge(CompiledSchema(schema), msgspec.json.decode(args), _seconds_for(args))
     sys.stdout.buffer.write(msgspec.json.encode(verdict))
 
 
@@ -299,7 +300,8 @@ class _Walk:
                 declared = [name for part in parts for name in part.get("properties", ())]
                 absent = tuple(name for name in declared if name not in value)
                 is_wrong = not path or any(map(is_false, for_others)) or self._is_similar(key, absent)
-                sentence = _no_such_key((*path, key), item, declared)
+                is_shown = is_wrong or len(self.found) < _SHOWN_MISMATCHES
+                sentence = _no_such_key((*path, key), item, declared) if is_shown else ""
                 self._note((*path, key), "undeclared" if is_wrong else "extra", sentence)
 
     def _declared_shapes(self, node: Node, key: str) -> list[Node]:

@@ -1,6 +1,5 @@
 """Keeps each request of `chat` and `run` within the model's context. The stored thread stays whole."""
 
-import json
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,14 +11,16 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from toolwire.conversation import says
+from toolwire.history.reading import read_history
+from toolwire.history.tokens import estimate
 from toolwire.middleware.messages import is_from_user
 from toolwire.middleware.result_limit import shortened
 from toolwire.middleware.steps import ModelWrapper, Steps
+from toolwire.tools import read_tools
 
-# Less than most text takes, since no tokenizer is at hand. A guess that is too low costs one more request.
+# Only where the cutting of long results starts. It goes on until the estimate fits.
 _BYTES_PER_TOKEN = 3.3
-_TOKENS_PER_MESSAGE = 8
-_TOKENS_PER_MEDIUM = 1000
 _LONGEST_RESERVE = 8192
 _SHORTEST_RESULT = 200  # characters
 
@@ -32,7 +33,9 @@ def fitting_middleware(context: int | None, reply_tokens: int | None, tools: lis
     if sum(map(_tool_tokens, tools)) <= budget / 2:
         return [ContextFit(budget)]
     names = [tool.name for tool in tools]
-    listed = f" There are: {', '.join(names)}." if _tokens(", ".join(names)) <= budget / 8 else ""
+    listed = (
+        f" There are: {', '.join(names)}." if estimate([says("user", ", ".join(names))]) <= budget / 8 else ""
+    )
     description = f"Find tools by name or by what they do. You can call them after the search.{listed}"
     with warnings.catch_warnings(action="ignore"):  # LangChain says that it is in beta.
         search = ToolSearchMiddleware(searchable_tools=names, search_tool_description=description)
@@ -126,17 +129,8 @@ def _request_tokens(request: ModelRequest[Any]) -> float:
 
 
 def _message_tokens(message: BaseMessage) -> float:
-    media = sum(block["type"] in ("image", "audio", "video", "file") for block in message.content_blocks)
-    calls = [(call["name"], call["args"]) for call in getattr(message, "tool_calls", ())]
-    text = f"{message.text}{calls}{message.additional_kwargs.get('reasoning_content', '')}"
-    return _tokens(text) + _TOKENS_PER_MESSAGE * (1 + len(calls)) + _TOKENS_PER_MEDIUM * media
+    return estimate(read_history([message]))
 
 
 def _tool_tokens(tool: Any) -> float:
-    return _tokens(
-        json.dumps(tool if isinstance(tool, dict) else convert_to_openai_tool(tool), ensure_ascii=False)
-    )
-
-
-def _tokens(text: str) -> float:
-    return len(text.encode(errors="replace")) / _BYTES_PER_TOKEN
+    return estimate([], read_tools([tool if isinstance(tool, dict) else convert_to_openai_tool(tool)]))

@@ -1,7 +1,7 @@
 """Learns how many tokens a model's context holds."""
 
 from toolwire.client.endpoint import Endpoint
-from toolwire.client.server_facts import listed_context
+from toolwire.client.ollama import listed_context
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.settings import core_of
 

@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from toolwire.assembly.assembler import LEAKED
 from toolwire.cli.options import ModelChoice
 from toolwire.client.endpoint import Endpoint
-from toolwire.client.server_facts import listed_context
+from toolwire.client.ollama import listed_context
 from toolwire.client.target import locate
 from toolwire.formats import format_for
 from toolwire.formats.detection import detect_format

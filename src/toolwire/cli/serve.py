@@ -1,5 +1,6 @@
 """`toolwire serve`: the gateway on uvicorn."""
 
+import gc
 import ipaddress
 import json
 import logging
@@ -50,9 +51,11 @@ def run_serve(choice: ServeChoice, port: int, workers: int) -> None:
         )
     import uvicorn
 
+    from toolwire.gateway.connection import Connection
+
     app = _build(choice)  # Mistakes show here, and not in each worker.
     if workers == 1:
-        uvicorn.run(app, host=choice.host, port=port, access_log=False)
+        uvicorn.run(app, host=choice.host, port=port, http=Connection, access_log=False)
         return
     os.environ[_CHOICE_VARIABLE] = json.dumps(asdict(choice))
     with TemporaryDirectory() as counters:
@@ -63,6 +66,7 @@ def run_serve(choice: ServeChoice, port: int, workers: int) -> None:
             host=choice.host,
             port=port,
             workers=workers,
+            http=Connection,
             access_log=False,
         )
 
@@ -76,6 +80,7 @@ def _build(choice: ServeChoice) -> "Starlette":
     from toolwire.cli.loading import load_middleware, load_models
     from toolwire.gateway import create_app
     from toolwire.gateway.access import LOOPBACK
+    from toolwire.gateway.connection import Connection
     from toolwire.gateway.record import logger
 
     if not logger.handlers:
@@ -90,13 +95,17 @@ def _build(choice: ServeChoice) -> "Starlette":
     any_model = bool(choice.model.base_url or choice.model.provider) and not choice.model.model
     lone = replace(choice.model, model="any") if any_model else choice.model
     key = os.environ.get(_KEY_VARIABLE, "").strip() or None
-    return create_app(
+    app = create_app(
         load_models(choice.models) if choice.models else lone.build(**settings),
         middleware=load_middleware(choice.middleware),
         any_model=any_model,
         key=key,
         hosts=None if key else (*LOOPBACK, choice.host),
     )
+    Connection.write_timeout = app.state.longest_timeout
+    # A full collection stops the event loop, and most of it would be spent on the loaded modules.
+    gc.freeze()
+    return app
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,5 +1,6 @@
 """`response_format`, also on a server that lacks schemas, or where a schema shuts out the tools."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,8 @@ from toolwire.history.calls import read_call
 from toolwire.history.repair import Repair, Report, with_instruction
 from toolwire.rules.asking import Flaw
 from toolwire.rules.calls import fitted
+
+_FENCED = re.compile(r"```(?:json5?|JSON)?(.*)```", re.DOTALL)
 
 
 def wanted_schema(request: Request) -> Json | None:
@@ -78,10 +81,22 @@ def misfit_answer(reply: Message, described: Tool) -> Flaw | None:
 
 def take_answer_from_reasoning(reply: Message) -> None:
     """Only for a reply that is nothing but one JSON value, which is then no reasoning."""
-    if all(isinstance(part, Thinking) for part in reply.parts) and isinstance(
-        read_json(reply.reasoning), dict | list
-    ):
-        reply.parts = [Text(reply.reasoning)]
+    if all(isinstance(part, Thinking) for part in reply.parts):
+        text = unfenced(reply.reasoning)
+        if isinstance(read_json(text), dict | list):
+            reply.parts = [Text(text)]
+
+
+def unfenced(text: str) -> str:
+    """The JSON inside a text that is nothing but one code block. Any other text stays as it is."""
+    fenced = _FENCED.fullmatch(text.strip())
+    return fenced[1].strip() if fenced and read_json(fenced[1]) is not None else text
+
+
+def take_answer_from_fence(reply: Message) -> None:
+    """Some servers do not enforce a format, and their models then put the JSON into a code block."""
+    if (text := unfenced(reply.text)) != reply.text:
+        reply.parts = [*(part for part in reply.parts if not isinstance(part, Text)), Text(text)]
 
 
 def read_json(text: str) -> Any:

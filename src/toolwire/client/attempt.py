@@ -6,6 +6,7 @@ from dataclasses import replace
 from toolwire.assembly.assembler import Assembler
 from toolwire.client.answer_format import (
     misfit_answer,
+    take_answer_from_fence,
     take_answer_from_reasoning,
     unformatted,
     wanted_schema,
@@ -76,6 +77,7 @@ class Attempt:
         is_same_protocol = source.is_server and request.relayed and request.relayed.api == setup.provider.api
         self.assembler.passes_native_parts = bool(request.live and is_same_protocol)
         self._may_answer_in_reasoning = setup.provider.answers_in_reasoning and bool(wanted_schema(self.sent))
+        self._wants_json = self._may_open_fence = wanted_schema(request) is not None
         # Words that may be discarded, or that are a call's JSON, wait for the end of the reply.
         may_not_stand = (
             request.must_call or fitted.owed_schema or request.answer or self.constraint == "schema"
@@ -98,7 +100,12 @@ class Attempt:
             deltas, self._prompt_format = [self._allowed(last)], last.format
         if self._may_be_alias:
             deltas = [self._by_real_name(delta) if type(delta) is ModelName else delta for delta in deltas]
-        return self._shown(self.assembler.add(deltas))
+        events = self.assembler.add(deltas)
+        if self._may_open_fence and (start := self.assembler.text.lstrip()):
+            self._may_open_fence = False
+            if start.startswith("`"):  # The fence will be taken off, so a listener must not get it.
+                self._withheld += (TextDelta,)
+        return self._shown(events)
 
     def _by_real_name(self, named: ModelName) -> Delta:
         """An Azure deployment, a proxy's alias or the user's function may turn out to be a closed model."""
@@ -119,6 +126,8 @@ class Attempt:
             remember(self._source.thinks_in_text, self.request.model, self.assembler.thought_in_text)
         if self._may_answer_in_reasoning:
             take_answer_from_reasoning(reply)
+        if self._wants_json:
+            take_answer_from_fence(reply)
         if self.constraint == "schema":
             read_json_reply(reply)
         if self._fitted.argument_names:

@@ -1,8 +1,9 @@
 """A second try under a constraint: the server can then decode only a valid call to an allowed tool."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from toolwire.client.answer_format import read_json
+from toolwire.client.answer_format import read_json, unfenced
 from toolwire.conversation import (
     InvalidToolCall,
     Json,
@@ -18,8 +19,9 @@ from toolwire.conversation import (
 from toolwire.history.calls import read_call
 from toolwire.history.ids import fresh_id
 from toolwire.providers import UNKNOWN, Provider
+from toolwire.providers.catalog import closed_maker_at
 from toolwire.providers.description import ConstraintKind
-from toolwire.providers.schemas import closed_schema, is_all_required, rewrite_schema
+from toolwire.providers.schemas import closed_schema, grammar_schema, is_all_required
 from toolwire.rules.second_try import SecondTry
 
 _CALL_OR_WORDS = (
@@ -59,23 +61,34 @@ def is_unknown(provider: Provider) -> bool:
 
 
 def by_choice(
-    request: Request, wanted: list[Tool], provider: Provider, kind: ConstraintKind, second: SecondTry
+    request: Request,
+    wanted: list[Tool],
+    given: Mapping[str, Tool],
+    provider: Provider,
+    kind: ConstraintKind,
+    second: SecondTry,
 ) -> Request:
+    """`given` has each tool as it was before it was fitted to the provider."""
     is_forced = not second.may_answer and "required" in provider.tool_choices
     # llama-server ignores a named choice, so a server that may be one gets only the wanted tools.
     if is_forced and len(wanted) == 1 < len(request.tools) and not is_unknown(provider):
         request = replace(request, tool_choice=ToolChoice("required", wanted[0].name))
     elif is_forced:
         request = replace(request, tools=wanted, tool_choice=ToolChoice("required"))
-    # On a server of one's own, a forced choice binds the arguments too.
-    if kind == "strict" and not (is_forced and provider.self_hosted):
-        request = replace(request, tools=[_strict(tool, provider) for tool in request.tools])
+    # On vLLM and SGLang a forced choice binds only the name, and `strict` binds the arguments.
+    if kind == "strict":
+        takes_any = provider.self_hosted and not closed_maker_at(provider, request.model)
+        request = replace(
+            request, tools=[_strict(tool, given[tool.name], takes_any) for tool in request.tools]
+        )
     return request
 
 
 def by_schema(request: Request, tools: list[Tool], second: SecondTry) -> Request:
     """The tools stay in the prompt as they were, and the reply is one of `tools`' calls, as JSON."""
-    options = [*map(_call_schema, tools), *[_WORDS] * second.may_answer]
+    options = [_call_schema(tool) for tool in tools]
+    if second.may_answer:
+        options.append(_WORDS)
     described = {"name": "call", "schema": options[0] if len(options) == 1 else {"anyOf": options}}
     return replace(
         request,
@@ -91,7 +104,7 @@ def with_way_out(messages: list[Message]) -> list[Message]:
 
 def read_json_reply(reply: Message) -> None:
     """Turn the JSON that `by_schema` asked for into a call or an answer. A server may have ignored it."""
-    text = reply.text.strip()
+    text = unfenced(reply.text).strip()
     if reply.calls or not text.startswith("{"):
         return
     part: Part
@@ -107,17 +120,19 @@ def read_json_reply(reply: Message) -> None:
         reply.metadata["finish_reason"] = "tool_calls"
 
 
-def _strict(tool: Tool, provider: Provider) -> Tool:
+def _strict(tool: Tool, given: Tool, takes_any_schema: bool) -> Tool:
     """A hosted provider refuses `strict` on a schema that has an optional key."""
-    schema = tool.parameters or {}
-    if not (provider.self_hosted or is_all_required(schema)):
-        return tool
     fields = {**(tool.fields or {}), "strict": True}
-    return replace(tool, fields=fields, parameters=schema if provider.self_hosted else closed_schema(schema))
+    if takes_any_schema:
+        return replace(tool, fields=fields, parameters={"properties": {}, **grammar_schema(given.parameters)})
+    is_free_form = given.parameters is not None and "properties" not in given.parameters
+    if is_free_form or not is_all_required(tool.parameters or {}):
+        return tool
+    return replace(tool, fields=fields, parameters=closed_schema(tool.parameters or {}))
 
 
 def _call_schema(tool: Tool) -> Json:
-    arguments = {"additionalProperties": False, **rewrite_schema(tool.parameters, ("no_refs", "object_root"))}
+    arguments = grammar_schema(tool.parameters)
     return {
         "type": "object",
         "properties": {"name": {"enum": [tool.name]}, "arguments": arguments},

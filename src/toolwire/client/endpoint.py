@@ -13,26 +13,57 @@ import httpx2
 from toolwire.client.body import Body
 from toolwire.client.bridge import in_loop, in_own_thread, in_thread, run_briefly
 from toolwire.client.caller import caller_digest
-from toolwire.client.context import ContextSize
-from toolwire.client.exchange import Exchange
-from toolwire.client.faults import Fault, advised
-from toolwire.client.fitting import is_omitted
-from toolwire.client.http_faults import HttpFaults
-from toolwire.client.server_facts import ServerFacts, read_facts
+from toolwire.client.faults import Fault, HttpFaults, advised
+from toolwire.client.fitting import is_omitted, request_body
+from toolwire.client.ollama import ModelContext, ServerFacts, Sizing, check_read_whole, read_facts
 from toolwire.client.source import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.target import Target, public, without_secrets
 from toolwire.client.transport import BREAKS, HttpRequest, Transport, is_sdk
-from toolwire.conversation import Api, Json, Request
-from toolwire.deltas import Ending
+from toolwire.conversation import Api, Json, Request, to_json
+from toolwire.deltas import Delta, Ending
 from toolwire.protocols import PROTOCOLS
 from toolwire.providers import UNKNOWN, Provider, is_home, provider_behind
 
 # How long the end of a body may take after its last event, before its connection is given up.
 _GRACE_SECONDS = 0.1
 _FACTS_SECONDS = 5.0
-# What addresses have turned out to be. Each change between Ollama's two protocols can reload its model,
-# so a program that builds a model for each request has to find out only once.
+# A token has a byte at least, and this is Ollama's smallest default.
+_SURELY_FITTING_BYTES = 4096
+# Who has turned out to serve a model at an address. Each change between Ollama's two protocols can reload the
+# model, so a program that builds a model object for each request has to find out only once.
 _RECOGNISED: dict[str, Provider] = {}
+
+
+class Exchange:
+    """One attempt's body, and the checks that the server has read all of it.
+
+    Attributes:
+        sizing: Sizes the context, where the protocol lets a request do so.
+        truncates: The server may drop what does not fit, and only its usage shows that.
+    """
+
+    def __init__(self, request: Request, provider: Provider, context: ModelContext | None) -> None:
+        self.request, self.api, self.truncates = request, provider.api, provider.truncates
+        body = request_body(request, provider)
+        self.sizing = Sizing(context, request, body) if context else None
+        self.sent = self.sizing.body if self.sizing else body
+
+    @property
+    def surely_fits(self) -> bool:
+        return len(to_json(self.sent).encode(errors="replace")) <= _SURELY_FITTING_BYTES
+
+    def checked(self, last: list[Delta]) -> list[Delta]:
+        """A reply's last deltas. Raises if the context has cut the prompt or the reply."""
+        ending = last[-1]
+        assert isinstance(ending, Ending)
+        if self.sizing:
+            self.sizing.check_end(ending)
+        elif self.truncates:
+            check_read_whole(self.request, ending)
+        return last
+
+    def after(self, fault: Fault) -> Fault:
+        return self.sizing.after(fault) if self.sizing else fault
 
 
 class Endpoint(Source):
@@ -67,10 +98,10 @@ class Endpoint(Source):
         self._transport = Transport(target.origins(), own)
         self._faults = HttpFaults(self._address, target.provider.name, own)
         self._facts: dict[str, ServerFacts] = {}
-        self._sizes: dict[str, ContextSize] = {}
+        self._contexts: dict[str, ModelContext] = {}
         self._routes: dict[Api, tuple[str, dict[str, str]]] = {}
-        if not own and (found := _RECOGNISED.get(self._address)):
-            self._take_for(found)
+        # With the user's own client, an address does not say which server it is.
+        self._recognised = {} if own else _RECOGNISED
 
     def identity(self) -> Json:
         described = {"base_url": self._shown_address, "provider": self.target.provider.name}
@@ -82,8 +113,18 @@ class Endpoint(Source):
         caller = caller_digest([*settings, *(("client", client) for client in self._own)])
         return described | {"caller": caller} if caller else described
 
+    def provider_of(self, model: str) -> Provider:
+        """A proxy passes Ollama's mark on for some of its models, so the mark counts only for one model.
+
+        The key stays that of `target`: a server that names itself must not earn another one.
+        """
+        found = self._recognised.get(f"{self._address} {model}")
+        if found is None:
+            return self.provider
+        return found if self.provider is UNKNOWN else replace(self.provider, api=found.api, truncates=True)
+
     def rules(self, model: str, workaround: Workaround) -> Provider:
-        return replace(self.target, provider=self.provider).rules(model, workaround.api)
+        return replace(self.target, provider=self.provider_of(model)).rules(model, workaround.api)
 
     def chat_template(self, model: str) -> str:
         return self._facts.get(model, ServerFacts()).template
@@ -112,15 +153,17 @@ class Endpoint(Source):
             return
         if self._may_ignore_tools(request, provider):
             self._check_tools(request.model)
-        if (size := self._size_of(request.model, provider)) and size.is_stale:
-            size.refresh(partial(self._fetch, None))
-        exchange = Exchange(request, provider, size)
+        if (context := self._context_of(request.model, provider)) and context.is_stale:
+            context.refresh(partial(self._fetch, None))
+        exchange = Exchange(request, provider, context)
         sent = self._http_request(exchange)
         with self._faults.raised(sent, None):
             response = self._transport.send(sent)
         with self._faults.raised(sent, response), closing(response):
             if self._may_ignore_tools(request, _provider_behind(response)):
                 self._check_tools(request.model)
+            if _shows_default(exchange, response) and context:
+                context.read_default(partial(self._fetch, None))
             body, pieces = self._body(response, exchange), response.iter_bytes()
             with _only_if_whole(response):
                 for piece in pieces:
@@ -131,7 +174,7 @@ class Endpoint(Source):
             if response.is_success:
                 yield exchange.checked(body.end())
                 return
-        fault = exchange.after(self._faults.of_status(sent, response, body))
+        fault = exchange.after(self._faults.of_status(sent, response, body.error()))
         if fault.kind == "no_tools":
             self.facts(request.model)
         raise fault
@@ -146,9 +189,10 @@ class Endpoint(Source):
         loop = asyncio.get_running_loop()
         if self._may_ignore_tools(request, provider):
             await in_own_thread(partial(self._check_tools, request.model, loop))
-        if (size := self._size_of(request.model, provider)) and size.is_stale:
-            await in_own_thread(partial(size.refresh, partial(self._fetch, loop)))
-        exchange = Exchange(request, provider, size)
+        if (context := self._context_of(request.model, provider)) and context.is_stale:
+            await in_own_thread(partial(context.refresh, partial(self._fetch, loop)))
+        make = partial(Exchange, request, provider, context)
+        exchange = await in_own_thread(make) if request.relayed and request.relayed.is_large else make()
         sent = self._http_request(exchange)
         with self._faults.raised(sent, None):
             response = await self._transport.asend(sent)
@@ -156,6 +200,8 @@ class Endpoint(Source):
             async with aclosing(response):
                 if self._may_ignore_tools(request, _provider_behind(response)):
                     await in_own_thread(partial(self._check_tools, request.model, loop))
+                if _shows_default(exchange, response) and context:
+                    await in_own_thread(partial(context.read_default, partial(self._fetch, loop)))
                 body, pieces = self._body(response, exchange), response.aiter_bytes()
                 with _only_if_whole(response):
                     async for piece in pieces:
@@ -167,7 +213,7 @@ class Endpoint(Source):
             if response.is_success:
                 yield exchange.checked(body.end())
                 return
-        fault = exchange.after(self._faults.of_status(sent, response, body))
+        fault = exchange.after(self._faults.of_status(sent, response, body.error()))
         if fault.kind == "no_tools":
             await in_own_thread(partial(self.facts, request.model, loop))
         raise fault
@@ -176,40 +222,32 @@ class Endpoint(Source):
         sent = HttpRequest(self.target.root + path, body, self._route("chat")[1], self._query, _FACTS_SECONDS)
         return self._transport.fetch(sent, loop)
 
-    def _size_of(self, model: str, provider: Provider) -> ContextSize | None:
+    def _context_of(self, model: str, provider: Provider) -> ModelContext | None:
         if not PROTOCOLS[provider.api].sizes_context:
             return None
-        return self._sizes.get(model) or remember(self._sizes, model, ContextSize(model))
+        return self._contexts.get(model) or remember(self._contexts, model, ModelContext(model))
 
     def _body(self, response: httpx2.Response, exchange: Exchange) -> Body:
+        if exchange.sizing and response.is_success:
+            exchange.sizing.check_start()
         return Body(
             response.headers.get("content-type", ""),
             exchange.request.limits,
             response.request.extensions.get("timeout", {}).get("read"),
             is_error=not response.is_success,
-            on_start=None if exchange.truncates else partial(self._recognise, exchange),
+            on_start=None if exchange.truncates or exchange.sizing else partial(self._recognise, exchange),
         )
 
     def _recognise(self, exchange: Exchange, ending: Ending) -> None:
         """A server that turns out to truncate is asked in its own protocol from now on."""
         found = provider_behind(ending.metadata.get("system_fingerprint"))
-        if not (found and found.truncates) or exchange.size:
+        if not (found and found.truncates):
             return
-        self._take_for(found)
-        if not self._own:
-            remember(_RECOGNISED, self._address, found)
+        remember(self._recognised, f"{self._address} {exchange.request.model}", found)
         exchange.truncates = True
         if self.guesses_api and not exchange.surely_fits:
-            fault = Fault(
-                f"{self._address} is {found.name}, which may have truncated the prompt.", "overflow"
-            )
-            fault.is_cured = True
-            raise fault
-
-    def _take_for(self, found: Provider) -> None:
-        """The key stays that of `target`: a server that names itself must not earn another one."""
-        given = self.target.provider
-        self.provider = found if given is UNKNOWN else replace(given, api=found.api, truncates=True)
+            problem = f"{self._address} is {found.name}, which may have truncated the prompt."
+            raise Fault(problem, "overflow", cure={})
 
     def _may_ignore_tools(self, request: Request, provider: Provider | None) -> bool:
         known = self._facts.get(request.model)
@@ -246,6 +284,12 @@ class Endpoint(Source):
             self._query | dict(options.get("extra_query", {})),
             options.get("timeout", self._timeout),
         )
+
+
+def _shows_default(exchange: Exchange, response: httpx2.Response) -> bool:
+    """Whether the model is now loaded at the server's own size. It is also loaded to refuse a long prompt."""
+    is_loaded = response.is_success or response.status_code == httpx2.codes.BAD_REQUEST
+    return bool(is_loaded and exchange.sizing and exchange.sizing.will_show_default)
 
 
 def _provider_behind(response: httpx2.Response) -> Provider | None:

@@ -3,11 +3,16 @@
 import json
 import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
+import httpx2
+
+from toolwire.client.secrets import hide, secrets_among
+from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest
+from toolwire.conversation import Json
 from toolwire.errors import LimitError, StreamError, ToolwireError
 from toolwire.protocols.base import ReportedError, error_text
 
@@ -54,25 +59,53 @@ _OVERFLOW = _words(
     r"(prompt|input) (is )?too long|input token count|range of input length|max_model_len",
     r"prompt exceeds max length|maximum (model|prompt) length|reduce the length",
     r"tokens in request more than|`inputs` tokens \+ `max_new_tokens`|too large for model with",
+    r"(input|prompt) length.{0,40}exceed|longer than the (maximum|model)",
+    r"exceeds? the (maximum )?(number of )?tokens",
 )
 # Ollama, vLLM, OpenRouter, llama-server.
 _NO_TOOLS = _words(
     r"(does not|doesn't) support (tools|tool[ _](use|call)|function[ _]call)",
     r"(tools|tool[ _](use|calling)|function[ _]calling) (is|are) not (supported|enabled)",
     r"--enable-auto-tool-choice|--tool-call-parser|no endpoints found that support tool use|requires --jinja",
+    r"unsupported param(eter)?:? '?tools\b|(does not|doesn't) support (native )?tool[ _]calling",
 )
 # Ollama and llama-server, about the reply of their own model.
 _UNPARSED_CALL = _words(
     r"(error parsing|failed to parse|could not parse|unable to parse)( the)? (tool|function)[ _]?call",
     r"tool call parsing failed|failed to parse input at pos|xml syntax error",
 )
+# A proxy may give these another status. With a 400, the other wordings can be about the history.
+_SURELY_UNPARSED_CALL = _words(
+    r"error parsing tool call|tool call parsing failed|failed to parse input at pos"
+)
+_OUT_OF_MEMORY = _words(
+    r"out of memory|more (system|gpu) memory|(unable|failed) to allocate|memory layout",
+    r"cudamalloc|insufficient memory",
+    r"(runner|server) process has terminated|failed to load|resource limitations",
+)
 _NO_MODEL = _words(r"model.{0,80}(not[ _]found|not exist)|(invalid|unknown|not a valid) model")
 _BAD_KEY = _words(r"api[ _]key.{0,20}(not valid|invalid)|(invalid|incorrect)[ _]api[ _]key")
 _NO_CREDIT = _words(
     r"insufficient[ _](quota|balance)|exceeded_current_quota|arrearage|credit balance is too low"
 )
+ABOUT_THE_REQUEST = _words(r"support|schema|grammar|unmarshal|template|at most|must be|invalid")
 _REQUEST_ADVICE = (
     (_words(r"/v1/responses"), "Pass api='responses'."),
+    (
+        _words(r"\b(image|audio|video)|multi-?modal|mmproj"),
+        "Send fewer or other media, or choose a model that reads them.",
+    ),
+    (
+        _words(r"\beffort|_effort|\bthink(ing)?\b.{0,40}support|support think"),
+        "Change thinking=, or leave it out.",
+    ),
+    (_words(r"max_?(completion_|output_?)?tokens"), "Change max_tokens."),
+    (_words(r"\bstream(ing)?\b.{0,40}support|(support|to) stream"), "Pass streaming=False."),
+    (_words(r"response_format"), "Use with_structured_output(method='function_calling')."),
+    (
+        _words(r"\b(temperature|top_p|top_k|seed|logprobs|(presence|frequency)_penalty)\b"),
+        "Change that setting, or leave it out.",
+    ),
     (
         _words(r"schema|parameters|tools\b"),
         "Check the tool's schema, or name the server's rules with provider=.",
@@ -132,7 +165,7 @@ class Fault(ToolwireError):
         request_id: The server's id for the request.
         retry_after: The seconds that the server asked to wait.
         detail: The server's whole error, without keys.
-        is_cured: The source has changed how it sends the request, so the next attempt may succeed.
+        cure: If the source knows how the next attempt may succeed: the options to add to it, perhaps none.
         is_retryable: The same request may succeed later.
     """
 
@@ -142,10 +175,10 @@ class Fault(ToolwireError):
     request_id: str | None = None
     retry_after: float | None = None
     detail: Any = None
-    is_cured = False
 
-    def __init__(self, message: str, kind: FaultKind = "server") -> None:
+    def __init__(self, message: str, kind: FaultKind = "server", cure: Json | None = None) -> None:
         super().__init__(message)
+        self.cure = cure
         self.kind = kind
         self.is_retryable = kind in _TEMPORARY
 
@@ -175,10 +208,10 @@ def reported(
     )
     opening = f"{who} answered {status}" if status else f"{who} reported an error in its stream"
     fault = advised(kind, f"{opening}: {message}")
-    if kind == "invalid_request" and (
-        cure := next((c for w, c in _REQUEST_ADVICE if w.search(message)), None)
-    ):
-        fault = Fault(f"{fault} {cure}", kind)
+    cure = next((advice for words, advice in _REQUEST_ADVICE if words.search(message)), None)
+    # A 500 may come from a chat template that refuses the request, or from a server that is only busy.
+    if cure and (kind == "invalid_request" or (kind == "server" and ABOUT_THE_REQUEST.search(message))):
+        fault = Fault(f"{opening}: {message}. {cure}", kind)
     ids = (
         *map(headers.get, _REQUEST_ID_HEADERS),
         body.get("request_id") if isinstance(body, Mapping) else None,
@@ -188,6 +221,10 @@ def reported(
     fault.request_id, fault.retry_after = next(filter(None, ids), None), _delay(headers, error)
     fault.is_retryable &= headers.get("x-should-retry") != "false"
     return fault
+
+
+def is_out_of_memory(fault: Fault) -> bool:
+    return fault.detail is not None and bool(_OUT_OF_MEMORY.search(error_text(fault.detail)))
 
 
 def as_fault(error: Fault | StreamError | LimitError) -> Fault:
@@ -236,11 +273,13 @@ def _kind(status: int | None, text: str) -> FaultKind:
     is_servers = status is None or status >= 500
     if _NO_CREDIT.search(text):  # OpenAI says so with a 429, and waiting does not help.
         return "credit"
-    if _NO_TOOLS.search(text):
+    if _NO_TOOLS.search(text) and not re.search(
+        r"\bstream", text, re.IGNORECASE
+    ):  # That is about the stream.
         return "no_tools"
     if status in _KIND_OF_STATUS:
         return _KIND_OF_STATUS[status]
-    if is_servers and _UNPARSED_CALL.search(text):
+    if _SURELY_UNPARSED_CALL.search(text) or (is_servers and _UNPARSED_CALL.search(text)):
         return "unparsed_call"
     if _OVERFLOW.search(text):
         return "overflow"
@@ -267,3 +306,55 @@ def _delay(headers: Mapping[str, str], error: Mapping[str, Any]) -> float | None
     with suppress(ValueError, OverflowError):
         return max(0.0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
     return None
+
+
+class HttpFaults:
+    """Turns what goes wrong in a request to one server into faults that hold no secret.
+
+    `own` are the user's clients, whose keys are hidden too.
+    """
+
+    def __init__(self, address: str, provider: str, own: Sequence[Any]) -> None:
+        self._address, self._provider, self._own = address, provider, own
+
+    def _hidden(self, value: Any, sent: HttpRequest, response: httpx2.Response | None) -> Any:
+        """Servers quote what they refuse, and only the request as it went out has every header."""
+        headers = response.request.headers if response else sent.headers
+        keys = (("key", getattr(client, "api_key", None)) for client in self._own)
+        return hide(
+            value, secrets_among([*headers.items(), *sent.query.items(), *keys, *(sent.body or {}).items()])
+        )
+
+    def _who(self, sent: HttpRequest) -> str:
+        return f"{self._address} (model {(sent.body or {}).get('model')!r})"
+
+    def of_status(self, sent: HttpRequest, response: httpx2.Response, error: Any) -> Fault:
+        if moved := response.headers.get("location"):
+            error = f"it redirects to {moved}; give that as base_url"
+        error = self._hidden(error, sent, response)
+        return reported(self._who(sent), error, response.status_code, response.headers, self._provider)
+
+    @contextmanager
+    def raised(self, sent: HttpRequest, response: httpx2.Response | None) -> Iterator[None]:
+        # Raised without their causes, which hold the request's headers and the server's own words.
+        try:
+            yield
+        except ReportedError as error:
+            hidden, headers = self._hidden(error.body, sent, response), response.headers if response else None
+            raise reported(self._who(sent), hidden, None, headers, self._provider) from None
+        except StreamError as error:
+            raise StreamError(self._hidden(str(error), sent, response)) from None
+        except TIMEOUTS:
+            problem = "The stream from {} stalled" if response else "{} did not answer in time"
+            raise advised("timeout", problem.format(self._address)) from None
+        except BREAKS as error:
+            problem = (
+                f"The connection to {self._address} broke in the middle of a reply ({error}). Try again."
+                if response
+                else f"Cannot reach {self._address} ({error}). Start the server, or check base_url."
+            )
+            raise Fault(self._hidden(problem, sent, response), "connection") from None
+        except UnicodeEncodeError as error:
+            found = error.object[error.start : error.end][:8]
+            problem = f"The request holds {found!a}, which cannot be sent as {error.encoding}."
+            raise Fault(problem, "invalid_request") from None

@@ -20,7 +20,7 @@ from toolwire.providers import Provider
 from toolwire.providers.argument_names import legal_argument_names, message_with, tool_with
 from toolwire.providers.catalog import closed_maker_at
 from toolwire.providers.description import ConstraintKind
-from toolwire.providers.thinking import LEAST_BUDGET, thinking_fields
+from toolwire.providers.thinking import thinking_fields, with_budget_below
 from toolwire.providers.tools import fit_tools
 from toolwire.rules.second_try import second_try
 
@@ -72,7 +72,7 @@ def fit_request(request: Request, source: Source, setup: Setup, report: Report) 
         if kind == "schema":  # A grammar can hold the whole schema, whatever the prompt shows of it.
             sent = by_schema(sent, [replace(by_name[tool.name], name=tool.name) for tool in wanted], second)
         else:
-            sent = by_choice(sent, wanted, provider, kind, second)
+            sent = by_choice(sent, wanted, by_name, provider, kind, second)
     if prompted:
         sent = replace(sent, messages=write_prompt(prompted, sent), tools=[], tool_choice=None)
     elif sent.tool_choice and is_declared:
@@ -145,10 +145,9 @@ def request_body(request: Request, provider: Provider) -> Json:
         del options["thinking"]
         for name, value in thinking_fields(provider, request.model, thinking).items():
             defaults[name] = {**defaults[name], **value} if thinking and name in defaults else value
-        budget = defaults.get("thinking", {}).get("budget_tokens", 0)
         cap = token_cap(dict(options)) or provider.most_tokens
-        if isinstance(cap, int) and budget >= cap:  # The budget counts towards the cap, and has a minimum.
-            defaults["thinking"]["budget_tokens"] = max(LEAST_BUDGET, cap // 2)
+        if isinstance(cap, int) and "thinking" in defaults:
+            defaults["thinking"] = with_budget_below(defaults["thinking"], cap)
     try:
         body = protocol.encode(replace(request, options=defaults | options), provider)
     except MISSHAPEN as error:

@@ -67,7 +67,8 @@ class Model:
 
     def setup(self, name: str) -> Setup:
         """For a model of this source, before anything is learnt from its server."""
-        key = f"{self.source.provider.api} {self.source.provider.name} {name}"  # A reply can change those.
+        serving = self.source.provider_of(name)  # A reply can change it.
+        key = f"{serving.api} {serving.name} {name}"
         if known := self._setups.get(key):
             return known
         provider = self._rules(name, NO_WORKAROUND)
@@ -90,8 +91,8 @@ class Model:
             options["extra_body"] = self.options["extra_body"] | request.options["extra_body"]
         if isinstance(thinking := options.get("thinking"), (bool, str)):
             provider = self._while_thinking(provider, name, thinking)
-        if workaround.rules:
-            provider = replace(provider, **workaround.rules)
+        if rules := workaround.rules | workaround.rules_once:
+            provider = replace(provider, **rules)
         if workaround.drops_constraint:
             provider = replace(provider, constraint=None)
         if request.relayed and (

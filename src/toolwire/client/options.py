@@ -4,7 +4,7 @@ from toolwire.conversation import Json
 from toolwire.history.repair import Repair, Report
 from toolwire.protocols.base import TOKEN_CAPS
 from toolwire.providers import Provider
-from toolwire.providers.thinking import LEAST_BUDGET
+from toolwire.providers.thinking import with_budget_below
 
 
 def fit_options(given: Json, provider: Provider, report: Report) -> Json:
@@ -32,9 +32,7 @@ def fit_options(given: Json, provider: Provider, report: Report) -> Json:
 
 
 def _keep_budget_below(cap: int, options: Json, report: Report) -> None:
-    """In Messages, the budget for thinking is part of the cap."""
     thinking = options.get("thinking")
-    if isinstance(thinking, dict) and type(budget := thinking.get("budget_tokens")) is int and budget >= cap:
-        lowered = {**thinking, "budget_tokens": max(LEAST_BUDGET, cap // 2)}
-        options["thinking"] = lowered if cap > LEAST_BUDGET else {"type": "disabled"}
-        report(Repair("setting", 0, f"thinking sent as {options['thinking']}, to fit the cap"))
+    if (lowered := with_budget_below(thinking, cap)) is not thinking:
+        options["thinking"] = lowered
+        report(Repair("setting", 0, f"thinking sent as {lowered}, to fit the cap"))

@@ -12,6 +12,18 @@ from toolwire.providers.thinking import EFFORTS, thinking_fields
 # With these, a client could get past the operator's cap on llama-server or Ollama, or take all its memory.
 _OPERATORS_OWN = frozenset(
     {"n_predict", "num_predict", "num_ctx", "options", "keep_alive", "truncate", "shift"}
+    | {
+        "num_batch",
+        "num_gpu",
+        "main_gpu",
+        "num_thread",
+        "use_mmap",
+        "use_mlock",
+        "numa",
+        "low_vram",
+        "f16_kv",
+    }
+    | {"draft_num_predict", "least_context", "most_context"}
 )
 _RUN_BY_CLIENT = ("bash_", "text_editor_", "computer_", "memory_")
 

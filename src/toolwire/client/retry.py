@@ -1,41 +1,82 @@
-"""What follows a fault: the request is changed to suit the server, or sent again within one budget."""
+"""What follows a fault: the smallest change that suits the server, or the same request again after a wait."""
 
 import random
 import re
+import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from toolwire.client.attempt import Attempt
 from toolwire.client.constraint import is_unknown, next_kind
-from toolwire.client.faults import Fault
+from toolwire.client.faults import ABOUT_THE_REQUEST, Fault
 from toolwire.client.source import Source, Workaround
-from toolwire.conversation import Json, Media, Message, Request
+from toolwire.conversation import Json, Media, Message, Request, Text
 from toolwire.errors import UsageError
 from toolwire.finish import was_truncated
 from toolwire.formats import Format, format_for, format_from_template
 from toolwire.formats.registry import resolve_format
+from toolwire.history.repair import Repair, Report
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.base import error_text, token_cap
+from toolwire.providers.schemas import rewrite_schema
+from toolwire.providers.thinking import EFFORTS, nearest_effort
 from toolwire.providers.tools import legal_name
+
+
+def _words(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
 
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 8.0
 _LONGEST_STATED_SECONDS = 120.0
-_ABOUT_CHOICE = re.compile(r"tool[ _]choice", re.IGNORECASE)
-_ABOUT_NAMES = re.compile(r"function.{0,3}name|tool.{0,12}name", re.IGNORECASE)
-_ABOUT_MEDIA = re.compile(r"image|audio|video|multi-?modal|vision|mmproj|content part", re.IGNORECASE)
-_ABOUT_SIGNATURES = re.compile(
-    r"invalid\W+signature|signature.{0,20}invalid|encrypted[ _]content", re.IGNORECASE
+_REMEMBERED_SECONDS = 3600.0  # A server may be upgraded, or started with other flags.
+_LONGEST_COMPLAINT = 2000
+
+_ABOUT_CHOICE = _words(r"tool[ _]choice")
+_ABOUT_NAMES = _words(r"function.{0,3}name|tool.{0,12}name")
+_ABOUT_SIGNATURES = _words(r"invalid\W+signature|signature.{0,20}invalid|encrypted[ _]content")
+_ABOUT_ARGUMENT_NAMES = _words(r"property keys should match")
+_ABOUT_THINKING = _words(r"does not support thinking")
+_ABOUT_SCHEMAS = _words(r"schema|grammar|unmarshal|\bparameters\b|\btools\b.{0,40}(properties|function)")
+_REFUSES_STREAM = _words(
+    r"cannot use .{0,20}with stream|verified to stream|(not|n't) support.{0,30}\bstream(ing|s)?\b",
+    r"\bstream(ing|s)?\b.{0,60}(not|n't) (currently |yet |be )?(support|allow|availab|enabl|implement|used)",
+    r"(unsupported|not (currently |yet )?(allowed|available)).{0,40}\bstream(ing)?\b",
+    r"\bstream(ing|s)?\b.{0,60}unsupported|\bstream\W{1,3}must be false",
 )
-_ABOUT_ARGUMENT_NAMES = re.compile(r"property keys should match", re.IGNORECASE)
-_ABOUT_THINKING = re.compile(r"does not support thinking", re.IGNORECASE)
-_ABOUT_CAP = re.compile(r"max_?(completion_|output_?)?tokens", re.IGNORECASE)
-_ABOUT_THE_REQUEST = re.compile(r"support|schema|grammar", re.IGNORECASE)
+_ABOUT_EFFORT = _words(
+    r"effort|think(ing)?[ _](value|level)|(unsupported|invalid) value.{0,80}\b(minimal|medium)\b"
+)
+_EFFORT_KEYS = ("thinking", "think", "reasoning", "reasoning_effort", "effort")
+_HOLD_EFFORTS = ("reasoning", "output_config", "extra_body", "chat_template_kwargs")
+
+_ABOUT_MEDIA = _words(
+    r"image|audio|video|multi-?modal|vision|mmproj|content part|\bpdf|file (input|content|part)"
+)
+_MEDIA_WORDS = {"image": "image|vision", "audio": "audio", "video": "video", "file": r"\bfile|pdf|document"}
+# "At most 4 image(s)", "supports up to 5 images", "Too many images: 9, maximum allowed: 8", "image=1 in".
+_MEDIA_LIMIT = _words(
+    r"(?:at most|up to|more than|maximum of|limit of|only(?: supports?)?) "
+    r"(\d{1,4}) (?:image|audio|video|file|doc)",
+    r"(?:image|audio|video)=(\d{1,4})\b.{0,40}limit-mm",
+    r"(?:too many|number of|count|exceed).{0,60}?(?:max(?:imum)?|limit|allowed|>)\D{0,40}"
+    r"(\d{1,3})(?!\d| ?[kmg]i?b| ?p[ix])",
+)
+_ONLY_ONE = _words(r"(only|more than|at most)( supports?)? (one|a single) (image|audio|video)")
+_READS_NONE = _words(
+    r"(not|n't) (a multi|support|accept|allow|enabl)|unsupported",
+    r"only supported|unknown variant|no endpoints",
+)
+_MOST_DROPPED_SINGLY = 8
+
+_ABOUT_CAP = _words(r"max_?(completion_|output_?|new_)?tokens")
+_ABOUT_THE_PROMPT = _words(r"prompt|\binput|context|remain|\bleft\b|available|afford|this request")
 _WHOLE_NUMBER = re.compile(r"(?<![\w.-])\d{1,9}(?![\w-])")
 _LEAST_MAXIMUM = 1024  # A lower number in a complaint is a status or a minimum.
-_UNSET = object()
-# Another request may hold media that the server takes, or signatures that it wrote.
-_FOR_ONE_TURN = ("media_kinds",)
+# Tried in turn on a schema that a server cannot read. The second moves all but plain keywords into words.
+_SCHEMA_STEPS = (("well_formed",), ("no_refs", "plain_root", "enums", "no_meta", "ollama_keywords"))
 
 
 def wait_after(fault: Fault, retried: int) -> float | None:
@@ -47,16 +88,23 @@ def wait_after(fault: Fault, retried: int) -> float | None:
 
 
 def lasting(workaround: Workaround) -> Workaround:
-    """The part that also holds for later requests."""
-    rules = {name: value for name, value in workaround.rules.items() if name not in _FOR_ONE_TURN}
-    return replace(workaround, rules=rules, drops_signatures=False, drops_constraint=False)
+    """The part that also holds for later requests to the same model."""
+    return replace(
+        workaround,
+        rules_once={},
+        options={},
+        most_in_results={},
+        drops_signatures=False,
+        drops_constraint=False,
+        expires_at=min(workaround.expires_at, time.monotonic() + _REMEMBERED_SECONDS),
+    )
 
 
 def after_reply(reply: Message, attempt: Attempt, so_far: Workaround) -> Workaround:
     """An unknown server that has ignored a constraint gets the next kind from now on."""
     if not (attempt.constraint and is_unknown(attempt.provider)) or reply.tool_calls:
         return so_far
-    was_ignored = bool(reply.calls) or attempt.constraint != "schema"
+    was_ignored = bool(reply.calls) or attempt.sent.must_call
     if not was_ignored or was_truncated(reply.finish_reason):
         return so_far
     return replace(so_far, rules=so_far.rules | next_kind(attempt.constraint))
@@ -74,41 +122,220 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
     if source.guesses_api and fault.status_code in PROTOCOLS[provider.api].missing_statuses:
         return replace(so_far, api="chat")
     # OpenRouter refuses with a 404 what none of its routes takes, and llama-server an image with a 500.
-    if fault.kind not in ("invalid_request", "not_found", "server") or fault.detail is None:
+    if fault.detail is None or fault.kind not in ("invalid_request", "not_found", "permission", "server"):
         return None
-    complaint = error_text(fault.detail)
-    if fault.kind == "server" and not _ABOUT_THE_REQUEST.search(complaint):  # It may only be busy.
-        return None
-    if _ABOUT_SIGNATURES.search(complaint) and any(message.origin for message in sent.messages):
-        return None if so_far.drops_signatures else replace(so_far, drops_signatures=True)
-    rules = _rules_after(complaint, attempt)
-    if any(so_far.rules.get(name, _UNSET) != value for name, value in rules.items()):
-        return replace(so_far, rules=so_far.rules | rules)
-    if attempt.constraint and is_unknown(provider):
-        return replace(so_far, rules=so_far.rules | next_kind(attempt.constraint))
-    return replace(so_far, drops_constraint=True) if attempt.constraint else None
+    complaint = error_text(fault.detail)[:_LONGEST_COMPLAINT]
+    # These wordings can mean only a refusal. After the others, a server that answers 500 may only be busy.
+    meets = [_meet_stream, _meet_media_limit, _meet_effort]
+    if fault.kind != "server" or ABOUT_THE_REQUEST.search(complaint):
+        meets += [_meet_signatures, _meet_rules, _meet_media, _meet_cap]
+        meets += [] if fault.kind == "permission" else [_meet_constraint, _meet_schemas]
+    for meet in meets:
+        if (changed := meet(complaint, attempt, so_far)) and changed != so_far:
+            return changed
+    return None
 
 
-def _rules_after(complaint: str, attempt: Attempt) -> Json:
-    """The fields of `Provider` that a server's complaint shows to be wrong."""
+def _meet_stream(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    if not attempt.sent.options.get("stream"):
+        return None
+    if "stream_options" in complaint and attempt.provider.ask_for_usage:
+        return replace(so_far, rules=so_far.rules | {"ask_for_usage": False})
+    if _REFUSES_STREAM.search(complaint):
+        return replace(so_far, unstreamed=so_far.unstreamed | {_features(attempt.request)})
+    return None
+
+
+def _features(request: Request) -> tuple[bool, bool]:
+    """What a server may refuse to stream: a request with tools, or one with a format."""
+    return bool(request.tools), "response_format" in request.options
+
+
+def _meet_effort(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    """As in "Unexpected reasoning effort high. Supported types are xhigh (default), medium, and low"."""
+    sent = _efforts_in(attempt.sent.options)
+    if not (sent and _ABOUT_EFFORT.search(complaint)):
+        return None
+    named = set(re.findall(r"\w+", complaint.lower())) & set(EFFORTS)
+    levels = named - sent
+    if so_far.efforts is not None:  # The first list was wrong, so this one has to be shorter.
+        levels &= so_far.efforts
+    if not levels and not (ABOUT_THE_REQUEST.search(complaint) or named):
+        return None
+    return replace(so_far, efforts=frozenset(levels))
+
+
+def _efforts_in(options: Json) -> set[str]:
+    found = {options[key] for key in _EFFORT_KEYS if options.get(key) in EFFORTS}
+    for key in _HOLD_EFFORTS:
+        if isinstance(options.get(key), dict):
+            found |= _efforts_in(options[key])
+    return found
+
+
+def _meet_signatures(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    is_refused = _ABOUT_SIGNATURES.search(complaint) and any(m.origin for m in attempt.sent.messages)
+    return replace(so_far, drops_signatures=True) if is_refused else None
+
+
+def _meet_rules(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    """Change a field of `Provider` that the complaint shows to be wrong."""
     sent, provider = attempt.sent, attempt.provider
+    rules: Json = {}
     if _ABOUT_CHOICE.search(complaint) and sent.tool_choice and sent.tool_choice.mode != "auto":
-        return {"tool_choices": ()}
-    if _ABOUT_NAMES.search(complaint) and not provider.strict_names and _has_illegal_name(sent):
-        return {"strict_names": True}
-    if _ABOUT_ARGUMENT_NAMES.search(complaint) and not provider.strict_arguments:
-        return {"strict_arguments": True}
-    if _ABOUT_MEDIA.search(complaint) and _has_result_media(attempt.request) and provider.media_kinds != ():
-        return {"media_in_results": False} if provider.media_in_results else {"media_kinds": ()}
-    if _ABOUT_THINKING.search(complaint) and sent.relayed:  # A client asks for it whatever the model.
-        return {"renamed_options": {**provider.renamed_options, "thinking": None, "reasoning_effort": None}}
-    if _ABOUT_CAP.search(complaint) and isinstance(cap := token_cap(dict(sent.options)), int):
-        # "the valid range of max_tokens is [1, 8192]", "max_tokens: 30000 > 8192"
-        named = [
-            number for number in map(int, _WHOLE_NUMBER.findall(complaint)) if _LEAST_MAXIMUM <= number < cap
+        rules = {"tool_choices": ()}
+        if re.search("think|reason", complaint, re.IGNORECASE):  # The next request may not think.
+            return replace(so_far, rules_once=so_far.rules_once | rules)
+    elif _ABOUT_NAMES.search(complaint) and not provider.strict_names and _has_illegal_name(sent):
+        rules = {"strict_names": True}
+    elif _ABOUT_ARGUMENT_NAMES.search(complaint):
+        rules = {"strict_arguments": True}
+    elif _ABOUT_THINKING.search(complaint) and sent.relayed:  # A client asks for it whatever the model.
+        rules = {"renamed_options": {**provider.renamed_options, "thinking": None, "reasoning_effort": None}}
+    elif "'max_completion_tokens' instead" in complaint:
+        rules = {"token_cap_field": "max_completion_tokens"}
+    return replace(so_far, rules=so_far.rules | rules)
+
+
+def _meet_media_limit(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    found = _MEDIA_LIMIT.search(complaint)
+    if not (found or _ONLY_ONE.search(complaint)) or not _ABOUT_MEDIA.search(complaint):
+        return None
+    most = int(found[found.lastindex or 0]) if found else 1
+    for kind in _refused_kinds(complaint, attempt.request):
+        if (
+            len(_places_of(kind, attempt.request.messages)) > most
+            and so_far.most_media.get(kind, most + 1) > most
+        ):
+            return replace(so_far, most_media=so_far.most_media | {kind: most})
+    return None
+
+
+def _meet_media(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    """Only the media of results give way here. A user's own picture is what the question is about."""
+    messages = attempt.request.messages
+    if not _ABOUT_MEDIA.search(complaint):
+        return None
+    for kind in _refused_kinds(complaint, attempt.request):
+        count = sum(messages[at].role == "tool" for at, _ in _places_of(kind, messages))
+        if count and attempt.provider.media_in_results:
+            return replace(so_far, rules=so_far.rules | {"media_in_results": False})
+        if count:
+            is_many = count > _MOST_DROPPED_SINGLY
+            kept = 0 if _READS_NONE.search(complaint) else count // 2 if is_many else count - 1
+            return replace(so_far, most_in_results=so_far.most_in_results | {kind: kept})
+    return None
+
+
+def _refused_kinds(complaint: str, request: Request) -> list[str]:
+    """The kinds of media in the request that the complaint names. If it names none of them, all."""
+    sent = [kind for kind in _MEDIA_WORDS if _places_of(kind, request.messages)]
+    return [kind for kind in sent if re.search(_MEDIA_WORDS[kind], complaint, re.IGNORECASE)] or sent
+
+
+def _places_of(kind: str, messages: list[Message]) -> list[tuple[int, int]]:
+    """The index of the message and of the part for each medium of this kind, oldest first."""
+    return [
+        (at, slot)
+        for at, message in enumerate(messages)
+        for slot, part in enumerate(message.parts)
+        if isinstance(part, Media) and part.kind == kind
+    ]
+
+
+def _meet_cap(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    """As in "the valid range of max_tokens is [1, 8192]", or "max_tokens: 30000 > 8192"."""
+    cap = token_cap(dict(attempt.sent.options))
+    if not (_ABOUT_CAP.search(complaint) and isinstance(cap, int)):
+        return None
+    named = [
+        number for number in map(int, _WHOLE_NUMBER.findall(complaint)) if _LEAST_MAXIMUM <= number < cap
+    ]
+    if not named:
+        return None
+    most = max(named)
+    # A model's own limit is a round number. What a long prompt has left says nothing of the next request.
+    is_round = most % 1000 == 0 or most % 1024 in (0, 1023)
+    if is_round and not _ABOUT_THE_PROMPT.search(complaint):
+        return replace(so_far, rules=so_far.rules | {"most_tokens": most})
+    return replace(so_far, rules_once=so_far.rules_once | {"most_tokens": most})
+
+
+def _meet_constraint(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    if not attempt.constraint:
+        return None
+    if is_unknown(attempt.provider):
+        return replace(so_far, rules=so_far.rules | next_kind(attempt.constraint))
+    return replace(so_far, drops_constraint=True)
+
+
+def _meet_schemas(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    if not _ABOUT_SCHEMAS.search(complaint):
+        return None
+    rules = attempt.provider.schema_rules
+    schemas = [tool.parameters for tool in attempt.sent.tools if tool.is_function and tool.parameters]
+    for step in _SCHEMA_STEPS:
+        if not set(step) <= set(rules) and any(rewrite_schema(schema, step) != schema for schema in schemas):
+            return replace(so_far, rules_once=so_far.rules_once | {"schema_rules": (*rules, *step)})
+    return None
+
+
+def adapted(request: Request, workaround: Workaround, report: Report) -> Request:
+    """The request with the workaround's changes to its settings and its media. Each change is reported."""
+    if workaround.options:
+        request = replace(request, options=request.options | workaround.options)
+    if request.options.get("stream") and _features(request) in workaround.unstreamed:
+        report(Repair("setting", 0, "sent without a stream, which the server refuses"))
+        request = replace(request, options=request.options | {"stream": False})
+    if workaround.efforts is not None:
+        request = replace(request, options=_with_efforts(request.options, workaround.efforts, report))
+    for kind, most in workaround.most_media.items():
+        places = _places_of(kind, request.messages)
+        oldest = places[: max(len(places) - most, 0)]
+        spare = [(at, slot) for at, slot in oldest if _may_lose_media(request.messages, at, most)]
+        request = _without_media(request, kind, spare, report)
+    for kind, most in workaround.most_in_results.items():
+        places = [
+            (at, slot)
+            for at, slot in _places_of(kind, request.messages)
+            if request.messages[at].role == "tool"
         ]
-        return {"most_tokens": max(named)} if named else {}
-    return {}
+        request = _without_media(request, kind, places[: max(len(places) - most, 0)], report)
+    return request
+
+
+def _may_lose_media(messages: list[Message], at: int, most: int) -> bool:
+    """A user who has just sent too many pictures, or any to a model that reads none, gets the error."""
+    return messages[at].role == "tool" or (most > 0 and at < len(messages) - 1)
+
+
+def _with_efforts(options: Json, levels: frozenset[str], report: Report) -> Json:
+    """Each effort as the nearest of `levels`. With no levels, the model thinks as it does by default."""
+    changed: Json = {}
+    for key, value in options.items():
+        sent: Any = value
+        if key in _HOLD_EFFORTS and isinstance(value, dict):
+            sent = _with_efforts(value, levels, report)
+        elif key in _EFFORT_KEYS and value in EFFORTS and value not in levels:
+            sent = nearest_effort(value, levels) if levels else None
+            how = f"sent as {sent!r}" if sent else "left out"
+            report(Repair("setting", 0, f"{key}={value!r} {how}: the model does not have that level"))
+            if sent is None:
+                continue
+        changed[key] = sent
+    return changed
+
+
+def _without_media(request: Request, kind: str, places: list[tuple[int, int]], report: Report) -> Request:
+    messages = list(request.messages)
+    for at, slot in places:
+        parts = list(messages[at].parts)
+        parts[slot] = Text(
+            f"[A part of type {kind} is left out here, because this model cannot read it now.]"
+        )
+        messages[at] = replace(messages[at], parts=parts)
+        report(Repair("media", messages[at].position, f"{kind} replaced by a note: the server refuses it"))
+    return replace(request, messages=messages)
 
 
 def _format_of(source: Source, model: str) -> Format:
@@ -121,8 +348,3 @@ def _format_of(source: Source, model: str) -> Format:
 
 def _has_illegal_name(request: Request) -> bool:
     return any(legal_name(tool.name) != tool.name for tool in request.tools if tool.is_function)
-
-
-def _has_result_media(request: Request) -> bool:
-    results = (message for message in request.messages if message.role == "tool")
-    return any(isinstance(part, Media) for result in results for part in result.parts)

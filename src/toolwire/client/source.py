@@ -1,5 +1,6 @@
 """What a turn asks of whatever produces a reply."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,13 @@ class Workaround:
         format: The server takes no tools, so they go into the prompt in this format.
         drops_signatures: The server does not know the signatures in the history, so they are left out.
         drops_constraint: The server refused this turn's constraint, perhaps only for its schemas.
+        rules_once: As `rules`, for this turn only.
+        options: Added to this turn's options.
+        unstreamed: The kinds of request that it refuses to stream: whether they have tools, and a format.
+        efforts: The levels of thinking that the model has, if it has refused one.
+        most_media: For each kind of media, how many a request may hold.
+        most_in_results: The same for the results in this turn's request.
+        expires_at: When all this is forgotten, by `time.monotonic`.
     """
 
     api: Api | None = None
@@ -36,6 +44,13 @@ class Workaround:
     format: Format | None = None
     drops_signatures: bool = False
     drops_constraint: bool = False
+    rules_once: Json = field(default_factory=dict)
+    options: Json = field(default_factory=dict)
+    unstreamed: frozenset[tuple[bool, bool]] = frozenset()
+    efforts: frozenset[str] | None = None
+    most_media: dict[str, int] = field(default_factory=dict)
+    most_in_results: dict[str, int] = field(default_factory=dict)
+    expires_at: float = math.inf
 
 
 class Source(ABC):
@@ -73,6 +88,10 @@ class Source(ABC):
 
     def astream(self, request: Request, provider: Provider) -> AsyncDeltas:
         return in_thread(self.stream(request, provider))
+
+    def provider_of(self, model: str) -> Provider:
+        """`provider`, unless a reply has shown that another serves this model."""
+        return self.provider
 
     def rules(self, model: str, workaround: Workaround) -> Provider:
         """The provider's rules for one model."""

@@ -107,10 +107,27 @@ def configured_addresses() -> dict[str, str]:
 
 def whole_address(provider: str, address: str) -> str:
     """An address as the provider's own SDK takes it, as a base URL."""
-    if provider == "ollama" and "://" not in address:  # "0.0.0.0", or "box:11434".
-        return f"http://{address}" + ("" if ":" in address else ":11434")
+    if provider == "ollama":
+        return _ollama_host(address)
     lacks_path = provider == "groq" and not address.rstrip("/").endswith("/v1")
     return f"{address.rstrip('/')}/openai/v1" if lacks_path else address
+
+
+def _ollama_host(address: str) -> str:
+    """As Ollama reads OLLAMA_HOST: "0.0.0.0", ":11434", "[::1]", "box/ollama" or "https://box"."""
+    address = address.strip().strip("\"'")
+    scheme, has_scheme, rest = address.partition("://")
+    if not has_scheme:
+        scheme, rest = "https" if address == "ollama.com" else "http", address
+    place, slash, path = rest.partition("/")
+    if place.count(":") > 1 and "[" not in place and "@" not in place:  # A bare IPv6 address.
+        place = f"[{place}]"
+    place = place.removesuffix(":")
+    if not place or place.startswith(":"):
+        place = f"127.0.0.1{place}"
+    if not has_scheme and scheme == "http" and not re.search(r":\d+$", place):
+        place += ":11434"
+    return f"{scheme}://{place}{slash}{path}"
 
 
 def locate(provider: str | Provider | None, base_url: str | None, api: Api | None = None) -> Target:

@@ -6,14 +6,16 @@ import warnings
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
 from dataclasses import replace
+from functools import partial
 
 from toolwire.client.attempt import Attempt
+from toolwire.client.bridge import in_own_thread
 from toolwire.client.faults import Fault, as_fault
 from toolwire.client.model import NO_WORKAROUND, Model
-from toolwire.client.retry import after_reply, lasting, wait_after, work_around
+from toolwire.client.retry import adapted, after_reply, lasting, wait_after, work_around
 from toolwire.client.source import remember
 from toolwire.conversation import Json, Message, Request, Text, Thinking, ToolChoice
-from toolwire.deltas import EarlierTry, TurnEvent
+from toolwire.deltas import CallPiece, EarlierTry, TextPiece, TurnEvent
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.history.repair import Repair, Report, unreported
@@ -30,6 +32,7 @@ from toolwire.rules.asking import (
     judge,
 )
 
+_LONG_REPLY = 200_000  # Characters. Reading the calls in more takes over 10 ms.
 _GAP = "\n\n"
 _EVENT_OF: dict[type, type] = {Text: TextDelta, Thinking: ReasoningDelta}
 
@@ -65,6 +68,9 @@ class Turn:
         self._retried = 0
         self.usages: list[Json] = []
         self._workaround = model.source.workarounds.get(self._name, NO_WORKAROUND)
+        if self._workaround.expires_at < time.monotonic():
+            model.source.workarounds.pop(self._name, None)
+            self._workaround = NO_WORKAROUND
         self._first_number = len(failed) + 1
         self._earlier: list[tuple[Message, Flaw]] = []
         self._shown = _ShownWords()
@@ -96,22 +102,36 @@ class Turn:
                     time.sleep(self._recover(fault, attempt))
                     continue
                 yield attempt.reject(fault)
-            yield from self._end(attempt)
+            yield from self._end(attempt, attempt.finish())
 
     async def aevents(self) -> AsyncGenerator[list[TurnEvent], None]:
+        """A gateway's event loop serves many clients, so there the steps that can be long run in threads."""
+        relayed = self._request.relayed
         while self._reply is None:
-            attempt = self._begin()
+            attempt = await in_own_thread(self._begin) if relayed and relayed.is_large else self._begin()
+            characters = 0
             try:
                 async with aclosing(self._source.astream(attempt.sent, attempt.provider)) as arriving:
                     async for deltas in arriving:
-                        if events := attempt.add(deltas):
+                        for delta in deltas if relayed else ():
+                            if type(delta) is TextPiece:
+                                characters += len(delta.text)
+                            elif type(delta) is CallPiece:
+                                characters += len(delta.arguments)
+                        if characters > _LONG_REPLY:
+                            events = await in_own_thread(partial(attempt.add, deltas))
+                        else:
+                            events = attempt.add(deltas)
+                        if events:
                             yield self._shown.spaced(events)
             except (Fault, StreamError, LimitError) as error:
                 if (fault := as_fault(error)).kind != "unparsed_call":
                     await asyncio.sleep(self._recover(fault, attempt))
                     continue
                 yield attempt.reject(fault)
-            for events in self._end(attempt):
+            has_checks = relayed and attempt.assembler.has_calls
+            reply = await in_own_thread(attempt.finish) if has_checks else attempt.finish()
+            for events in self._end(attempt, reply):
                 yield events
 
     def _begin(self) -> Attempt:
@@ -123,6 +143,7 @@ class Turn:
                 repairs.append(
                     Repair("server_tool", at, f"{tool.name} left out: the server does not have it")
                 )
+        request = adapted(request, self._workaround, repairs.append)
         attempt = Attempt(self._source, request, setup, repairs.append, number)
         # Later attempts repeat the repairs of the first, and add some to messages that the caller never saw.
         for repair in () if self._earlier else repairs:
@@ -135,7 +156,8 @@ class Turn:
         """The seconds to wait before the next attempt. Raises if there is to be none."""
         arrived = attempt.assembler
         is_mid_answer = self._request.live and arrived.text and not arrived.has_calls  # It would start twice.
-        if fault.is_cured and not is_mid_answer:
+        if fault.cure is not None and not is_mid_answer:
+            self._workaround = replace(self._workaround, options=self._workaround.options | fault.cure)
             self._shown.discard(attempt.shown_words())
             return 0
         if not arrived.has_output:
@@ -158,8 +180,7 @@ class Turn:
             self._shown.discard(attempt.shown_words())
         return 0
 
-    def _end(self, attempt: Attempt) -> Generator[list[TurnEvent], None, None]:
-        reply = attempt.finish()
+    def _end(self, attempt: Attempt, reply: Message) -> Generator[list[TurnEvent], None, None]:
         self._workaround = after_reply(reply, attempt, self._workaround)
         self.usages += [reply.usage] if reply.usage else []
         self._remember_workaround()

@@ -35,7 +35,7 @@ def check_key(headers: Headers, key: str | None) -> None:
         )
 
 
-async def read_body(request: Request) -> Any:
+async def read_body(request: Request) -> bytearray:
     too_large = Problem(413, f"The body is longer than {LONGEST_BODY_BYTES:,} bytes.", "too_large")
     stated = request.headers.get("content-length", "")
     if stated.isdecimal() and (len(stated) > 20 or int(stated) > LONGEST_BODY_BYTES):
@@ -45,6 +45,10 @@ async def read_body(request: Request) -> Any:
         body += piece
         if len(body) > LONGEST_BODY_BYTES:
             raise too_large
+    return body
+
+
+def parse_body(body: bytearray) -> Any:
     try:
         return msgspec.json.decode(body.decode("utf-8-sig"))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
+from urllib.parse import quote
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -15,13 +16,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from toolwire.client.bridge import in_own_thread
 from toolwire.client.connections import ASYNC_TRANSPORT
 from toolwire.client.faults import Fault
 from toolwire.client.model import Model
 from toolwire.client.turn import Turn
-from toolwire.conversation import Api, Json, Message, Request
+from toolwire.conversation import Api, Json, Message, Relayed, Request
 from toolwire.errors import UsageError
-from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, read_body
+from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, parse_body, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
 from toolwire.gateway.delivery import Delivery, send_json, with_request_id
 from toolwire.gateway.incoming import Incoming, checked, picked
@@ -30,11 +32,12 @@ from toolwire.gateway.problems import Problem, as_problem
 from toolwire.gateway.record import Record, Recorder, logger
 from toolwire.gateway.responses_reply import ResponsesWriter
 from toolwire.gateway.responses_request import read_responses
-from toolwire.gateway.tokens import estimate, servers_count
+from toolwire.gateway.tokens import servers_count
 from toolwire.gateway.transport import AiohttpTransport
 from toolwire.gateway.upstreams import Upstream, Upstreams
 from toolwire.gateway.writer import UNNAMED, Writer, new_id
-from toolwire.history.repair import unsigned
+from toolwire.history.repair import Repair, unsigned
+from toolwire.history.tokens import estimate
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.faults import model_errors
@@ -42,7 +45,12 @@ from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
 from toolwire.rules.asking import gave_up, judge
 
+_Result = TypeVar("_Result")
 _CLIENT_LEFT = 499
+_LARGE_BYTES = (
+    256_000  # The work on a body this long is done in a thread, so that others are served meanwhile.
+)
+_LEFT_OUT_HEADER = "x-toolwire-left-out"
 # OpenAI's SDK wants "/v1" in its address, and Anthropic's adds it. Either gets either address.
 _PREFIXES = ("/v1", "/v1/v1", "")
 # OpenRouter and LiteLLM take the last two for further models, which the operator has not named.
@@ -85,7 +93,10 @@ def create_app(
     for prefix in _PREFIXES:
         routes += (Route(prefix + path, route, methods=["POST"]) for path, route in posts.items())
         routes.append(Route(f"{prefix}/models", gateway.models))
-    return Starlette(routes=routes, exception_handlers={Problem: _refuse})
+        routes.append(Route(prefix + "/models/{name:path}", gateway.model))
+    app = Starlette(routes=routes, exception_handlers={Problem: _refuse})
+    app.state.longest_timeout = upstreams.longest_timeout
+    return app
 
 
 class _Gateway:
@@ -106,10 +117,19 @@ class _Gateway:
     async def models(self, http: HttpRequest) -> Response:
         """In a shape that OpenAI's and Anthropic's SDKs and Codex all read."""
         self._admit(http)
-        names = await self._upstreams.names()
-        fields = {"object": "model", "type": "model", "created": 0, "created_at": "1970-01-01T00:00:00Z"}
-        data = [{"id": name, "display_name": name, "owned_by": "toolwire", **fields} for name in names]
+        data = [_described(name) for name in await self._upstreams.names()]
         return JSONResponse({"object": "list", "data": data, "has_more": False, "models": []})
+
+    async def model(self, http: HttpRequest) -> Response:
+        """Any name that a request could choose a model by is found."""
+        self._admit(http)
+        name = http.path_params["name"]
+        if not name:
+            return await self.models(http)
+        self._upstreams.chosen_by(name)
+        if self._upstreams.any_model and {name, f"{name}:latest"}.isdisjoint(await self._upstreams.names()):
+            raise Problem(404, f"There is no model {name[:100]!r}.", "unknown_model", "model_not_found")
+        return JSONResponse(_described(name))
 
     async def serve(self, api: Api, work: "_Work", scope: Scope, receive: Receive, send: Send) -> None:
         record, delivery, request = Record(api, new_id("req")), None, None
@@ -118,7 +138,9 @@ class _Gateway:
         try:
             upstream, incoming = await self._read(api, HttpRequest(scope, receive))
             request, record.model = incoming.request, incoming.request.model or UNNAMED
-            delivery = Delivery(_SIDES[api][1](incoming), receive, send)
+            delivery = Delivery(
+                await _run(request, _SIDES[api][1], incoming), receive, send, upstream.timeout
+            )
             if (document := await delivery.run(work(upstream, delivery, record))) is None:
                 raise ClientDisconnect
             await delivery.succeed(document)
@@ -151,14 +173,14 @@ class _Gateway:
         if record.usages and reply.usage:  # A client takes the input for the size of its context.
             inputs = {name: count for name, count in record.usages[-1].items() if name.startswith("input")}
             reply = replace(reply, usage={"output_tokens": reply.usage["output_tokens"], **inputs})
-        return delivery.writer.finish(reply)
+        return await _run(request, delivery.writer.finish, reply)
 
     async def count(self, upstream: Upstream, delivery: Delivery, record: Record) -> Json:
         """Middleware may keep words from the server, so with any the server is not asked."""
         incoming, record.api = delivery.writer.incoming, "count_tokens"
         request = incoming.request = replace(incoming.request, live=False)
         counted = None if upstream.hooked else await servers_count(upstream.model, request)
-        return {"input_tokens": counted or estimate(request.messages, request.tools)}
+        return {"input_tokens": counted or await _run(request, estimate, request.messages, request.tools)}
 
     def _admit(self, http: HttpRequest) -> None:
         check_hosts(http.headers, self._hosts)
@@ -166,11 +188,13 @@ class _Gateway:
 
     async def _read(self, api: Api, http: HttpRequest) -> tuple[Upstream, Incoming]:
         self._admit(http)
-        body = checked(await read_body(http), dict[str, Any])
-        try:
-            incoming = _SIDES[api][0](body)
-        except MISSHAPEN as error:
-            raise UsageError(f"The body is not in the shape of a {api} request ({error!r}).") from None
+        body = await read_body(http)
+        if len(body) < _LARGE_BYTES:
+            incoming = _parsed(api, body)
+        else:
+            incoming = await in_own_thread(partial(_parsed, api, body))
+            relayed = replace(incoming.request.relayed or Relayed(api), is_large=True)
+            incoming.request = replace(incoming.request, relayed=relayed)
         upstream, options = self._upstreams.chosen_by(incoming.request.model), incoming.request.options
         if not self._upstreams.any_model:
             for name in _CHOOSE_MODELS:
@@ -181,7 +205,14 @@ class _Gateway:
         return upstream, incoming
 
     async def _ask(self, delivery: Delivery, record: Record, model: Model, request: Request) -> Message:
-        turn, writer = Turn(model, request, report=record.add_repair), delivery.writer
+        def report(repair: Repair) -> None:
+            record.add_repair(repair)
+            if "left_out" in record.notes:
+                delivery.headers[_LEFT_OUT_HEADER] = quote(
+                    record.notes["left_out"][:500], " ", errors="replace"
+                )
+
+        turn, writer = Turn(model, request, report=report), delivery.writer
         record.model = request.model or model.name or UNNAMED
         try:
             with model_errors():
@@ -211,6 +242,25 @@ class _Route:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.gateway.serve(self.api, self.work, scope, receive, send)
+
+
+def _described(name: str) -> Json:
+    fields = {"object": "model", "type": "model", "created": 0, "created_at": "1970-01-01T00:00:00Z"}
+    return {"id": name, "display_name": name, "owned_by": "toolwire", **fields}
+
+
+def _parsed(api: Api, body: bytearray) -> Incoming:
+    try:
+        return _SIDES[api][0](checked(parse_body(body), dict[str, Any]))
+    except MISSHAPEN as error:
+        raise UsageError(f"The body is not in the shape of a {api} request ({error!r}).") from None
+
+
+async def _run(request: Request, work: Callable[..., _Result], *args: Any) -> _Result:
+    """Work that grows with the request is done in a thread if the request is large."""
+    if request.relayed and request.relayed.is_large:
+        return cast("_Result", await in_own_thread(partial(work, *args)))
+    return work(*args)
 
 
 def _require_usable(reply: Message, writer: Writer) -> None:

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from toolwire.conversation import Json, Message, Relayed, ToolCall, to_json
+from toolwire.conversation import Json, Message, Relayed, ToolCall
 from toolwire.errors import UsageError
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import DONE, Writer, encode, new_id, openai_usage
+from toolwire.gateway.writer import DONE, Writer, arguments_text, encode, new_id, openai_usage
 from toolwire.history.reading import read_history
 from toolwire.tools import read_tools
 
@@ -132,7 +132,7 @@ class ChatWriter(Writer):
         """This protocol has no such parts."""
 
     def _call(self, call: ToolCall) -> None:
-        function = {"name": call.name, "arguments": to_json(call.args)}
+        function = {"name": call.name, "arguments": arguments_text(call)}
         self._calls.append({**call.provider_fields, "id": call.id, "type": "function", "function": function})
         self._delta({"tool_calls": [{**self._calls[-1], "index": len(self._calls) - 1}]})
 

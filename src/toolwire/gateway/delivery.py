@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Coroutine
+from contextlib import suppress
 from typing import Any
 
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
 
 from toolwire.conversation import Json
@@ -20,12 +22,22 @@ _STREAM_HEADERS = {
 
 
 class Delivery:
-    """A stream's status waits for the first output or ping, so that a server's own can pass through."""
+    """A stream's status waits for the first output or ping, so that a server's own can pass through.
 
-    def __init__(self, writer: Writer, receive: Receive, send: Send) -> None:
+    Args:
+        timeout: A client that reads nothing for this many seconds counts as gone.
+
+    Attributes:
+        headers: They are added to a successful response.
+    """
+
+    def __init__(self, writer: Writer, receive: Receive, send: Send, timeout: float) -> None:
         self.writer = writer
+        self.headers: dict[str, str] = {}
         self._receive = receive
-        self._send = send
+        self._send_unbounded = send
+        self._timeout = timeout
+        self._sending_since: float | None = None
         self._has_started = False
         self._sent_at = time.monotonic()
 
@@ -36,15 +48,22 @@ class Delivery:
         is_streamed = self.writer.incoming.request.live
         try:
             while True:
-                quiet_for = self._sent_at + _PING_SECONDS - time.monotonic() if is_streamed else None
+                quiet_for = self._sent_at + _PING_SECONDS - time.monotonic() if is_streamed else _PING_SECONDS
+                if self._sending_since is not None:
+                    quiet_for = _PING_SECONDS
                 await asyncio.wait(
-                    (working, watching), timeout=quiet_for, return_when=asyncio.FIRST_COMPLETED
+                    (working, watching),
+                    timeout=min(quiet_for, self._timeout / 4),
+                    return_when=asyncio.FIRST_COMPLETED,
                 )
                 if working.done() or watching.done():
                     return working.result() if working.done() else None
-                if time.monotonic() - self._sent_at >= _PING_SECONDS:
+                if self._sending_since is not None:
+                    if time.monotonic() - self._sending_since > self._timeout:
+                        return None
+                elif is_streamed and time.monotonic() - self._sent_at >= _PING_SECONDS:
                     self.writer.ping()
-                    await self.flush()
+                    await self._in_time(self.flush())
         finally:
             working.cancel()
             watching.cancel()
@@ -55,24 +74,37 @@ class Delivery:
         body, self._sent_at = self.writer.take(), time.monotonic()
         if not self._has_started:
             self._has_started = True
-            await _start(self._send, 200, _STREAM_HEADERS)
+            await _start(self._send, 200, _STREAM_HEADERS | self.headers)
         if body or is_last:
             await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
     async def succeed(self, document: Json) -> None:
         if self.writer.incoming.request.live:
-            await self.flush(is_last=True)
+            await self._in_time(self.flush(is_last=True))
         else:
-            await send_json(self._send, 200, document)
+            await self._in_time(send_json(self._send, 200, document, self.headers))
 
     async def fail(self, problem: Problem) -> None:
         if self._has_started or self.writer.streams_problem(problem):
             self.writer.fail(problem)
-            await self.flush(is_last=True)
+            with suppress(ClientDisconnect):
+                await self._in_time(self.flush(is_last=True))
         else:
             await send_json(
                 self._send, problem.status, problem.document(self.writer.incoming.api), problem.headers
             )
+
+    async def _send(self, message: Message) -> None:
+        """`run` watches how long this takes. A timer for each delta would cost more than the delta."""
+        self._sending_since = time.monotonic()
+        await self._send_unbounded(message)
+        self._sending_since = None
+
+    async def _in_time(self, sending: Awaitable[None]) -> None:
+        try:
+            await asyncio.wait_for(sending, self._timeout)
+        except TimeoutError:
+            raise ClientDisconnect from None
 
     async def _wait_for_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

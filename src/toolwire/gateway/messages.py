@@ -21,9 +21,9 @@ from toolwire.conversation import (
 from toolwire.gateway.chat import SettingsShape
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.tokens import estimate
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
 from toolwire.history.reading import read_history
+from toolwire.history.tokens import estimate
 from toolwire.protocols.messages import FIELDS_BESIDE_DELTA, FIELDS_IN_DELTA
 from toolwire.tools import changed_tools, choice_dict, read_choice, read_tools
 

@@ -9,7 +9,7 @@ from toolwire.client.faults import Fault
 from toolwire.conversation import Api, Json, Request
 from toolwire.errors import HistoryError, InvalidToolCallsError, LimitError, ToolwireError, UsageError
 from toolwire.gateway.overflow import OVERFLOW_CODE, worded
-from toolwire.gateway.tokens import estimate
+from toolwire.history.tokens import estimate
 from toolwire.protocols.base import error_text
 
 _STATUS_OF_KIND = {

@@ -7,9 +7,10 @@ from toolwire.conversation import Json, Message, ToolCall, to_json
 from toolwire.gateway.incoming import picked
 from toolwire.gateway.overflow import OVERFLOW_CODE
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import DONE, Writer, new_id, openai_usage
+from toolwire.gateway.writer import DONE, Writer, arguments_text, new_id, openai_usage
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_CODE_OF_STATUS = {400: "invalid_prompt", 413: "invalid_prompt", 429: "rate_limit_exceeded"}
 # A response repeats its request's settings. Open Responses requires each, so these stand for any left out.
 _SETTINGS: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "previous_response_id")),
@@ -34,7 +35,7 @@ class ResponsesWriter(Writer):
         error = problem.error()
         self._emit({**error, "type": "error", "error": error, "sequence_number": self._sequence})
         self._sequence += 1
-        self._event("failed", response={**self._response("failed"), "error": error})
+        self._event("failed", response={**self._response("failed"), "error": _in_a_response(problem)})
         self._pending.append(DONE)
 
     def streams_problem(self, problem: Problem) -> bool:
@@ -163,7 +164,7 @@ class ResponsesWriter(Writer):
                 "function_call",
                 "arguments",
                 "function_call_arguments",
-                to_json(call.args),
+                arguments_text(call),
             )
             item_id = call.provider_fields.get("item_id") or new_id("fc")
         self._open(
@@ -177,18 +178,19 @@ class ResponsesWriter(Writer):
         self._open({"type": "reasoning", "id": new_id("rs"), "summary": []})
         self._close({"encrypted_content": text})
 
+    def _refusal(self, text: str) -> None:
+        message = {"type": "message", "id": new_id("msg"), "role": "assistant", "status": "in_progress"}
+        part = {"type": "refusal", "refusal": text}
+        self._open({**message, "content": []})
+        self._item_event("content_part.added", content_index=0, part={**part, "refusal": ""})
+        self._item_event("refusal.delta", content_index=0, delta=text)
+        self._item_event("refusal.done", content_index=0, refusal=text)
+        self._item_event("content_part.done", content_index=0, part=part)
+        self._close({"content": [part], "status": "completed"})
+
     def _end(self, reply: Message, meaning: str, is_native: bool) -> Json:
         if refusal := reply.provider_fields.get("refusal"):
-            self._open(
-                {
-                    "type": "message",
-                    "id": new_id("msg"),
-                    "role": "assistant",
-                    "status": "in_progress",
-                    "content": [],
-                }
-            )
-            self._close({"content": [{"type": "refusal", "refusal": refusal}], "status": "completed"})
+            self._refusal(refusal)
         status = "incomplete" if meaning in _INCOMPLETE else "completed"
         self._close({"status": status} if self._open_kind == "message" else None)
         usage = openai_usage(reply, is_native, "input_tokens", "output_tokens")
@@ -203,6 +205,14 @@ class ResponsesWriter(Writer):
         self._event(status, response=response)
         self._pending.append(DONE)
         return response
+
+
+def _in_a_response(problem: Problem) -> Json:
+    """OpenAI's SDK knows only a few codes here. It lacks the one for a full context, on which Codex acts."""
+    if problem.code == OVERFLOW_CODE:
+        return problem.error()
+    code = _CODE_OF_STATUS.get(problem.status, "server_error")
+    return {**problem.error(), "code": code}
 
 
 def _settings_of(body: Json) -> Json:

@@ -179,7 +179,8 @@ def _is_clients(item: _ItemShape) -> bool:
 
 def _is_needed_by_server(item: _ItemShape) -> bool:
     """Another server does without the record of a web search, but not without a compaction."""
-    return not (item.type in ("message", "reasoning", *_WITH_TOOLS, *_RESULTS) or item.type.endswith("_call"))
+    is_read = item.type in ("message", "agent_message", "reasoning", *_WITH_TOOLS, *_RESULTS)
+    return not (is_read or item.type.endswith("_call"))
 
 
 def _output_of(shape: _ItemShape, item: Json) -> Any:
@@ -187,6 +188,21 @@ def _output_of(shape: _ItemShape, item: Json) -> Any:
         return item.get("output") or ""
     found = [tool.name for tool in _functions(shape.tools or [], "", {})]
     return f"You can now call these tools: {', '.join(found)}." if found else "No tool was found."
+
+
+def _agents_words(shape: _ItemShape) -> str | list[Json]:
+    """What one of Codex's agents sends to another, such as a task.
+
+    Only OpenAI encrypts the part that is called so. Under any other model it is plain text (codex#33551).
+    """
+    if not isinstance(shape.content, list):
+        return shape.content or ""
+    return [
+        {"type": "input_text", "text": part.get("encrypted_content", "")}
+        if part.get("type") == "encrypted_content"
+        else part
+        for part in shape.content
+    ]
 
 
 def _history(items: list[tuple[_ItemShape, Json]]) -> list[Message]:
@@ -201,6 +217,8 @@ def _history(items: list[tuple[_ItemShape, Json]]) -> list[Message]:
             messages.append(read_message(result, position))
         elif shape.type == "message" and shape.role != "assistant":
             messages.append(read_message({"role": shape.role, "content": shape.content or ""}, position))
+        elif shape.type == "agent_message":
+            messages.append(read_message({"role": "user", "content": _agents_words(shape)}, position))
         elif shape.type != "additional_tools":
             if not messages or messages[-1].role != "assistant":
                 messages.append(Message("assistant", [], origin=Origin("responses"), position=position))

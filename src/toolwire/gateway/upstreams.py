@@ -15,6 +15,8 @@ from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.settings import core_of
 
+_DEFAULT_TIMEOUT = 600.0
+
 
 class Upstream:
     """One model, with its own server, key and settings."""
@@ -25,6 +27,7 @@ class Upstream:
         # A server's status and retry delay go to the client, which has retries of its own.
         model = model if model.max_retries is not None else model.model_copy(update={"max_retries": 0})
         self.model = core_of(model)
+        self.timeout = model.timeout or _DEFAULT_TIMEOUT
         self.hooked = HookedModel(model, middleware) if middleware else None
 
 
@@ -51,6 +54,7 @@ class Upstreams:
                 "any_model passes names on to one server, so it cannot go with a dict of models."
             )
         self._by_name = {name: Upstream(model, middleware) for name, model in named.items()}
+        self.longest_timeout = max(upstream.timeout for upstream in self._by_name.values())
 
     def chosen_by(self, name: str) -> Upstream:
         if self.any_model and not name:

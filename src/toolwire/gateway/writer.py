@@ -14,8 +14,8 @@ from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.finish import finish_meaning
 from toolwire.gateway.incoming import Incoming, envelope_of
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.tokens import estimate
 from toolwire.history.ids import fresh_id
+from toolwire.history.tokens import estimate
 
 encode = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
@@ -27,6 +27,11 @@ OWN_ID_MARK = "_tw"
 
 def new_id(prefix: str) -> str:
     return f"{prefix}{OWN_ID_MARK}{os.urandom(12).hex()}"
+
+
+def arguments_text(call: ToolCall) -> str:
+    """Python's own encoder would hold the GIL several times as long."""
+    return msgspec.json.format(msgspec.json.encode(call.args, enc_hook=str), indent=0).decode()
 
 
 class Writer(ABC):

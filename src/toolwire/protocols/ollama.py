@@ -11,10 +11,14 @@ from toolwire.tools import tool_dict
 # The settings that go into `options`. Ollama ignores them anywhere else.
 _OPTIONS = (
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "stop", "num_ctx", "num_predict"),
-    *("frequency_penalty", "presence_penalty", "repeat_penalty", "repeat_last_n"),
+    *("frequency_penalty", "presence_penalty", "repeat_penalty", "repeat_last_n", "num_keep"),
+    *("num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread", "draft_num_predict"),
+    # Older releases have these too.
+    *("mirostat", "mirostat_eta", "mirostat_tau", "tfs_z", "penalize_newline"),
+    *("numa", "low_vram", "f16_kv", "use_mlock"),
 )
 _UNSENT = ("parallel_tool_calls", "stream_options", "tool_choice", "user")
-_LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}
+_LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}
 
 
 def encode(request: Request, provider: Provider) -> Json:
@@ -25,10 +29,12 @@ def encode(request: Request, provider: Provider) -> Json:
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
     body["options"] = options | (body.get("options") or {})
-    if effort := body.pop("reasoning_effort", None) or body.pop("reasoning", {}).get("effort"):
-        # Only a model that always thinks has levels. Some releases refuse one for the others.
-        level = _LEVELS.get(effort, effort) if provider.always_thinks else True
-        body.setdefault("think", effort != "none" and level)
+    reasoning = body.pop("reasoning", None)  # A switch or a level to ChatOllama, and a dict to OpenAI.
+    reasoning = reasoning.get("effort") if isinstance(reasoning, dict) else reasoning
+    asked = (body.pop("think", None), reasoning, body.pop("reasoning_effort", None))
+    if (think := next((each for each in asked if each is not None), None)) is not None:
+        # gpt-oss, which always thinks, has no level above "high".
+        body["think"] = "high" if think == "max" and provider.always_thinks else _LEVELS.get(think, think)
     wanted = body.pop("response_format", None) or {}
     if wanted.get("type") in ("json_schema", "json_object"):
         body.setdefault("format", wanted.get("json_schema", {}).get("schema") or "json")

@@ -10,7 +10,11 @@ from toolwire.providers.families import closed_maker, family_of
 
 # Serves a conversation with a server that toolwire knows nothing about.
 UNKNOWN = Provider(
-    name="openai-compatible", self_hosted=True, developer_role=True, schema_rules=("object_root",)
+    name="openai-compatible",
+    self_hosted=True,
+    developer_role=True,
+    schema_rules=("object_root",),
+    constraint="strict",
 )
 
 _NAMED = Provider(opaque_fields=(), reasoning_field="reasoning_content", media_in_results=False)
@@ -239,7 +243,8 @@ _CATALOG = (
         constraint="schema",
         reasoning_field="reasoning",
         tool_choices=(),  # Its request type has no tool_choice.
-        schema_rules=("no_refs", *_HOSTED.schema_rules, "enums", "ollama_keywords"),  # It drops the rest.
+        # It refuses a malformed keyword, and drops most others.
+        schema_rules=("no_refs", "well_formed", *_HOSTED.schema_rules, "enums", "ollama_keywords"),
         thinking_words="effort",
     ),
     replace(

@@ -18,6 +18,28 @@ _CHILDREN = (
 )
 _ANY_TYPE = ("string", "number", "boolean", "object", "array", "null")
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_TYPE_NAMES = {
+    **{kind.__name__: name for kind, name in _TYPE_OF.items()},
+    "none": "null",
+    "tuple": "array",
+    "double": "number",
+    "long": "integer",
+}
+_USUAL_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("description", "title", "pattern", "format", "$ref"), str),
+    **dict.fromkeys(("enum", "required", "anyOf", "oneOf", "allOf", "prefixItems"), list),
+    **dict.fromkeys(SCHEMA_MAPS, dict),
+    **dict.fromkeys(("items", "additionalProperties"), dict | bool),
+    **dict.fromkeys(
+        ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), int | float
+    ),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
+}
+# Keywords that can declare keys which `properties` does not list.
+_ADD_KEYS = (
+    *("allOf", "anyOf", "oneOf", "if", "dependentSchemas"),
+    *("patternProperties", "propertyNames", "unevaluatedProperties"),
+)
 _META = ("$schema", "$id", "$comment", "discriminator")
 _OLLAMA_KEEPS = frozenset({"type", "description", "enum", "items", "anyOf", "properties", "required"})
 _BOUNDS = (
@@ -43,7 +65,7 @@ def rewrite_schema(schema: Any, rules: Iterable[str]) -> Json:
     rewritten = dict(schema) if isinstance(schema, Mapping) else {}
     for rule in rules:
         # A broken schema goes out as far as it could be rewritten. Only its server can say if it will do.
-        with suppress(AttributeError, TypeError, LookupError, RecursionError, OverflowError):
+        with suppress(AttributeError, TypeError, ValueError, LookupError, RecursionError, OverflowError):
             rewritten = SCHEMA_RULES[rule](rewritten)
     return rewritten
 
@@ -212,6 +234,67 @@ def _enums(node: Json) -> Json:
     return node
 
 
+def _well_formed(node: Json) -> Json:
+    """Each keyword has its usual JSON type. Ollama reads a schema into a Go struct, and refuses any other."""
+    node = in_draft_2020(node)
+    if "type" in node:
+        given = node["type"] if isinstance(node["type"], list) else [node["type"]]
+        kinds = list(dict.fromkeys(_TYPE_NAMES.get(str(kind).lower(), str(kind).lower()) for kind in given))
+        if kinds and set(kinds) <= {*_ANY_TYPE, "integer"}:
+            node["type"] = kinds if isinstance(node["type"], list) else kinds[0]
+        else:
+            node = _described(node, ["type"])
+    if isinstance(node.get("required"), str):
+        node["required"] = [node["required"]]
+    if isinstance(node.get("required"), list):
+        node["required"] = [name for name in node["required"] if isinstance(name, str)]
+    if not isinstance(node.get("description", ""), str | None):
+        node["description"] = to_json(node["description"])
+    if isinstance(node.get("properties"), dict):
+        node["properties"] = {name: _as_schema(shape) for name, shape in node["properties"].items()}
+    if isinstance(node.get("items"), str):
+        node["items"] = _as_schema(node["items"])
+    for word in ("anyOf", "oneOf", "allOf"):
+        if isinstance(node.get(word), list):
+            node[word] = [_as_schema(branch) for branch in node[word] if branch is not False]
+    malformed = [word for word in node if not isinstance(node[word], _USUAL_TYPES.get(word, object))]
+    empty = [word for word in malformed if node[word] in (None, [], {})]
+    return _described(_without(node, empty), [word for word in malformed if word not in empty])
+
+
+def _as_schema(shape: Any) -> Json:
+    """`"city": "string"` and `"city": true` as objects."""
+    if isinstance(shape, str):
+        return {"type": shape}
+    return shape if isinstance(shape, dict) else {}
+
+
+def _all_valid_values(node: Json) -> Json:
+    """A grammar reads a schema more narrowly than toolwire's validation does, unless these are spelt out."""
+    if "oneOf" in node and "anyOf" not in node:
+        node = {**_without(node, ["oneOf"]), "anyOf": node["oneOf"]}
+    if node.get("type") == "object" and not node.get("properties") and node.keys().isdisjoint(_ADD_KEYS):
+        node = {"additionalProperties": True, **node}
+    if node.get("nullable") is True:
+        return {"anyOf": [_without(node, ["nullable"]), {"type": "null"}]}
+    return node
+
+
+def grammar_schema(parameters: Json | None) -> Json:
+    """A schema for constrained decoding that allows every valid call, and no undeclared argument."""
+    given = (
+        {"properties": {}} if parameters is None else rewrite_schema(parameters, ("no_refs", "well_formed"))
+    )
+    root = {"type": "object", **_without(given, ["nullable"])}
+    # `additionalProperties` sees only the `properties` beside it, so it cannot close any other root.
+    if "properties" in root and root.keys().isdisjoint(_ADD_KEYS):
+        undeclared: Json = {name: {} for name in root.get("required", ()) if name not in root["properties"]}
+        root = {"additionalProperties": False, **root, "properties": root["properties"] | undeclared}
+    with suppress(RecursionError):
+        root = _everywhere(_all_valid_values)(root)
+    return root
+
+
 def _typed_branches(node: Json) -> Json:
     """Each property has a `type`, and beside `anyOf` the type stands in the branches."""
     if "type" in node and isinstance(node.get("anyOf"), list):
@@ -350,6 +433,7 @@ def closed_schema(node: Json) -> Json:
 
 
 SCHEMA_RULES: dict[str, Callable[[Json], Json]] = {
+    "well_formed": _everywhere(_well_formed),
     "no_refs": _no_refs,
     "local_refs": _local_refs,
     "object_root": _object_root,

@@ -1,6 +1,8 @@
 """`thinking=`, in each provider's and protocol's own words."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from toolwire.conversation import Json
 from toolwire.errors import UsageError
@@ -9,7 +11,7 @@ from toolwire.providers.families import family_of
 
 # For servers that take a number of tokens and no effort. Anthropic's least is 1,024.
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 30720}
-LEAST_BUDGET = _BUDGETS["minimal"]
+_LEAST_BUDGET = _BUDGETS["minimal"]
 EFFORTS = tuple(_BUDGETS)
 
 
@@ -43,6 +45,8 @@ def thinking_fields(provider: Provider, model: str, thinking: bool | str) -> Jso
     if effort and provider.thinking_words == "adaptive":
         raise UsageError(f"{provider.name} has no efforts of thinking. Pass thinking=True or False.")
     level = effort or (provider.thinking_effort if thinking else "none")
+    if provider.api == "ollama":
+        return {"reasoning_effort": thinking}
     if provider.api == "responses":
         return {"reasoning": {"effort": level}}
     if provider.api == "messages":
@@ -68,6 +72,21 @@ def thinking_fields(provider: Provider, model: str, thinking: bool | str) -> Jso
                 **efforts,
             }
     return {"reasoning_effort": level}
+
+
+def with_budget_below(thinking: Any, cap: int) -> Any:
+    """The field `thinking` of Messages, whose budget counts towards the cap and has a minimum."""
+    budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+    if type(budget) is not int or budget < cap:
+        return thinking
+    if cap <= _LEAST_BUDGET:
+        return {"type": "disabled"}
+    return {**thinking, "budget_tokens": max(_LEAST_BUDGET, cap // 2)}
+
+
+def nearest_effort(effort: str, levels: Collection[str]) -> str:
+    """Of two levels that are equally near, the higher one: "high" among low, medium and xhigh is xhigh."""
+    return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort) - 0.1))
 
 
 def _for_messages(provider: Provider, model: str, thinking: bool | str, effort: str | None) -> Json:
