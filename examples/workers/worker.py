@@ -13,20 +13,22 @@ import json
 import os
 import sys
 
+import psycopg
 from agent import Context, build
 from langgraph.cache.redis import RedisCache
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.types import Command
 from redis import Redis
 
-from toolwire.hooks import ThreadLock
+from toolwire.hooks import ThreadBusyError
 
 
 def serve(thread, user, given):
     redis = Redis.from_url(os.environ["REDIS_URL"], socket_timeout=1, socket_connect_timeout=1)
-    url = os.environ["POSTGRES_URL"]
-    # A run locks its thread by itself. This lock waits for another worker, and covers the checks below.
-    with ThreadLock(url, thread, wait=60), redis, PostgresSaver.from_conn_string(url) as saver:
+    # With no prepared statements, this also works behind PgBouncer in transaction mode.
+    connection = psycopg.connect(os.environ["POSTGRES_URL"], autocommit=True, prepare_threshold=None)
+    with redis, connection:
+        saver = PostgresSaver(connection)
         saver.setup()  # in a real fleet, once for each deployment
         config = {"configurable": {"thread_id": thread}}
         agent = build(saver, RedisCache(redis))
@@ -59,7 +61,10 @@ def main():
         given = {"messages": [{"role": "user", "content": options.say}]}
     elif options.decide:
         given = Command(resume={"decisions": [{"type": decision} for decision in options.decide]})
-    print(json.dumps(serve(options.thread, options.user, given)))
+    try:
+        print(json.dumps(serve(options.thread, options.user, given)))
+    except ThreadBusyError as error:  # Another worker serves this thread.
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,11 @@ def postgres_url():
 
 
 @pytest.fixture
+def pgbouncer_url(postgres_url):
+    return server_url("PGBOUNCER")
+
+
+@pytest.fixture
 def redis_url():
     return server_url("REDIS")
 

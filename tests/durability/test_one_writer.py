@@ -1,23 +1,28 @@
-"""With no option set, a thread has one writer at a time."""
+"""Runs that meet on one thread: one of them goes on, and the other raises."""
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from itertools import islice
 from uuid import uuid4
 
 import pytest
+from langchain.agents import create_agent as stock_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 
-from tests.durability.worker import config, hold_lock, open_saver
+from tests.durability.worker import config, open_saver
 from tests.hooks.support import HELLO, THREAD, attached, echo, hand_built, texts
 from toolwire import create_agent
-from toolwire.hooks import ThreadBusyError, ThreadLock
+from toolwire.hooks import LongThreadState, ThreadBusyError, ThreadLock
+from toolwire.hooks.lease import Lease
 from toolwire.testing import ScriptedModel, call
 
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
@@ -35,28 +40,164 @@ def approving(saver):
 
 
 @pytest.mark.parametrize("build", [create_agent, hand_built, attached])
-def test_a_second_run_is_refused_and_changes_nothing(build):
-    agent = talker(InMemorySaver(), build)
+@pytest.mark.parametrize("overtaker", ["run", "update", "langchain"])
+def test_an_overtaken_run_raises_and_leaves_the_others_turn(build, overtaker):
+    agent = talker(saver := InMemorySaver(), build)
     first = agent.stream(HELLO, THREAD, stream_mode="values")
     next(first)
-    with pytest.raises(ThreadBusyError):
+    if overtaker == "update":
+        agent.update_state(THREAD, {"messages": "second"}, "model")
+    elif overtaker == "run":
         agent.invoke({"messages": "second"}, THREAD)
-    with pytest.raises(ThreadBusyError):
-        agent.update_state(THREAD, {"messages": "second"})
-    assert texts(agent.invoke(HELLO, config("other"))) == ["hello", "one"]
-    assert texts(list(first)[-1]) == ["hello", "two"]
-    assert texts(agent.invoke(HELLO, THREAD)) == ["hello", "two", "hello", "three"]
+    else:
+        time.sleep(0.2)  # LangChain's agent does not wait for the lease.
+        talker(saver, stock_agent).invoke({"messages": "second"}, THREAD)
+    stored = texts(agent.get_state(THREAD).values)
+    with pytest.raises(ThreadBusyError, match="taken over"):
+        list(first)
+    assert texts(agent.get_state(THREAD).values) == stored
+    assert "second" in stored
 
 
-def test_two_connections_to_one_database_share_their_threads(database):
-    thread = config(uuid4().hex)
-    with open_saver(database) as one, open_saver(database) as other:
-        first = talker(one).stream(HELLO, thread)
-        next(first)
+@pytest.mark.parametrize("schema", [None, LongThreadState])
+@pytest.mark.parametrize("durability", [None, "async", "exit"])
+def test_a_slow_run_is_overtaken_from_another_connection(database, schema, durability):
+    thread, started, finish = config(uuid4().hex), threading.Event(), threading.Event()
+
+    def slow() -> str:
+        """Work."""
+        started.set()
+        finish.wait(30)
+        return "late"
+
+    with open_saver(database) as one, open_saver(database) as other, ThreadPoolExecutor(1) as pool:
+        first = create_agent(
+            ScriptedModel([call("slow"), "late"]), [slow], state_schema=schema, checkpointer=one
+        )
+        second = create_agent(ScriptedModel(["quick"]), state_schema=schema, checkpointer=other)
+        running = pool.submit(first.invoke, HELLO, thread, durability=durability)
+        started.wait(30)
+        returned = second.invoke({"messages": "second"}, thread)
+        finish.set()
         with pytest.raises(ThreadBusyError):
-            talker(other).invoke(HELLO, thread)
-        first.close()
-        talker(other).invoke(HELLO, thread)
+            running.result()
+        assert texts(first.get_state(thread).values) == texts(returned)
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_of_runs_that_start_together_each_one_that_returns_is_in_the_thread(database, is_new):
+    def run(thread, text, together):
+        with open_saver(database) as saver, suppress(ThreadBusyError):
+            agent = talker(saver)
+            together.wait(30)
+            agent.invoke({"messages": text}, thread)
+            return text
+
+    with open_saver(database) as saver, ThreadPoolExecutor(3) as pool:
+        for thread in (config(uuid4().hex) for _ in range(10)):
+            if not is_new:
+                talker(saver).invoke(HELLO, thread)
+            together = threading.Barrier(3)
+            returned = set(pool.map(run, [thread] * 3, "abc", [together] * 3)) - {None}
+            assert returned
+            assert returned <= set(texts(talker(saver).get_state(thread).values))
+
+
+def test_a_run_whose_write_outlasts_its_lease_does_not_return():
+    stalled, go_on = threading.Event(), threading.Event()
+
+    class Stalling(InMemorySaver):
+        def put(self, config, checkpoint, *others):
+            if texts({"messages": []} | checkpoint["channel_values"]) == ["hello", "one"]:
+                stalled.set()
+                go_on.wait(30)
+            return super().put(config, checkpoint, *others)
+
+    agent = talker(Stalling())
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(agent.invoke, HELLO, THREAD)
+        stalled.wait(30)
+        returned = agent.invoke({"messages": "second"}, THREAD)
+        go_on.set()
+        with pytest.raises(ThreadBusyError):
+            first.result()
+    assert agent.get_state(THREAD).values == returned
+
+
+@pytest.mark.parametrize("build", [create_agent, hand_built, attached])
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
+def test_more_clicks_during_an_approved_call_disturb_nothing(build, mode):
+    paid, started, finish = [], threading.Event(), threading.Event()
+
+    def pay() -> str:
+        """Pay."""
+        paid.append(1)
+        started.set()
+        finish.wait(30)
+        return "paid"
+
+    approval = HumanInTheLoopMiddleware({"pay": True}, interrupt_mode=mode)
+    agent = build(
+        ScriptedModel([call("pay"), "done"]), [pay], middleware=[approval], checkpointer=InMemorySaver()
+    )
+    click = APPROVE if mode == "batched" else Command(resume={"type": "approve"})
+    agent.invoke(HELLO, THREAD)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(agent.invoke, click, THREAD)
+        started.wait(30)
+        for _ in range(3):
+            with pytest.raises(ThreadBusyError, match="just started an approved call"):
+                agent.invoke(click, THREAD)
+        finish.set()
+        assert texts(first.result())[-2:] == ["paid", "done"]
+    assert paid == [1]
+
+
+@pytest.mark.parametrize("events", [1, 2, 3])
+def test_an_approval_whose_stream_was_abandoned_can_be_given_again(events):
+    agent = approving(InMemorySaver())
+    agent.invoke(HELLO, THREAD)
+    abandoned = agent.stream(APPROVE, THREAD, stream_mode="updates")
+    list(islice(abandoned, events))
+    assert texts(agent.invoke(APPROVE, THREAD)) == ["hello", "", "x", "done"]
+
+
+def test_a_run_that_has_ended_makes_the_next_one_wait_for_nothing(monkeypatch):
+    monkeypatch.setattr(Lease, "_read_after_a_lease", lambda self: pytest.fail("waited"))
+    agent = approving(InMemorySaver())
+    for given in (HELLO, APPROVE):
+        agent.invoke(given, THREAD)
+    agent.update_state(THREAD, {"messages": "more"})
+    for _ in range(2):
+        with pytest.raises(Exception, match=r"(?i)script"):
+            agent.invoke(HELLO, THREAD)
+
+
+def test_a_run_opens_no_file(tmp_path):
+    with open_saver(str(tmp_path / "threads.db")) as saver:
+        talker(saver).invoke(HELLO, THREAD)
+    assert [file.name for file in tmp_path.iterdir()] == ["threads.db"]
+
+
+def test_a_run_needs_no_connection_but_the_checkpointers(postgres_url, monkeypatch):
+    with open_saver(postgres_url) as saver:
+        saver.setup()
+        monkeypatch.setattr("psycopg.connect", lambda *args, **options: pytest.fail("connected"))
+        assert texts(talker(saver).invoke(HELLO, config(uuid4().hex))) == ["hello", "one"]
+
+
+async def test_an_async_run_needs_no_thread_of_the_loops_pool():
+    class Refusing(ThreadPoolExecutor):
+        def submit(self, *args, **options):
+            pytest.fail("used the pool")
+
+    class Prompt(GenericFakeChatModel):
+        async def _agenerate(self, *args, **options):
+            return self._generate([])
+
+    asyncio.get_running_loop().set_default_executor(Refusing())
+    agent = create_agent(Prompt(messages=iter(["hi"])), checkpointer=InMemorySaver())
+    assert texts(await agent.ainvoke(HELLO, THREAD)) == ["hello", "hi"]
 
 
 def test_two_stores_in_memory_share_nothing():
@@ -91,42 +232,12 @@ async def test_a_double_click_on_approve_is_one_run(database):
         assert texts((await agent.aget_state(thread)).values) == ["hello", "", "x", "done"]
 
 
-@pytest.mark.sweep
-async def test_a_lock_in_another_process_keeps_runs_out(database, processes):
-    held, thread = processes.Event(), uuid4().hex
-    holder = processes.Process(target=hold_lock, args=(database, thread, held))
-    holder.start()
-    try:
-        assert held.wait(60)
-        with open_saver(database) as saver, pytest.raises(ThreadBusyError):
-            talker(saver).invoke(HELLO, config(thread))
-        async with async_saver(database) as saver:
-            with pytest.raises(ThreadBusyError):
-                await talker(saver).ainvoke(HELLO, config(thread))
-    finally:
-        holder.kill()
-        holder.join()
-
-
 def test_a_caller_that_holds_the_lock_runs_in_any_of_its_threads(database):
     thread = uuid4().hex
     with open_saver(database) as saver, ThreadLock(database, thread), ThreadPoolExecutor(1) as pool:
         agent = talker(saver)
         agent.invoke(HELLO, config(thread))
         assert texts(pool.submit(agent.invoke, HELLO, config(thread)).result())[-1] == "two"
-
-
-def test_a_lock_waits_for_a_run(database):
-    thread = uuid4().hex
-    with open_saver(database) as saver:
-        running = talker(saver).stream(HELLO, config(thread))
-        next(running)
-        with pytest.raises(ThreadBusyError), ThreadLock(database, thread):
-            pass
-        finishing = threading.Thread(target=list, args=[running])
-        finishing.start()
-        with ThreadLock(database, thread, wait=30):
-            finishing.join()
 
 
 @pytest.mark.parametrize("options", [{}, {"stream_mode": ["updates", "messages"]}, {"version": "v2"}])

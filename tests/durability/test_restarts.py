@@ -3,7 +3,6 @@
 import signal
 import time
 from collections import Counter
-from contextlib import suppress
 from random import Random
 from uuid import uuid4
 
@@ -11,7 +10,6 @@ import pytest
 from langgraph.types import Command
 
 from tests.durability.worker import START, approve_all, build, config, entries, open_saver, race, work
-from toolwire.hooks import ThreadBusyError
 
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
 ROUNDS = 4
@@ -61,7 +59,7 @@ def test_50_kills_lose_no_finished_step(database, processes, tmp_path):
         with open_saver(database) as saver:
             agent = build(saver, ledger, **options)
             stored = agent.get_state(config(thread)).values["messages"]
-            continued(agent, thread)
+            agent.invoke(None, config(thread))
             final = agent.get_state(config(thread)).values
 
         assert len(stored) - 1 >= begun - 1  # each call but the one under way has its message
@@ -111,7 +109,7 @@ def test_100_kills_repeat_no_call_without_an_approval_that_says_so(database, pro
             kill_after(process, ledger, random.randint(2, 4), random.uniform(0, 0.03))
             begun = len(entries(ledger))
             stored = agent.get_state(config(thread)).values["messages"]
-            state, said_again = continued(agent, thread), []
+            state, said_again = agent.invoke(None, config(thread)), []
             while pauses := state.get("__interrupt__"):
                 [action] = pauses[0].value["action_requests"]
                 said_again += [action["args"]["number"]] * ("may have run" in action["description"])
@@ -125,12 +123,3 @@ def test_100_kills_repeat_no_call_without_an_approval_that_says_so(database, pro
         warned += bool(said_again)
     print(f"{warned} of 100 kills were in an approved call")
     assert warned > 5
-
-
-def continued(agent, thread):
-    """Postgres takes a moment to notice that a lock's holder has died."""
-    for _ in range(200):
-        with suppress(ThreadBusyError):
-            return agent.invoke(None, config(thread))
-        time.sleep(0.01)
-    raise TimeoutError

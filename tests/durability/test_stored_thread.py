@@ -6,22 +6,27 @@ either again: add a file for a new layout.
 
 import sqlite3
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from random import Random
 from uuid import uuid4
 
 import pytest
-from langchain.agents import AgentState
 from langchain.agents import create_agent as stock_agent
 from langchain.agents.middleware import after_model
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
-from langgraph.graph import MessagesState
+from langgraph.graph import StateGraph, add_messages
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
-from tests.durability.worker import build, config, entries, open_saver
+from tests.durability.worker import START, build, config, entries, open_saver
 from tests.hooks.support import HELLO, THREAD, echo, texts
-from toolwire import create_agent
+from tests.support.databases import execute
+from toolwire import HistoryError, create_agent
+from toolwire.hooks import LongThreadState
 from toolwire.testing import ScriptedModel, call
 
 
@@ -72,13 +77,10 @@ def stored_bytes(rounds, **options):
         return len(connection.serialize())
 
 
-class Notes(AgentState):
-    notes: str
-
-
-@pytest.mark.parametrize("schema", [None, Notes, MessagesState])
-def test_a_thread_grows_with_its_text(schema):
-    assert stored_bytes(60, state_schema=schema) < 4.5 * stored_bytes(15, state_schema=schema)
+def test_a_long_thread_grows_with_its_text():
+    assert stored_bytes(60, state_schema=LongThreadState) < 4.5 * stored_bytes(
+        15, state_schema=LongThreadState
+    )
 
 
 def test_a_thread_of_langchains_agent_goes_on_whole(database):
@@ -94,23 +96,120 @@ def test_a_thread_of_langchains_agent_goes_on_whole(database):
     assert texts(state) == ["hello", "hi"] * 4
 
 
-def test_a_saver_that_keeps_only_the_latest_checkpoint_gets_the_whole_history():
-    class Latest(InMemorySaver):
-        keeps_every_checkpoint = False
+def keep_newest(database, thread, count, tables=("checkpoints", "writes")):
+    """The usual clean-up job."""
+    own = f"thread_id = '{thread}'"
+    newest = f"SELECT checkpoint_id FROM checkpoints WHERE {own} ORDER BY 1 DESC LIMIT {count}"
+    for table in tables:
+        name = "checkpoint_writes" if table == "writes" and database.startswith("postgres") else table
+        execute(database, f"DELETE FROM {name} WHERE {own} AND checkpoint_id NOT IN ({newest})")
 
-    saver = Latest()
-    create_agent(ScriptedModel(["hi"]), checkpointer=saver).invoke(HELLO, THREAD)
-    assert texts(saver.get(THREAD)["channel_values"]) == ["hello", "hi"]
+
+def chat(saver, thread, turns, build=create_agent, **options):
+    agent = build(ScriptedModel(["ok"] * 9), checkpointer=saver, **options)
+    for text in turns:
+        agent.invoke({"messages": text}, config(thread))
+    return agent
 
 
-def test_a_change_that_a_hook_makes_in_place_is_stored():
+def test_checkpoints_are_those_of_langchains_agent():
+    def stored(build):
+        chat(saver := InMemorySaver(), "t", "ab", build)
+        values = (own.checkpoint["channel_values"] for own in saver.list(None))
+        return [(sorted(own), texts({"messages": []} | own)) for own in values]
+
+    assert stored(create_agent) == stored(stock_agent)
+
+
+@pytest.mark.parametrize("kept", [1, 5])
+def test_a_thread_is_whole_after_its_old_checkpoints_are_deleted(database, kept):
+    with open_saver(database) as saver:
+        agent = chat(saver, thread := uuid4().hex, "abc")
+        keep_newest(database, thread, kept)
+        assert texts(agent.invoke({"messages": "d"}, config(thread)))[::2] == list("abcd")
+
+
+def test_postgres_prunes_a_paused_thread(postgres_url, tmp_path):
+    thread = uuid4().hex
+    with open_saver(postgres_url) as saver:
+        saver.setup()
+        agent = build(saver, tmp_path / "ledger", approval=True)
+        agent.invoke(START, config(thread))
+        saver.prune([thread])
+        assert len(list(saver.list(config(thread)))) == 1
+        done = agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), config(thread))
+    assert texts(done) == ["pay them all", "", "paid 0", "all paid"]
+
+
+@pytest.mark.parametrize("reader", [None, LongThreadState])
+@pytest.mark.parametrize("tables", [("checkpoints", "writes"), ("writes",)])
+@pytest.mark.parametrize("kept", [1, 5])
+def test_a_broken_chain_of_deltas_is_an_error(database, kept, tables, reader):
+    with open_saver(database) as saver:
+        chat(saver, thread := uuid4().hex, "abc", state_schema=LongThreadState)
+        keep_newest(database, thread, kept, tables)
+        agent = chat(saver, thread, "", state_schema=reader)
+        for opening in (agent.get_state, partial(agent.invoke, HELLO)):
+            with pytest.raises(HistoryError, match=f"{thread}.*have been deleted"):
+                opening(config(thread))
+
+
+def plain_graph(saver, *nodes):
+    """Without hooks. Its nodes run side by side."""
+    graph = StateGraph(LongThreadState)
+    for name in nodes:
+        graph.add_node(name, lambda state, name=name: {"messages": [("ai", name)]}).set_entry_point(name)
+    return graph.compile(saver)
+
+
+def test_a_graph_without_hooks_notices_that_no_message_is_left(database):
+    with open_saver(database) as saver:
+        graph = plain_graph(saver, "a")
+        graph.invoke(HELLO, config(thread := uuid4().hex))
+        keep_newest(database, thread, 1)
+        with pytest.raises(HistoryError, match="have been deleted"):
+            graph.get_state(config(thread))
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize("nodes", ["a", "abcdef"])
+def test_ids_of_a_long_thread_last_and_differ_between_threads(database, nodes, durability):
+    ids = []
+    with open_saver(database) as saver:
+        graph = plain_graph(saver, *nodes)
+        for thread in (config(uuid4().hex), config(uuid4().hex)):
+            for _ in range(3):
+                state = graph.invoke({"messages": "hello"}, thread, durability=durability)
+                assert graph.get_state(thread).values == state
+            ids += [message.id for message in state["messages"]]
+    assert len(set(ids)) == len(ids)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_deltas_merge_as_add_messages_does(seed):
+    random, history, batches = Random(seed), [], []
+    for number in range(60):
+        known = [random.choice(history).id for _ in range(2)] if history else []
+        choices = [HumanMessage(str(number), id=str(number)), *(AIMessage("edit", id=own) for own in known)]
+        choices += [RemoveMessage(own) for own in known]
+        batch = random.sample(choices, min(len(choices), 2))
+        if number % 25 == 24:
+            batch = [RemoveMessage(REMOVE_ALL_MESSAGES), choices[0]]
+        batches.append(batch)
+        history = add_messages(history, batch)
+        assert StateGraph(LongThreadState).channels["messages"].reducer([], batches) == history
+
+
+def test_a_change_that_a_hook_makes_in_place_is_stored_in_a_long_thread():
     @after_model
     def redact(state, runtime):
         question, answer = state["messages"]
         question.content = "***"
         answer.additional_kwargs["checked"] = True
 
-    agent = create_agent(ScriptedModel(["hi"]), middleware=[redact], checkpointer=InMemorySaver())
+    agent = create_agent(
+        ScriptedModel(["hi"]), middleware=[redact], state_schema=LongThreadState, checkpointer=InMemorySaver()
+    )
     agent.invoke(HELLO, THREAD)
     question, answer = agent.get_state(THREAD).values["messages"]
     assert question.text == "***"

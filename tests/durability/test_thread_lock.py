@@ -6,6 +6,7 @@ from uuid import uuid4
 import pytest
 
 from tests.durability.worker import hold_lock
+from tests.support.databases import execute
 from toolwire import UsageError
 from toolwire.hooks import ThreadBusyError, ThreadLock
 
@@ -87,6 +88,21 @@ def test_both_forms_of_a_postgres_address_share_their_locks(postgres_url, thread
     keywords = make_conninfo(postgres_url, application_name="worker")
     with ThreadLock(postgres_url, thread), pytest.raises(ThreadBusyError):
         ThreadLock(keywords, thread).__enter__()
+
+
+def test_a_pooler_is_refused(pgbouncer_url, thread):
+    with pytest.raises(UsageError, match="pooler such as PgBouncer"):
+        ThreadLock(pgbouncer_url, thread).__enter__()
+
+
+def test_a_lock_outlasts_the_servers_timeouts(postgres_url, thread):
+    from psycopg.conninfo import make_conninfo
+
+    timeouts = "-c idle_session_timeout=300 -c idle_in_transaction_session_timeout=300"
+    with ThreadLock(make_conninfo(postgres_url, options=timeouts), thread):
+        time.sleep(0.6)
+        query = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"
+        assert execute(postgres_url, query)[0][0] >= 1
 
 
 def test_two_paths_to_one_file_share_their_locks(tmp_path):

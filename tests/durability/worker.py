@@ -5,9 +5,10 @@ import threading
 import time
 from pathlib import Path
 
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelCallLimitMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelCallLimitMiddleware, before_agent
 from langchain.tools import ToolRuntime
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.types import Command
 
 from toolwire import ChatToolwire, create_agent
 from toolwire.hooks import ThreadBusyError, ThreadLock
@@ -28,7 +29,7 @@ def config(thread):
     return {"configurable": {"thread_id": thread}}
 
 
-def build(saver, ledger, *, rounds=1, approval=False, seconds=0):
+def build(saver, ledger, *, rounds=1, approval=False, seconds=0, more=()):
     def note(line):
         with Path(ledger).open("a") as file:
             file.write(f"{line}\n")
@@ -52,7 +53,7 @@ def build(saver, ledger, *, rounds=1, approval=False, seconds=0):
     return create_agent(
         ChatToolwire.from_stream(model),
         [pay],
-        middleware=[*middleware, HumanInTheLoopMiddleware({"pay": approval})],
+        middleware=[*middleware, *more, HumanInTheLoopMiddleware({"pay": approval})],
         checkpointer=saver,
     )
 
@@ -82,6 +83,22 @@ def approve_all(database, ledger, thread, given, **options):
         while "__interrupt__" in agent.invoke(given, config(thread)):
             pass
         threading.Event().wait(60)
+
+
+def serve_through_pooler(url, ledger, threads, together):
+    """Take each thread through an approval. The workers wait for each other in the middle of a run."""
+    import psycopg
+    from langgraph.checkpoint.postgres import PostgresSaver
+
+    @before_agent
+    def meet(state, runtime):
+        together.wait(60)
+
+    with psycopg.connect(url, autocommit=True, prepare_threshold=None) as connection:
+        for thread in threads:
+            agent = build(PostgresSaver(connection), f"{ledger}{thread}", approval=True, more=[meet])
+            agent.invoke(START, config(thread))
+            agent.invoke(Command(resume={"decisions": [{"type": "approve"}]}), config(thread))
 
 
 def hold_lock(database, thread, held):

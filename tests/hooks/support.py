@@ -39,7 +39,7 @@ def attached(model, tools=(), *, middleware=(), checkpointer=None, state_schema=
     graph.add_node("model", lambda state: {"messages": [bound.invoke(state["messages"])]})
     graph.add_node("tools", ToolNode(tools))
     graph.add_edge(START, "model").add_conditional_edges("model", tools_condition).add_edge("tools", "model")
-    return toolwire.Hooks(middleware, **options).attach(graph, model="model").compile(checkpointer)
+    return toolwire.Hooks(middleware, **options).attach(graph, model="model", llm=model).compile(checkpointer)
 
 
 def invoke(agent, *args, **kwargs):

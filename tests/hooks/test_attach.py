@@ -24,8 +24,8 @@ from langgraph.types import Command, RetryPolicy, Send, interrupt
 from pydantic import BaseModel
 
 from tests.hooks.graphs import DictState, ModelState, support_graph
-from tests.hooks.support import HELLO, THREAD, echo, idle, middleware, texts
-from toolwire import Hooks, UsageError
+from tests.hooks.support import HELLO, THREAD, echo, hand_built, idle, middleware, texts
+from toolwire import Hooks, UsageError, create_agent
 from toolwire.hooks import HookWarning, Trace
 from toolwire.middleware import Audit, Shortcut, WordGuard
 from toolwire.testing import ScriptedModel, call
@@ -55,8 +55,8 @@ def loop(chat, act=None, state=MessagesState, router=tools_condition, **options)
     return graph.add_edge(START, "chat").add_conditional_edges("chat", router).add_edge("tools", "chat")
 
 
-def attach(graph, *stack, model="chat", tools="tools", **options):
-    return Hooks(stack, **options).attach(graph, model=model, tools=tools).compile(InMemorySaver())
+def attach(graph, *stack, model="chat", tools="tools", llm=None, **options):
+    return Hooks(stack, **options).attach(graph, model=model, tools=tools, llm=llm).compile(InMemorySaver())
 
 
 def decide(*decisions):
@@ -443,8 +443,41 @@ def test_it_gets_them_as_the_wrappers_left_them(run):
 
     batches = []
     state = run(attach(loop(many_calls(), capped(batches)), meddle), HELLO, THREAD)
-    assert texts(state)[2:-1] == ["answered", "done", "done", "too many"]
-    assert batches == [["1!", "2!", "3!"]]
+    assert texts(state)[2:-1] == ["answered", "done", "done", "done"]
+    assert batches == [["1!"], ["2!"], ["3!"]]
+
+
+@pytest.mark.parametrize("kind", [int, Annotated[int, operator.add]], ids=["replaced", "added"])
+def test_a_node_that_gets_the_calls_in_turn_counts_them_all(run, kind):
+    def act(state):
+        calls = state["messages"][-1].tool_calls
+        results = [ToolMessage("done", tool_call_id=own["id"]) for own in calls]
+        return {"messages": results, "count": len(calls) + (state["count"] if kind is int else 0)}
+
+    class State(MessagesState):
+        count: kind
+
+    passing = wrap_tool_call(lambda request, handler: handler(request))
+    assert run(attach(loop(many_calls(), act, State), passing), HELLO | {"count": 10}, THREAD)["count"] == 14
+
+
+@pytest.mark.parametrize("build", ["attached", "create_agent", "add_loop"])
+def test_a_goto_as_the_input_passes_the_hooks(run, build):
+    log, model = [], ScriptedModel(["hi", "fine"])
+    stack = [logger(log), WordGuard(["hunter2"])]
+    if build == "attached":
+        agent, node = attach(loop(asking(model)), *stack), "chat"
+    else:
+        maker = create_agent if build == "create_agent" else hand_built
+        agent, node = maker(model, middleware=stack, checkpointer=InMemorySaver()), "model"
+    run(agent, HELLO, THREAD)
+    first_run = list(log)
+    assert texts(run(agent, Command(goto=node, update={"messages": "more"}), THREAD))[-1] == "fine"
+    assert log == first_run * 2
+    run(agent, Command(goto=node, update={"messages": "It is hunter2."}), THREAD)
+    with pytest.raises(UsageError, match="past the hooks"):
+        run(agent, Command(goto=Send(node, {"messages": "It is hunter2."})), THREAD)
+    assert len(model.requests) == 2
 
 
 def test_a_retry_runs_it_again_with_all_its_calls(run):
@@ -460,8 +493,7 @@ def test_a_retry_runs_it_again_with_all_its_calls(run):
     assert batches == [list("0123")] * 2
 
 
-def test_a_wrapper_that_takes_calls_one_at_a_time_does_not_hang_it(run, monkeypatch):
-    monkeypatch.setattr("toolwire.hooks.attach.gathering.PATIENCE_SECONDS", 0.05)
+def test_a_wrapper_that_takes_calls_one_at_a_time_does_not_hang_it(run):
     batches, turn = [], threading.Lock()
 
     @wrap_tool_call
@@ -470,7 +502,7 @@ def test_a_wrapper_that_takes_calls_one_at_a_time_does_not_hang_it(run, monkeypa
             return handler(request)
 
     run(attach(loop(many_calls(), capped(batches)), in_turn), HELLO, THREAD)
-    assert sorted(batches) == [["0"], ["1"], ["2"], ["3"]]
+    assert batches == [["0"], ["1"], ["2"], ["3"]]
 
 
 @pytest.mark.parametrize("act", [ToolNode([echo]), lambda state: None], ids=["ToolNode", "function"])

@@ -1,15 +1,26 @@
 """A wrapper's change to the request reaches any LangChain model inside the node, or is reported."""
 
 import pytest
-from langchain.agents.middleware import ModelFallbackMiddleware, dynamic_prompt, wrap_model_call
+from langchain.agents.middleware import (
+    ModelFallbackMiddleware,
+    TodoListMiddleware,
+    dynamic_prompt,
+    wrap_model_call,
+)
 from langchain_core.language_models import BaseChatModel, SimpleChatModel
-from langchain_core.messages import AIMessage, AIMessageChunk, message_chunk_to_message
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    convert_to_openai_messages,
+    message_chunk_to_message,
+)
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.prompt_values import ChatPromptValue
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.cache.memory import InMemoryCache
+from langgraph.graph import MessagesState
 from langgraph.prebuilt import ToolNode
 
 from tests.hooks.support import HELLO, THREAD, ainvoke, echo, texts
@@ -17,8 +28,9 @@ from tests.hooks.test_attach import asking, attach, loop
 from tests.support.streams import text_reply
 from toolwire import UsageError
 from toolwire.hooks import HookWarning
+from toolwire.hooks.attach import model_calls
 from toolwire.middleware import Audit, ResponseCache, ToolRules
-from toolwire.testing import ScriptedModel
+from toolwire.testing import ScriptedModel, call
 
 
 @tool
@@ -189,28 +201,134 @@ def test_a_wrapper_may_choose_a_runnable_that_is_no_chat_model(run):
     assert texts(run(attach(graph, changing(model=other)), HELLO, THREAD))[-1] == "other"
 
 
-def test_a_wrapper_that_uses_the_model_gets_the_one_of_this_run(run):
-    models = {name: ScriptedModel([f"{name} was asked", f"{name} answers"]) for name in ("ada", "bo")}
-    asked = []
+def test_a_named_model_is_the_requests_model_and_the_node_runs_once(run):
+    model, log, seen = ScriptedModel(["asked", "answer"]), [], []
 
     @wrap_model_call
     def consult(request, handler):
-        asked.append(request.model.invoke("Well?").text)
+        seen.extend([request.model, request.model.invoke("Well?").text])
         return handler(request)
 
-    def chat(state):
-        return {"messages": [models[state["messages"][-1].text].invoke(state["messages"])]}
-
-    agent = attach(loop(chat), consult)
-    answers = [texts(run(agent, {"messages": name}, THREAD))[-1] for name in models]
-    assert asked == ["ada was asked", "bo was asked"]
-    assert answers == ["ada answers", "bo answers"]
+    assert texts(run(attach(loop(asking(model, log)), consult, llm=model), HELLO, THREAD))[-1] == "answer"
+    assert seen[0] is model
+    assert (seen[1], log) == ("asked", ["chat"])
 
 
-def test_using_the_model_of_a_node_that_has_none_is_an_error(run):
+def test_using_a_model_that_is_not_named_is_an_error_and_runs_no_node(run):
+    log = []
     consult = wrap_model_call(lambda request, handler: request.model.invoke("Well?"), name="consult")
-    with pytest.raises(UsageError, match="'chat' calls no LangChain chat model"):
-        run(attach(loop(lambda state: {"messages": [AIMessage("hi")]}), consult), HELLO, THREAD)
+    agent = attach(
+        loop(asking(ScriptedModel(["hi"]), log)), ModelFallbackMiddleware(ScriptedModel()), consult
+    )
+    with pytest.raises(UsageError, match="llm="):
+        run(agent, HELLO, THREAD)
+    assert log == []
+
+
+SIDE_PROMPTS = {
+    "own text": lambda messages: "Private.",
+    "the user's text": lambda messages: messages[-1].text,
+    "a quotation": lambda messages: [("system", "Private."), ("user", messages[-1].text)],
+    "the conversation": lambda messages: [("system", "Private."), *messages],
+}
+
+
+def judged(judge, main, prompt):
+    def chat(state):
+        judge.invoke(SIDE_PROMPTS[prompt](state["messages"]))
+        return {"messages": [main.invoke([("system", "own"), *state["messages"]])]}
+
+    return loop(chat)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_named"), [*((own, False) for own in list(SIDE_PROMPTS)[:3]), ("the conversation", True)]
+)
+def test_a_side_model_is_left_alone(run, prompt, is_named):
+    judge, main, spare = ScriptedModel(["safe"] * 2), ScriptedModel([OSError()]), ScriptedModel(["spare"])
+    stack = [ModelFallbackMiddleware(spare), TodoListMiddleware()]
+    agent = attach(judged(judge, main, prompt), *stack, llm=main if is_named else None)
+    assert texts(run(agent, HELLO, THREAD)) == ["hello", "spare"]
+    assert [(bool(own.tools), "todo" in repr(own.messages)) for own in judge.requests] == [(False, False)] * 2
+    assert names(main.requests[0].tools) == names(spare.requests[0].tools) == ["write_todos"]
+    assert "Private" not in repr(spare.requests)
+
+
+@pytest.mark.parametrize("wrapper", ["fallback", "prompt"])
+def test_two_calls_with_the_conversation_are_an_error_and_none_goes_to_the_fallback(run, wrapper):
+    judge, main, spare = ScriptedModel(["safe"] * 2), ScriptedModel([OSError()]), ScriptedModel(["spare"] * 2)
+    change = ModelFallbackMiddleware(spare) if wrapper == "fallback" else changing(system_prompt="added")
+    with pytest.raises(UsageError, match=r"several model calls.*llm="):
+        run(attach(judged(judge, main, "the conversation"), change), HELLO, THREAD)
+    assert spare.requests == []
+
+
+def test_two_calls_with_the_conversation_are_fine_while_nothing_is_changed(run):
+    graph = judged(ScriptedModel(["safe"]), ScriptedModel(["hi"]), "the conversation")
+    assert texts(run(attach(graph, ModelFallbackMiddleware(ScriptedModel())), HELLO, THREAD))[-1] == "hi"
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_nodes_own_fallback_gets_the_change_too(run, is_named):
+    model = ScriptedModel([OSError()]).with_fallbacks([ECHO])
+    agent = attach(loop(asking(model)), changing(system_prompt="added"), llm=model if is_named else None)
+    assert texts(run(agent, HELLO, THREAD))[-1] == "added"
+
+
+def test_a_node_that_writes_its_own_prompt_needs_its_model_named(run):
+    graph = loop(lambda state: {"messages": [ECHO.invoke(f"Answer: {state['messages'][-1].text}")]})
+    with pytest.raises(UsageError, match=r"no model call.*llm="):
+        run(attach(graph, changing(system_prompt="added")), HELLO, THREAD)
+    assert texts(run(attach(graph, changing(system_prompt="added"), llm=ECHO), HELLO, THREAD))[-1] == "added"
+
+
+def test_a_conversation_that_the_node_converts_is_still_found(run):
+    model = ScriptedModel([call("echo", text="x"), "done"])
+    bound = model.bind_tools([echo])
+    graph = loop(lambda state: {"messages": [bound.invoke(convert_to_openai_messages(state["messages"]))]})
+    run(attach(graph, changing(system_prompt="added")), HELLO, THREAD)
+    assert [request.messages[0]["content"] for request in model.requests] == ["added"] * 2
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_setting_bound_to_the_named_model_keeps_the_nodes_own(run, server, is_bound):
+    server.respond = lambda body: text_reply("hi")
+    model = ChatOpenAI(base_url=server.url, api_key="none", model="m", streaming=True)
+    bound = model.bind_tools([echo]).bind(seed=1)
+    change = changing(model=lambda request: request.model.bind(top_p=0.5))
+    run(attach(loop(asking(bound)), change, llm=bound if is_bound else model), HELLO, THREAD)
+    [body] = server.bodies
+    assert (body["seed"], body["top_p"], names(body["tools"])) == (1, 0.5, ["echo"])
+
+
+def test_a_cache_tells_states_apart_when_the_model_is_named(run):
+    class State(MessagesState):
+        user: str
+
+    def chat(state):
+        return {"messages": [ECHO.invoke([("system", state["user"]), *state["messages"]])]}
+
+    agent = attach(loop(chat, state=State), ResponseCache(InMemoryCache()), llm=ECHO)
+    threads = ({"configurable": {"thread_id": name}} for name in "123")
+    replies = [
+        run(agent, HELLO | {"user": user}, next(threads))["messages"][-1] for user in ("ada", "bo", "ada")
+    ]
+    assert [reply.text for reply in replies] == ["ada", "bo", "ada"]
+    assert "cache_hit" in replies[2].response_metadata
+
+
+def test_mistakes_in_llm_are_named():
+    with pytest.raises(UsageError, match="llm= takes the chat model"):
+        attach(loop(asking(ECHO)), llm="gpt")
+    with pytest.raises(UsageError, match="llm= names"):
+        attach(loop(asking(ECHO)), llm={"other": ECHO})
+
+
+def test_a_stack_that_changes_no_request_patches_nothing(run, monkeypatch):
+    monkeypatch.setattr(model_calls, "_installed", False)
+    monkeypatch.setattr(model_calls, "_install", lambda: pytest.fail("patched"))
+    stack = [Audit(), ModelFallbackMiddleware(ScriptedModel()), ResponseCache(InMemoryCache())]
+    assert texts(run(attach(loop(asking(ECHO)), *stack), HELLO, THREAD)) == ["hello", "hello"]
 
 
 def test_middleware_that_does_not_use_the_model_runs_the_node_once(run):

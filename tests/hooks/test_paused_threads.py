@@ -8,10 +8,12 @@ from langchain.agents import create_agent as stock_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, after_model
 from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 import toolwire
-from tests.hooks.support import HELLO, THREAD, echo, middleware, texts
+from tests.hooks.support import HELLO, THREAD, echo, idle, middleware, texts
+from toolwire import UsageError
 from toolwire.testing import ScriptedModel, call
 
 
@@ -33,6 +35,77 @@ def test_a_thread_that_langchain_paused_in_a_custom_hook_resumes(build, run, pla
     assert [pause.value for pause in agent.get_state(THREAD).interrupts] == ["ok?"]
     assert texts(run(agent, Command(resume="yes"), THREAD)) == ["hello", "", "x", "done"]
     assert sorted(ran) == ["a", "a", "b", "b", "yes"]
+
+
+def flaky_stack(kind, names, crashes):
+    def hook(self, state, runtime):
+        if crashes and self.name == "flaky":
+            raise crashes.pop()
+
+    return [middleware(name, **{kind: hook}) for name in names]
+
+
+@pytest.mark.parametrize("kind", ["before_agent", "before_model", "after_model", "after_agent"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (["flaky"], ["other", "flaky"]),
+        (["flaky", "other"], ["flaky"]),
+        (["flaky"], ["other"]),
+        (["flaky"], []),
+    ],
+)
+def test_a_resume_after_the_middleware_has_changed_goes_on_or_is_an_error(build, run, kind, old, new):
+    model, saver = ScriptedModel([call("echo", text="x"), "done"]), InMemorySaver()
+    with pytest.raises(OSError, match="down"):
+        stack = flaky_stack(kind, old, [OSError("down")])
+        run(build(model, [echo], middleware=stack, checkpointer=saver), HELLO, THREAD)
+    agent = build(model, [echo], middleware=flaky_stack(kind, new, []), checkpointer=saver)
+    if new:
+        assert texts(run(agent, None, THREAD)) == ["hello", "", "x", "done"]
+    else:
+        with pytest.raises(UsageError, match=f"waits at the node 'flaky.{kind}'"):
+            run(agent, None, THREAD)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_answer_to_an_approval_that_has_been_removed_is_an_error(build, run, is_nested):
+    model, saver = ScriptedModel([call("echo", text="x"), "done"]), InMemorySaver()
+
+    def graph(*stack):
+        agent = build(
+            model, [echo], middleware=[*stack, idle("a")], checkpointer=None if is_nested else saver
+        )
+        parent = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent")
+        return parent.compile(saver) if is_nested else agent
+
+    approval, approve = (
+        HumanInTheLoopMiddleware({"echo": True}),
+        Command(resume={"decisions": [{"type": "approve"}]}),
+    )
+    run(graph(approval), HELLO, THREAD)
+    with pytest.raises(UsageError, match="middleware or its nodes have changed"):
+        run(graph(), approve, THREAD)
+    assert texts(run(graph(approval), approve, THREAD))[-2:] == ["x", "done"]
+
+
+def test_a_route_that_is_stored_outlives_a_change_of_middleware(run):
+    builder = StateGraph(MessagesState).add_node("chat", lambda state: {"messages": [("ai", "hi")]})
+    for name in ("left", "right"):
+        builder.add_node(name, lambda state, name=name: {"messages": [("ai", name)]})
+    builder.add_edge(START, "chat").add_conditional_edges("chat", lambda state: "right", ["left", "right"])
+    saver = InMemorySaver()
+
+    def graph(names, crashes):
+        return (
+            toolwire.Hooks(flaky_stack("after_agent", names, crashes))
+            .attach(builder, model="chat")
+            .compile(saver)
+        )
+
+    with pytest.raises(OSError, match="down"):
+        run(graph(["flaky", "other"], [OSError("down")]), HELLO, THREAD)
+    assert texts(run(graph(["other"], []), None, THREAD)) == ["hello", "hi", "right"]
 
 
 def test_a_paused_call_is_answered_through_update_state(run):

@@ -11,7 +11,6 @@ from typing import Any
 from langchain.agents.middleware import ToolErrorMiddleware, ToolSearchMiddleware
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
-from langgraph.channels import DeltaChannel
 from langgraph.types import Interrupt
 
 from toolwire.cli.approval import waiting_calls
@@ -27,7 +26,7 @@ from toolwire.cli.terminal import missing_extra
 from toolwire.cli.thread_settings import ThreadSettings
 from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
-from toolwire.hooks import LongThreadState, Trace, create_agent
+from toolwire.hooks import Trace, create_agent
 from toolwire.middleware import ResultLimit
 
 _STILL_RUNNING = "Waiting for a tool that is still running. Ctrl+C leaves at once."
@@ -53,7 +52,6 @@ class Conversation:
         self._saver = saver
         self.messages: list[BaseMessage] = []
         self.pauses: list[Interrupt] = []
-        self._is_long_thread = False
         self.settings = ThreadSettings()
         self.tools: list[BaseTool] = []
         if stored := self._reread():
@@ -61,9 +59,6 @@ class Conversation:
         # The messages after the user's last one. Summarization may drop them from the thread.
         self.turn = _last_turn(self.messages)
         self._agent = self._build_agent(mcp_tools)
-        saver.keeps_every_checkpoint = any(
-            isinstance(own, DeltaChannel) for own in self._agent.channels.values()
-        )
 
     def send(self, input: Any) -> None:
         """Run until the agent answers or pauses. `input` is the user's text or a resuming `Command`."""
@@ -88,7 +83,6 @@ class Conversation:
     def _reread(self) -> StoredThread | None:
         if stored := self._runner.run(read_thread(self._saver, self.thread)):
             self.messages, self.pauses = stored.messages, stored.pauses
-            self._is_long_thread = stored.is_long_thread
         return stored
 
     def _build_agent(self, mcp_tools: list[BaseTool]) -> Any:
@@ -121,7 +115,6 @@ class Conversation:
             tools,
             system_prompt=self.settings.system,
             middleware=with_approval(middleware, watched, self.messages, self.pauses),
-            state_schema=LongThreadState if self._is_long_thread else None,
             checkpointer=self._saver,
         )
 

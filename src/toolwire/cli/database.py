@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,7 @@ from platformdirs import user_data_path
 from toolwire.cli.savers import PruningSaver, SqliteThreads, postgres_threads
 from toolwire.cli.terminal import missing_extra
 from toolwire.errors import ToolwireError, UsageError
-from toolwire.hooks.lock_tables import is_postgres_url
-from toolwire.hooks.thread_lock import ThreadLock
+from toolwire.hooks.thread_lock import PoolerError, ThreadLock, is_postgres_url
 
 _IN_MEMORY = ":memory:"
 _BUSY_SECONDS = 60
@@ -42,7 +41,9 @@ class Database:
     def lock(self, thread: str, *, wait: float = 0) -> Iterator[None]:
         with ExitStack() as held:
             if self._location != _IN_MEMORY:
-                with self._explained_errors():  # Only here: a tool may have database errors of its own.
+                # Errors are explained only here, since a tool may have database errors of its own.
+                # Behind a pooler there is no lock, and the later of two runs takes the thread over.
+                with self._explained_errors(), suppress(PoolerError):
                     held.enter_context(ThreadLock(self._location, thread, wait=wait))
             yield
 

@@ -39,9 +39,6 @@ class PruningSaver(BaseCheckpointSaver[str], ABC):
     another program or release 0.1.0 stored have no summary, and are never removed.
     """
 
-    # A DeltaChannel is rebuilt from earlier checkpoints, so a graph that has one needs them all.
-    keeps_every_checkpoint = False
-
     _checkpoint_writes_table: str
     _summary_column: str
     _tables_query: str
@@ -54,7 +51,8 @@ class PruningSaver(BaseCheckpointSaver[str], ABC):
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: ChannelVersions
     ) -> RunnableConfig:
         place = config["configurable"]
-        if self.keeps_every_checkpoint or place.get("checkpoint_ns"):
+        # A middleware's own DeltaChannel is rebuilt from earlier checkpoints, so those have to stay.
+        if metadata.get("counters_since_delta_snapshot") or place.get("checkpoint_ns"):
             return await super().aput(config, checkpoint, metadata, new_versions)
         summary = summarize(checkpoint["ts"], checkpoint["channel_values"].get("messages", ()))
         # As ASCII text, because Postgres's jsonb refuses a NUL or half a surrogate pair.

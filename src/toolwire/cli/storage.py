@@ -16,6 +16,7 @@ from toolwire.cli.savers import LatestCheckpoint, PruningSaver, summarize
 from toolwire.cli.thread_settings import ThreadSettings
 from toolwire.errors import ToolwireError
 from toolwire.hooks import LongThreadState
+from toolwire.hooks.run_saver import RunSaver
 
 
 class DamagedThreadError(ToolwireError):
@@ -28,7 +29,6 @@ class StoredThread:
     updated: str
     messages: list[BaseMessage]
     pauses: list[Interrupt]
-    is_long_thread: bool
     settings: ThreadSettings
 
     def summary(self) -> dict[str, Any]:
@@ -49,7 +49,6 @@ async def read_thread(saver: PruningSaver, name: str) -> StoredThread | None:
             stored.checkpoint["ts"],
             convert_to_messages(messages),
             _pauses(stored.pending_writes or []),
-            is_long_thread=bool(messages) and messages is not whole,
             settings=ThreadSettings.stored_in(stored.metadata),
         )
     except (ValueError, TypeError, LookupError, AttributeError, NotImplementedError) as error:
@@ -93,6 +92,7 @@ def _pauses(writes: Sequence[PendingWrite]) -> list[Interrupt]:
 
 
 async def _replayed_messages(saver: PruningSaver, checkpoint: RunnableConfig) -> list[BaseMessage]:
-    """A thread of `create_agent` stores only writes, and it takes a graph to replay them."""
-    reader = StateGraph(LongThreadState).add_edge(START, END).compile(saver)
+    """A thread of deltas stores only writes, and it takes a graph to replay them."""
+    builder = StateGraph(LongThreadState).add_edge(START, END)
+    reader = builder.compile(RunSaver(saver, None, builder.channels, namespace=""))
     return list((await reader.aget_state(checkpoint)).values.get("messages", ()))

@@ -16,7 +16,6 @@ from langgraph.types import Checkpointer
 from langgraph.typing import ContextT
 
 from toolwire.hooks.compiled import HookedGraph, HookLayout
-from toolwire.hooks.long_thread import state_for
 from toolwire.hooks.plan import Plan
 from toolwire.hooks.stand_ins import StandIns
 
@@ -60,7 +59,7 @@ def create_agent(
     agent = stand_ins.build(
         model,
         system_prompt=system_prompt,
-        state_schema=state_for(checkpointer, state_schema),
+        state_schema=state_schema,
         context_schema=context_schema,
         checkpointer=checkpointer,
         store=store,
@@ -72,6 +71,7 @@ def create_agent(
         transformers=transformers,
     )
     layout = HookLayout(history_keys=["messages"], may_leave_calls_waiting=stand_ins.wraps_tools)
+    layout.entries["model"] = stand_ins.first_node
     for phase in stand_ins.phases:
         layout.add_phase(phase, "", lambda name, rest: rest.as_node(name))
     reviewers = (*plan.hooks["wrap_model_call"], *plan.hooks["after_model"])

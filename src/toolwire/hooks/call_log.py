@@ -3,7 +3,6 @@
 import copy
 import threading
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -11,8 +10,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
 from langgraph.runtime import get_runtime
 
-from toolwire.hooks.nodes import Work
-from toolwire.hooks.writer import SAVER_KEY
+from toolwire.hooks.nodes import SAVER_KEY, saver_call
+from toolwire.hooks.run_saver import RunSaver
 from toolwire.middleware.steps import Steps
 
 # No channel has this name and no task these ids, so LangGraph passes over the entries.
@@ -54,7 +53,7 @@ class CallLog:
     def read(self) -> Steps[Progress]:
         saver, config = self._saver, self._checkpoint
         while saver and config:
-            stored = yield Work(partial(saver.get_tuple, config), partial(saver.aget_tuple, config))
+            stored = yield from saver_call(saver, "get_tuple", config)
             writes = stored.pending_writes or () if stored else ()
             if entries := [own for _, key, own in writes if key == _KEY and own["subject"] == self._subject]:
                 latest = max(entries, key=lambda entry: entry["number"])
@@ -72,8 +71,12 @@ class CallLog:
                 self._count += 1
                 copied = {name: copy.copy(value) for name, value in vars(progress).items()}
                 entry = {"subject": self._subject, "number": self._count, "progress": copied}
-            given = (self._checkpoint, [(_KEY, entry)], str(uuid4()))
-            yield Work(lambda: saver.put_writes(*given), lambda: saver.aput_writes(*given))
+            yield from saver_call(saver, "put_writes", self._checkpoint, [(_KEY, entry)], str(uuid4()))
+
+    def as_owner(self, call_id: str, tool: Steps[Any]) -> Steps[Any]:
+        """Run `tool` only if no other run has taken the thread over, since that one could run it too."""
+        lease = self._saver.active_lease() if isinstance(self._saver, RunSaver) else None
+        return lease.calling(call_id, tool) if lease else tool
 
 
 def saver_of_task() -> Any:

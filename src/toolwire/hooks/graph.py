@@ -74,6 +74,7 @@ class Hooks:
         *,
         model: str | Sequence[str],
         tools: str | Sequence[str] | None = None,
+        llm: Runnable[Any, Any] | Mapping[str, Runnable[Any, Any]] | None = None,
         messages_key: str | None = None,
     ) -> _BuilderT:
         """Return a copy of `builder` with the hooks around its model and tools nodes.
@@ -85,6 +86,9 @@ class Hooks:
             builder: A `StateGraph` with all its nodes and edges. It is not changed.
             model: The name of the node that calls the model, or several names.
             tools: The name of the node that runs the tools, or several names. By default, every `ToolNode`.
+            llm: The chat model that the model node calls, or one for each node's name. Wrappers see it as
+                `request.model`, and change only its calls. By default they change the call that carries
+                the conversation.
             messages_key: The state key of the history, needed only if several keys could hold it.
         """
         if not isinstance(builder, StateGraph):
@@ -95,12 +99,16 @@ class Hooks:
         tool_nodes = tool_nodes_of(builder) if tools is None else named_nodes(builder, "tools", tools)
         if not models or set(models) & set(tool_nodes):
             raise UsageError("model= has to name at least one node, and none of the tools nodes.")
+        llms = llm if isinstance(llm, Mapping) else dict.fromkeys(models, llm)
+        if unknown := sorted(llms.keys() - set(models)):
+            raise UsageError(f"llm= names {unknown}, and the model nodes are {models}.")
         rewiring = Rewiring(
             builder,
             self._plan,
             self._template,
             models=models,
             tools=tool_nodes,
+            llms=llms,
             messages_key=messages_key,
             strict=self._strict,
         )

@@ -1,69 +1,163 @@
-"""A state whose checkpoints hold only the new messages."""
+"""A state whose checkpoints hold only the new messages, and how its history is read back."""
 
 import sys
-from collections.abc import Sequence
-from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
-from uuid import NAMESPACE_OID, uuid5
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Required, Self
+from uuid import NAMESPACE_OID, uuid4, uuid5
 
 from langchain.agents.middleware import AgentState
-from langchain_core.messages import AnyMessage, RemoveMessage, convert_to_messages
+from langchain_core.messages import AnyMessage, RemoveMessage, convert_to_messages, message_chunk_to_message
+from langchain_core.runnables import RunnableConfig
 from langgraph.channels import DeltaChannel
-from langgraph.graph import add_messages
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
 
-from toolwire.hooks.nodes import typed_dict
-from toolwire.hooks.saver_address import is_one_of
+from toolwire.errors import HistoryError
+from toolwire.hooks.nodes import list_checkpoints, saver_call
+from toolwire.hooks.pending_state import as_overwrite
+from toolwire.middleware.steps import Steps
 
-# These keep every checkpoint. Another saver may keep only the latest, and would lose the history.
-_WHOLE_SAVERS = ("InMemorySaver", "SqliteSaver", "AsyncSqliteSaver", "PostgresSaver", "AsyncPostgresSaver")
-_STOCK_MESSAGES = Annotated[list[AnyMessage], add_messages]
+_BROKEN_CHAIN = (
+    "is stored as deltas (LongThreadState, or toolwire 0.2.0), and earlier checkpoints or writes that hold "
+    "its messages have been deleted. Restore them from a backup, or delete the thread."
+)
+
+
+class _UnknownMessageError(ValueError):
+    """A `RemoveMessage` names an id that the history does not have."""
 
 
 def _add_batches(history: Any, batches: Sequence[Any]) -> Any:
-    """`add_messages`, with the same ids every time.
+    """`add_messages` for many writes, in linear time and with the same ids every time.
 
     The history is rebuilt from its writes whenever a thread opens, and a write such as `("user", "hi")`
     is stored without an id. With a random id, a later write that replaces that message would not find it.
     Stored threads depend on how these ids are made, so do not change it.
     """
-    added: list[Any] = []  # merged in one go, or opening a thread would take quadratic time
+    by_id = {message.id: message for message in add_messages([], history)}  # type: ignore[union-attr]
     for batch in batches:
-        messages: Any = convert_to_messages(batch if isinstance(batch, list) else [batch])
-        if all(message.id and not isinstance(message, RemoveMessage) for message in messages):
-            added += messages
-            continue
-        history, added = add_messages(history, added), []
-        previous = history[-1].id if history else None
+        messages = _as_messages(batch)
+        previous = next(reversed(by_id), None)
         for message in messages:
             if message.id is None:
-                message.id = str(uuid5(NAMESPACE_OID, ascii((previous, len(history), message.content))))
+                message.id = str(uuid5(NAMESPACE_OID, ascii((previous, len(by_id), message.content))))
             previous = message.id
-        history = add_messages(history, messages)
-    return add_messages(history, added) if added else history
+        _add_batch(by_id, messages)
+    return list(by_id.values())
+
+
+def _add_batch(by_id: dict[Any, Any], messages: list[Any]) -> None:
+    removed = set()
+    for message in map(message_chunk_to_message, messages):
+        if not isinstance(message, RemoveMessage):
+            by_id[message.id] = message
+            removed.discard(message.id)
+        elif message.id == REMOVE_ALL_MESSAGES:
+            by_id.clear()
+            removed.clear()
+        elif message.id in by_id:
+            removed.add(message.id)
+        else:
+            raise _UnknownMessageError(f"Cannot remove the message {message.id!r}: the history has none.")
+    for message_id in removed:
+        del by_id[message_id]
+
+
+def _as_messages(batch: Any) -> list[Any]:
+    return convert_to_messages(batch if isinstance(batch, list) else [batch])
+
+
+class _MessageDeltas(DeltaChannel[Any]):
+    """Stores the whole history wherever a replay of the writes could not give the same ids again.
+
+    That is at the start of a thread, whose ids are random so that threads differ, and after parallel
+    writes without ids, which a checkpointer may give back in another order.
+    """
+
+    _stores_whole = False
+    _has_seed = True  # whether some checkpoint of the thread holds a whole history
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        channel = super().from_checkpoint(checkpoint)
+        channel._has_seed = isinstance(checkpoint, list | tuple)  # LangGraph's own snapshot is a tuple.
+        return channel
+
+    def update(self, values: Sequence[Any]) -> bool:
+        if values and not any(map(as_overwrite, values)):
+            values = [_as_messages(batch) for batch in values]
+            without_id = [message for batch in values for message in batch if message.id is None]
+            if not (self._has_seed and self.is_available() and self.get()) or (
+                without_id and len(values) > 1
+            ):
+                self._stores_whole = self._has_seed = True
+                for message in without_id:
+                    message.id = str(uuid4())
+        return super().update(values)
+
+    def checkpoint(self) -> Any:
+        stores_whole, self._stores_whole = self._stores_whole, False
+        return self.get() if stores_whole else super().checkpoint()
+
+    def replay_writes(self, writes: Sequence[Any]) -> None:
+        """A graph without hooks has no `RunSaver`, so this is its only check of the chain."""
+        if not self._has_seed and not writes:
+            raise HistoryError(f"This thread {_BROKEN_CHAIN}")
+        try:
+            super().replay_writes(writes)
+        except _UnknownMessageError as error:
+            raise HistoryError(f"This thread {_BROKEN_CHAIN}") from error
 
 
 # Each snapshot is a copy of the whole history. LangGraph still takes one every 5,000 steps.
-_Messages = Annotated[list[AnyMessage], DeltaChannel(_add_batches, snapshot_frequency=sys.maxsize)]
+_Messages = Annotated[list[AnyMessage], _MessageDeltas(_add_batches, snapshot_frequency=sys.maxsize)]
 
 
 class LongThreadState(AgentState[Any]):
     """`AgentState` on LangGraph's `DeltaChannel`: a checkpoint stores what is new, not the whole history.
 
-    `create_agent` stores threads this way by itself. Use this class as the state of a graph of your own.
+    Give it to `create_agent` as `state_schema`, or use it as the state of a graph of your own. The history
+    is rebuilt from all of the thread's checkpoints.
     """
 
     messages: Required[_Messages]
 
 
-def state_for(checkpointer: object, schema: type[Any] | None) -> type[Any] | None:
-    """The agent's state, with its history stored as in `LongThreadState` wherever that loses nothing."""
-    if not (
-        is_one_of(checkpointer, *_WHOLE_SAVERS) and getattr(checkpointer, "keeps_every_checkpoint", True)
-    ):
-        return schema
-    fields = get_type_hints(schema or AgentState, include_extras=True)
-    declared = fields.get("messages", _STOCK_MESSAGES)
-    while get_origin(declared) in (Required, NotRequired):
-        (declared,) = get_args(declared)
-    if get_args(declared)[1:] != (add_messages,):  # a reducer of the user's own
-        return schema
-    return typed_dict("AgentState", fields | {"messages": Required[_Messages]})
+def read_history(
+    saver: BaseCheckpointSaver[Any], config: RunnableConfig, keys: Sequence[str], channels: Mapping[str, Any]
+) -> Steps[dict[str, Any]]:
+    """`get_delta_channel_history`, which by itself takes a broken chain for the start of the thread.
+
+    A graph that stores whole checkpoints gets its messages rebuilt here, because `add_messages` would give
+    them other ids.
+    """
+    histories = dict(
+        (yield from saver_call(saver, "get_delta_channel_history", config=config, channels=keys))
+    )
+    channel = channels.get("messages")
+    stores_whole = getattr(channel, "operator", None) is add_messages
+    if "messages" not in keys or not (stores_whole or isinstance(channel, _MessageDeltas)):
+        return histories
+    history = histories["messages"]
+    yield from _check_chain(saver, config, history)
+    if stores_whole:
+        rebuilt = _MessageDeltas(_add_batches).from_checkpoint(history.get("seed"))
+        rebuilt.replay_writes(history["writes"])
+        histories["messages"] = {"seed": rebuilt.get(), "writes": []}
+    return histories
+
+
+def _check_chain(saver: BaseCheckpointSaver[Any], config: RunnableConfig, history: Any) -> Steps[None]:
+    """Follow the checkpoints back to a whole history (the seed), or to the thread's first checkpoint."""
+    stored = yield from saver_call(saver, "get_tuple", config)
+    updates, _ = stored.metadata.get("counters_since_delta_snapshot", {}).get("messages", (0, 0))
+    if "seed" in history and len(history["writes"]) >= updates - 1:  # The seed stands for one update.
+        return
+    place = {key: stored.config["configurable"][key] for key in ("thread_id", "checkpoint_ns")}
+    listed = yield from list_checkpoints(saver, {"configurable": place})
+    by_id: dict[str, CheckpointTuple] = {own.checkpoint["id"]: own for own in listed}
+    while stored.parent_config and "messages" not in stored.checkpoint["channel_values"]:
+        parent = by_id.get(stored.parent_config["configurable"]["checkpoint_id"])
+        was_updated = "messages" in (stored.checkpoint.get("updated_channels") or ())
+        if parent is None or (was_updated and all(w[1] != "messages" for w in parent.pending_writes or ())):
+            raise HistoryError(f"Thread {place['thread_id']!r} {_BROKEN_CHAIN}")
+        stored = parent

@@ -75,6 +75,7 @@ class CopiedLoop:
         self._views = [StateView(graph, key) for key in keys]
         self._stand_ins.checks.channels = graph.channels
         layout.history_keys += keys
+        layout.entries[self._prefix + "model"] = self._prefix + self._stand_ins.first_node
         layout.transformers += self._agent.stream_transformers
         layout.config["recursion_limit"] = (self._agent.config or {})["recursion_limit"]
         layout.may_leave_calls_waiting |= self._stand_ins.wraps_tools

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda, ensure_config
 from langgraph.channels import Topic
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.errors import ParentCommand
 from langgraph.graph import StateGraph
 from langgraph.runtime import get_runtime
@@ -23,6 +24,9 @@ _T = TypeVar("_T")
 
 # A state key for what one node has to tell the next about the route. It is emptied after every step.
 ROUTE_KEY = "toolwire_route"
+# LangGraph's names for the checkpointer, and for the answers to interrupts, in a task's config.
+SAVER_KEY = "__pregel_checkpointer"
+SCRATCHPAD_KEY = "__pregel_scratchpad"
 _REMEMBERED_STEPS = 4096
 
 
@@ -48,6 +52,23 @@ def arun_steps(steps: Steps[_T]) -> Awaitable[_T]:
 def handled(handler: Callable[[Any], Any], request: Any) -> Steps[Any]:
     """Call a wrapper's handler, which is sync in a sync run and async in an async one."""
     return (yield Work(lambda: handler(request), lambda: handler(request)))
+
+
+def saver_call(saver: BaseCheckpointSaver[Any], method: str, *args: Any, **options: Any) -> Steps[Any]:
+    """Call a checkpointer's method, such as `put`. An async run calls `aput`."""
+    return (
+        yield Work(
+            lambda: getattr(saver, method)(*args, **options),
+            lambda: getattr(saver, f"a{method}")(*args, **options),
+        )
+    )
+
+
+def list_checkpoints(saver: BaseCheckpointSaver[Any], config: RunnableConfig, **options: Any) -> Steps[Any]:
+    async def alist() -> list[Any]:
+        return [stored async for stored in saver.alist(config, **options)]
+
+    return (yield Work(lambda: list(saver.list(config, **options)), alist))
 
 
 class NodeBody(RunnableLambda[Any, Any]):

@@ -101,6 +101,8 @@ class Plan:
         self.middleware = _with_defaults(middleware)
         self.hooks = {kind: _hooks_of(self.middleware, kind) for kind in _RUN_ORDER}
         self.hooks["wrap_model_call"] = _safely_nested(self.hooks["wrap_model_call"], middleware)
+        # If not, the only model wrappers are the two that every stack has.
+        self.has_listed_model_wrapper = any(h.middleware in middleware for h in self.hooks["wrap_model_call"])
         self._fuse = fuse
         self._apart = apart
 

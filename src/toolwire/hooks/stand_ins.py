@@ -63,6 +63,8 @@ class StandIns:
         )
         self.phases = [Phase(node, self.checks) for node in plan.nodes]
         self.first_node_of_round = next((n.name for n in plan.nodes if n.kind == "before_model"), "model")
+        entries = (node.name for node in plan.nodes if node.kind == "before_agent")
+        self.first_node = next(entries, self.first_node_of_round)
         self._model_chain = WrapperChain(plan.hooks["wrap_model_call"], self.checks)
         self._tool_chain = WrapperChain(plan.hooks["wrap_tool_call"], self.checks)
 
@@ -93,6 +95,14 @@ class StandIns:
             await self._model_chain.arun(_with_own_state(request), ask), self.checks.channels
         )
 
+    def _start_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
+        """`awrap_model_call` as a plain function, which returns the coroutine.
+
+        LangChain traces an `async def` wrapper in the event loop's thread pool, even with tracing off. An
+        agent without wrappers would then wait for the sync tools of other runs, as LangChain's does not.
+        """
+        return self.awrap_model_call(request, handler)
+
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         if not self._has_approver:
             return self._tool_chain.run(request, handler).answer
@@ -119,6 +129,8 @@ class StandIns:
             for kind in filter(self._plan.hooks.get, WRAPPERS):
                 members |= {method: _with_signature(getattr(self, method)) for method in (kind, f"a{kind}")}
                 hooks += self._plan.hooks[kind]
+            if not self._plan.has_listed_model_wrapper:
+                members["awrap_model_call"] = _with_signature(self._start_model_call)
         if middleware is None:
             members["trace_policy"] = shared_trace_policy(hooks)
         else:

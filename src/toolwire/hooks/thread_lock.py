@@ -1,72 +1,190 @@
-"""One writer at a time for a stored thread, across processes."""
+"""`ThreadLock`, with which the callers of a thread take turns, across processes."""
 
 import asyncio
+import hashlib
 import math
 import os
+import re
+import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
 
 from toolwire.errors import ToolwireError, UsageError
-from toolwire.hooks.lock_tables import LockTable, open_table, table_address
 
 _RETRY_SECONDS = 0.05
+# "host=db dbname=app" must not pass for a file name, which would lock only this machine.
+_POSTGRES_KEYWORDS = re.compile(r"\s*(host|hostaddr|port|dbname|user|password|service|sslmode)\s*=")
 
 
 class ThreadBusyError(ToolwireError):
-    """Another run is writing this thread, or holds its `ThreadLock`."""
+    """Another run is writing this thread or has taken it over, or another caller holds its `ThreadLock`."""
 
     @classmethod
     def of(cls, thread: str) -> "ThreadBusyError":
         return cls(f"Thread {thread!r} is in use by another run. Try again when that run has ended.")
 
 
-@dataclass
-class _Hold:
-    """This process's lock on one thread. A run may share it with the `ThreadLock` around that run."""
-
-    address: str
-    roles: set[str] = field(default_factory=set)
+class PoolerError(UsageError):
+    """`ThreadLock` was given the address of a connection pooler."""
 
 
-class _Holds:
-    """The locks that this process has in databases. A table is open while it has any."""
+class _LockTable(Protocol):
+    """Takes locks in the name of a whole process. `_ProcessLocks` tells the callers within it apart."""
+
+    @property
+    def database(self) -> str:
+        """The same for every address of one database."""
+
+    def try_lock(self, thread: str) -> bool: ...
+
+    def unlock(self, thread: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def is_postgres_url(location: str) -> bool:
+    return location.startswith(("postgres://", "postgresql://"))
+
+
+def _table_address(location: str) -> str:
+    """A Postgres connection string as it is, or a SQLite file's absolute path."""
+    if is_postgres_url(location) or _POSTGRES_KEYWORDS.match(location):
+        return location
+    if "://" in location or not location.strip():
+        raise UsageError("ThreadLock takes the path of a SQLite file, or a postgresql:// URL.")
+    return str(Path(location).resolve())
+
+
+def _open_table(address: str) -> _LockTable:
+    return _LockFile(address) if Path(address).is_absolute() else _AdvisoryLocks(address)
+
+
+class _LockFile:
+    """One empty file beside the database. Each thread's lock is on a byte of its own, past the file's end."""
+
+    def __init__(self, database: str) -> None:
+        self.database = database
+        Path(database).parent.mkdir(parents=True, exist_ok=True)
+        self._file = os.open(f"{database}-lock", os.O_RDWR | os.O_CREAT, 0o666)
+
+    def try_lock(self, thread: str) -> bool:
+        try:
+            self._set(thread, locked=True)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlock(self, thread: str) -> None:
+        self._set(thread, locked=False)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def _set(self, thread: str, *, locked: bool) -> None:
+        byte = int.from_bytes(hashlib.sha256(thread.encode(errors="surrogatepass")).digest()[:5])
+        if sys.platform == "win32":
+            import msvcrt
+
+            os.lseek(self._file, byte, os.SEEK_SET)
+            msvcrt.locking(self._file, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN, 1, byte)
+
+
+class _AdvisoryLocks:
+    """Postgres's advisory locks, all on one connection, so that many locks use up no connections."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._connection = self._connect()
+        info = self._connection.info
+        self._schema = self._connection.execute("SELECT current_schema()").fetchone()[0]
+        self.database = f"{info.hostaddr or info.host}:{info.port}/{info.dbname}/{self._schema}"
+
+    def try_lock(self, thread: str) -> bool:
+        import psycopg
+
+        # A blocking pg_advisory_lock would deadlock with CREATE INDEX CONCURRENTLY in a saver's setup().
+        query = "SELECT pg_try_advisory_lock(hashtextextended(%s, 0))"
+        try:
+            return bool(self._connection.execute(query, [self._name(thread)]).fetchone()[0])
+        except psycopg.OperationalError:  # The server has restarted, and its locks are gone.
+            self._connection.close()
+            self._connection = self._connect()
+            return bool(self._connection.execute(query, [self._name(thread)]).fetchone()[0])
+
+    def unlock(self, thread: str) -> None:
+        import psycopg
+
+        with suppress(psycopg.OperationalError):
+            self._connection.execute(
+                "SELECT pg_advisory_unlock(hashtextextended(%s, 0))", [self._name(thread)]
+            )
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _name(self, thread: str) -> str:
+        """A database has one set of locks, for all its schemas and for the user's own locks on thread ids."""
+        return f"toolwire {self._schema} {thread}"
+
+    def _connect(self) -> Any:
+        import psycopg
+
+        connection = psycopg.connect(self._address, autocommit=True, prepare_threshold=None)
+        # A pooler makes up the process id that it tells its client.
+        if connection.execute("SELECT pg_backend_pid()").fetchone() != (connection.info.backend_pid,):
+            connection.close()
+            raise PoolerError(
+                "ThreadLock cannot work through a connection pooler such as PgBouncer, because a lock keeps "
+                "one of the pool's connections for as long as it is held. Give it the address of the "
+                "Postgres server itself, or leave it out: runs are safe without it."
+            )
+        # The server must not close the connection of a lock that is held for long.
+        connection.execute(
+            "SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout'"
+        )
+        return connection
+
+
+class _ProcessLocks:
+    """The locks that this process holds. A table is open while it has any."""
 
     def __init__(self) -> None:
-        self._mutex = threading.RLock()  # The garbage collector may end an abandoned run at any point.
-        self._tables: dict[str, LockTable] = {}
+        self._mutex = threading.RLock()  # The garbage collector may end a `with` block at any point.
+        self._tables: dict[str, _LockTable] = {}
         self._users: Counter[str] = Counter()
-        self._holds: dict[Hashable, _Hold] = {}
+        self._held: set[tuple[str, str]] = set()
 
-    def take(self, address: str, thread: str, role: str) -> Callable[[], None] | None:
+    def take(self, address: str, thread: str) -> Callable[[], None] | None:
         """The function that gives the lock back, or None if it is taken."""
         with self._mutex:
             if address not in self._tables:
-                self._tables[address] = open_table(address)
+                self._tables[address] = _open_table(address)
             self._users[address] += 1
             try:
                 table = self._tables[address]
-                key = (table.database, thread)
-                if key not in self._holds and table.try_lock(thread):
-                    self._holds[key] = _Hold(address)
-                    self._users[address] += 1
-                if key not in self._holds or self._holds[key].roles & {role, "run"}:
+                if (table.database, thread) in self._held or not table.try_lock(thread):
                     return None
-                self._holds[key].roles.add(role)
-                return lambda: self._give_back(key, thread, role)
+                self._held.add((table.database, thread))
+                self._users[address] += 1
+                return lambda: self._give_back(address, thread)
             finally:
                 self._leave(address)
 
-    def _give_back(self, key: Hashable, thread: str, role: str) -> None:
+    def _give_back(self, address: str, thread: str) -> None:
         with self._mutex:
-            hold = self._holds[key]
-            hold.roles.remove(role)
-            if not hold.roles:
-                del self._holds[key]
-                self._tables[hold.address].unlock(thread)
-                self._leave(hold.address)
+            table = self._tables[address]
+            self._held.remove((table.database, thread))
+            table.unlock(thread)
+            self._leave(address)
 
     def _leave(self, address: str) -> None:
         self._users[address] -= 1
@@ -75,18 +193,18 @@ class _Holds:
             self._tables.pop(address).close()
 
 
-_holds: dict[int, _Holds] = {}  # by process, since a fork inherits no lock
+_locks: dict[int, _ProcessLocks] = {}  # by process, since a fork inherits no lock
 
 
-class Claim:
-    """One attempt after another at a thread's lock, for a run or for a caller."""
+class _Attempts:
+    """One caller's attempts at a thread's lock."""
 
-    def __init__(self, address: str, thread: str, role: str) -> None:
-        self._wanted = (address, thread, role)
+    def __init__(self, address: str, thread: str) -> None:
+        self._wanted = (address, thread)
         self._give_back: Callable[[], None] | None = None
 
     def try_take(self) -> bool:
-        self._give_back = _holds.setdefault(os.getpid(), _Holds()).take(*self._wanted)
+        self._give_back = _locks.setdefault(os.getpid(), _ProcessLocks()).take(*self._wanted)
         return self._give_back is not None
 
     def release(self) -> None:
@@ -107,13 +225,14 @@ class Claim:
 
 
 class ThreadLock:
-    """Holds a thread for longer than one run, or waits for it. Use `with` or `async with`.
+    """Lets the callers of a thread take turns. Use `with` or `async with`.
 
-    Every run locks its thread by itself. While this lock is held, the runs of this process go on, one at a
-    time, and those of other processes get `ThreadBusyError`. A process that dies leaves no stale lock.
+    A run takes no lock by itself, so this keeps out only the other callers that use `ThreadLock`.
+    A process that dies leaves no stale lock.
 
     Args:
-        database: The checkpointer's SQLite file or Postgres connection string.
+        database: The checkpointer's SQLite file or Postgres connection string. It has to lead to the
+            server itself: a pooler such as PgBouncer is refused with a `UsageError`.
         thread_id: The thread to lock.
         wait: How many seconds to wait for another holder before raising `ThreadBusyError`.
             `None` waits without a limit.
@@ -123,36 +242,36 @@ class ThreadLock:
         self, database: str | os.PathLike[str], thread_id: object, *, wait: float | None = 0
     ) -> None:
         self._thread = str(thread_id)  # as checkpointers store it
-        self._address = table_address(os.fspath(database))
+        self._address = _table_address(os.fspath(database))
         self._wait = math.inf if wait is None else wait
-        self._held: Claim | None = None
+        self._held: _Attempts | None = None
 
     def __enter__(self) -> None:
-        claim, deadline = self._start()
-        while not claim.try_take():
+        attempts, deadline = self._start()
+        while not attempts.try_take():
             time.sleep(self._next_pause(deadline))
-        self._held = claim
+        self._held = attempts
 
     def __exit__(self, *exception: object) -> None:
-        claim, self._held = self._held, None
-        if claim:
-            claim.release()
+        attempts, self._held = self._held, None
+        if attempts:
+            attempts.release()
 
     async def __aenter__(self) -> None:
-        claim, deadline = self._start()
-        while not await claim.atry_take():
+        attempts, deadline = self._start()
+        while not await attempts.atry_take():
             await asyncio.sleep(self._next_pause(deadline))
-        self._held = claim
+        self._held = attempts
 
     async def __aexit__(self, *exception: object) -> None:
-        claim, self._held = self._held, None
-        if claim:
-            await claim.arelease()
+        attempts, self._held = self._held, None
+        if attempts:
+            await attempts.arelease()
 
-    def _start(self) -> tuple[Claim, float]:
+    def _start(self) -> tuple[_Attempts, float]:
         if self._held:
             raise UsageError("This ThreadLock is in use. Make a new one for each run.")
-        return Claim(self._address, self._thread, "caller"), time.monotonic() + self._wait
+        return _Attempts(self._address, self._thread), time.monotonic() + self._wait
 
     def _next_pause(self, deadline: float) -> float:
         if time.monotonic() >= deadline:

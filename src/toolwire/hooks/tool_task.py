@@ -23,9 +23,8 @@ from toolwire.hooks.approval import (
 from toolwire.hooks.call_log import CallLog, Progress
 from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks, StrictError
-from toolwire.hooks.nodes import Work, arun_steps, run_steps
+from toolwire.hooks.nodes import SCRATCHPAD_KEY, Work, arun_steps, run_steps
 from toolwire.hooks.plan import Hook
-from toolwire.hooks.writer import SCRATCHPAD_KEY
 from toolwire.middleware.messages import last_reply, with_text_added
 from toolwire.middleware.steps import Steps
 
@@ -157,8 +156,9 @@ class ToolTask:
         if watchers and call["id"] not in progress.started:
             progress.started.append(call["id"])
             yield from self._log.write(progress)
+        running = self._log.as_owner(call["id"], tool(request)) if watchers else tool(request)
         try:
-            result = self._finished[call["id"]] = yield from tool(request)
+            result = self._finished[call["id"]] = yield from running
         except GraphBubbleUp:
             if watchers:  # The tool has paused by itself, and goes on under the same approval.
                 progress.started.remove(call["id"])

@@ -4,16 +4,12 @@ import asyncio
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
 
 from toolwire.hooks.nodes import Work
 from toolwire.middleware.steps import Steps
-
-# A wrapper that lets one call through at a time would otherwise wait for ever, and so would its call.
-PATIENCE_SECONDS = 5.0
 
 _Waiting = tuple[ToolCallRequest, Future[Any]]
 
@@ -33,19 +29,13 @@ class Gathering:
         self._run = run
         self._mutex = threading.Lock()
         self._waiting: list[_Waiting] = []
-        self._is_running = False
-        self._patience = PATIENCE_SECONDS
 
     def result_of(self, request: ToolCallRequest) -> Steps[Any]:
         result: Future[Any] = Future()
         with self._mutex:
             self._waiting.append((request, result))
         yield from self._run_if_ready()
-        while not result.done():
-            arrived = len(self._waiting)
-            yield Work(lambda: wait([result], self._patience), lambda: _await(result, self._patience))
-            if not result.done():
-                yield from self._run_if_ready(is_stuck=len(self._waiting) == arrived)
+        yield Work(lambda: wait([result]), lambda: _await(result))
         return result.result()
 
     def leave(self) -> Steps[None]:
@@ -54,30 +44,25 @@ class Gathering:
             self._open -= 1
         yield from self._run_if_ready()
 
-    def _run_if_ready(self, *, is_stuck: bool = False) -> Steps[None]:
+    def _run_if_ready(self) -> Steps[None]:
         with self._mutex:
-            if self._is_running or not self._waiting or not (is_stuck or len(self._waiting) >= self._open):
+            if not self._waiting or len(self._waiting) < self._open:
                 return
-            if is_stuck:
-                self._patience = min(self._patience, 0.01)
-            batch, self._waiting, self._is_running = self._waiting, [], True
+            batch, self._waiting = self._waiting, []
         batch.sort(key=lambda waiting: self._order.get(waiting[0].tool_call["id"] or "", 0))
         try:
             results = yield from self._run([request for request, _ in batch])
         except BaseException as error:
-            self._is_running = False
             for _, result in batch:
                 result.set_exception(error)
             if not isinstance(error, Exception):
                 raise
         else:
-            self._is_running = False
             for request, result in batch:
                 result.set_result(results[request.tool_call["id"] or ""])
 
 
-async def _await(result: Future[Any], seconds: float) -> None:
+async def _await(result: Future[Any]) -> None:
     loop, done = asyncio.get_running_loop(), asyncio.Event()
     result.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set))
-    with suppress(TimeoutError):
-        await asyncio.wait_for(done.wait(), seconds)
+    await done.wait()

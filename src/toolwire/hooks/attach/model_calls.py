@@ -1,7 +1,7 @@
 """Steps into the calls of chat models that a node makes.
 
-LangChain offers no way to do that. So when an attached node first runs, the methods of `BaseChatModel`
-that start a request are wrapped. They do as before, except inside a block of `applied`.
+LangChain offers no way to do that. So when a wrapper first changes a request, the methods of `BaseChatModel`
+that start a request are patched. They do as before, except inside a block of `applied`.
 """
 
 import threading
@@ -19,9 +19,9 @@ from toolwire.hooks.nodes import Work, arun_steps, run_steps
 from toolwire.middleware.steps import Steps
 
 _RUN_SETTINGS = ("callbacks", "tags", "metadata", "run_name", "run_id")
-Changed: TypeAlias = tuple[Runnable[Any, Any], Any]
-# From a call's model, prompt and settings to the model and prompt to use. None leaves the call as it is.
-Change: TypeAlias = Callable[[BaseChatModel, Any, dict[str, Any]], Changed | None]
+Changed: TypeAlias = tuple[Runnable[Any, Any], list[Any]]
+# From a call's model, prompts and settings to the model and prompts to use. None leaves the call as it is.
+Change: TypeAlias = Callable[[BaseChatModel, list[Any], dict[str, Any]], Changed | None]
 
 _active: ContextVar[Change | None] = ContextVar("toolwire_model_change", default=None)
 _install_lock = threading.Lock()
@@ -50,23 +50,21 @@ def _install() -> None:
             _installed = True
 
 
-# Each wrapper switches the changes off during the changed call, so that they are applied only once.
+# Each patch switches the changes off during the changed call, so that they are applied only once.
 
 
-def _changed(model: BaseChatModel, prompt: Any, settings: dict[str, Any], *own: str) -> Changed | None:
-    """`own` names the settings that belong to the method, and not to the request."""
+def _changed(
+    model: BaseChatModel, prompts: list[Any], settings: dict[str, Any], *skipped: str
+) -> Changed | None:
+    """`skipped` names the settings that belong to the method, and not to the request."""
     change = _active.get()
-    return change(model, prompt, {k: v for k, v in settings.items() if k not in own}) if change else None
+    return change(model, prompts, {k: v for k, v in settings.items() if k not in skipped}) if change else None
 
 
-def _changed_prompts(model: BaseChatModel, prompts: list[Any], settings: dict[str, Any]) -> list[Changed]:
-    return list(filter(None, (_changed(model, own, settings, "stop", *_RUN_SETTINGS) for own in prompts)))
-
-
-def _generation(changed: list[Changed], settings: dict[str, Any]) -> Steps[LLMResult]:
+def _generation(changed: Changed, settings: dict[str, Any]) -> Steps[LLMResult]:
     run = {key: settings.get(key) for key in _RUN_SETTINGS}
     stop = settings["stop"]
-    target, prompts = changed[0][0], [prompt for _, prompt in changed]
+    target, prompts = changed
     bound: dict[str, Any] = {}
     while isinstance(target, RunnableBinding) and not target.config:
         bound = {**target.kwargs, **bound}
@@ -88,7 +86,7 @@ def _generation(changed: list[Changed], settings: dict[str, Any]) -> Steps[LLMRe
 def _generate(original: Callable[..., Any]) -> Callable[..., Any]:
     def generate(self: Any, messages: Any, stop: Any = None, callbacks: Any = None, **settings: Any) -> Any:
         settings |= {"stop": stop, "callbacks": callbacks}
-        if not (changed := _changed_prompts(self, messages, settings)):
+        if not (changed := _changed(self, messages, settings, "stop", *_RUN_SETTINGS)):
             return original(self, messages, **settings)
         return run_steps(_generation(changed, settings))
 
@@ -100,7 +98,7 @@ def _agenerate(original: Callable[..., Any]) -> Callable[..., Any]:
         self: Any, messages: Any, stop: Any = None, callbacks: Any = None, **settings: Any
     ) -> Any:
         settings |= {"stop": stop, "callbacks": callbacks}
-        if not (changed := _changed_prompts(self, messages, settings)):
+        if not (changed := _changed(self, messages, settings, "stop", *_RUN_SETTINGS)):
             return await original(self, messages, **settings)
         return await arun_steps(_generation(changed, settings))
 
@@ -109,9 +107,9 @@ def _agenerate(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _streaming(unchanged: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def stream(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
-        if not (changed := _changed(self, input, settings)):
+        if not (changed := _changed(self, [input], settings)):
             return original(self, input, config, **settings)
-        model, prompt = changed
+        model, [prompt] = changed
         with applied(None):
             return unchanged(getattr(model, original.__name__)(prompt, config))
 
@@ -121,9 +119,9 @@ def _streaming(unchanged: Callable[[Any], Any], original: Callable[..., Any]) ->
 def _events(unchanged: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def stream_events(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
         # The older versions call `astream`.
-        if settings.get("version") != "v3" or not (changed := _changed(self, input, settings, "version")):
+        if settings.get("version") != "v3" or not (changed := _changed(self, [input], settings, "version")):
             return original(self, input, config, **settings)
-        model, prompt = changed
+        model, [prompt] = changed
         with applied(None):
             return unchanged(getattr(model, original.__name__)(prompt, config, version="v3"))
 

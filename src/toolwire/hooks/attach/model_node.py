@@ -1,15 +1,15 @@
 """Runs a model node of the user's inside the `wrap_model_call` hooks."""
 
 import operator
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, RemoveMessage
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableBinding, RunnableConfig
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
@@ -19,8 +19,8 @@ from langgraph.types import Command
 
 from toolwire.errors import UsageError
 from toolwire.hooks.attach.model_calls import Changed, applied
-from toolwire.hooks.attach.node_model import ModelNeeded, NodeModel
-from toolwire.hooks.attach.request_changes import RequestChanges
+from toolwire.hooks.attach.node_model import ConversationCalls, ModelNeeded, NodeModel, chat_models_in
+from toolwire.hooks.attach.request_changes import RequestChanges, messages_of, tool_name
 from toolwire.hooks.attach.routes import SENT, Detour
 from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks, StrictError
@@ -35,6 +35,7 @@ from toolwire.hooks.nodes import (
     split_output,
 )
 from toolwire.hooks.pending_state import Writes, join_messages
+from toolwire.hooks.plan import Hook, Plan
 from toolwire.hooks.results import as_model_result
 from toolwire.hooks.state_view import StateView, fields_of, with_field
 from toolwire.middleware.invalid_calls import with_checked_calls
@@ -42,9 +43,7 @@ from toolwire.middleware.messages import answered_ids, last_reply, not_run
 from toolwire.middleware.screening import masked_by_screens
 from toolwire.middleware.steps import Steps
 
-
-class _ModelFound(BaseException):
-    """Ends a node at its model call. It is no `Exception`, so the node cannot swallow it."""
+_NAME_IT = "Name the node's own model with attach(llm=...)."
 
 
 @dataclass
@@ -57,6 +56,8 @@ class _NodeRun:
     other_writes: Writes = field(default_factory=list)
     moves: list[Command[Any]] = field(default_factory=list)
     saw_stored_history: bool = False
+    # Kept from one run to the next: the node has made two calls that each carried the conversation.
+    is_ambiguous: bool = False
 
 
 class AttachedModel:
@@ -68,7 +69,8 @@ class AttachedModel:
         node: Any,
         *,
         view: StateView,
-        chain: WrapperChain,
+        llm: Any,
+        plan: Plan,
         checks: Checks,
         after_model: Detour,
         node_tools: Mapping[str, BaseTool],
@@ -77,13 +79,15 @@ class AttachedModel:
         self._name = name
         self._node = node
         self._view = view
-        self._chain = chain
+        self._llm = llm
+        self._own_models = [] if llm is None else chat_models_in(llm)
+        self._hooks = plan.hooks["wrap_model_call"]
+        self._may_change_calls = plan.has_listed_model_wrapper
         self._checks = checks
         self._after_model = after_model
         self._node_tools = node_tools
         self._tools = [*middleware_tools, *node_tools.values()]
         self._model = NodeModel(step=repr)
-        self._wrappers_use_model = False
 
     def steps(self, given: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
         state = fields_of(given[SENT]) if SENT in given else given
@@ -91,9 +95,9 @@ class AttachedModel:
         history = seen["messages"]
         messages = _with_invalid_calls_answered(history)
         read_by_node = state if SENT in given else self._view.keys_read(self._node.input_schema)
-        model = self._model.reading({key: state.get(key) for key in read_by_node}, self._view.key)
+        stand_in = self._model.reading({key: state.get(key) for key in read_by_node}, self._view.key)
         first: ModelRequest[Any] = ModelRequest(
-            model=model,
+            model=stand_in,
             messages=list(messages),
             tools=list(self._tools),
             state=seen,  # type: ignore[arg-type]
@@ -113,28 +117,31 @@ class AttachedModel:
 
         def ask(request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
             nonlocal last
-            last = _NodeRun()
+            last = _NodeRun(is_ambiguous=last.is_ambiguous)
+            request = self._with_stand_in(request, stand_in)
             input, shown = input_for(request)
-            writes, moves = split_output((yield from self._run(input, request, first, model)))
+            changes = RequestChanges(request, first, self._node_tools)
+            writes, moves = split_output((yield from self._run(input, shown, changes, last)))
             unchanged = _same(request.messages, history)
             new, other_writes = self._view.added_by_node(writes, shown)
             other_writes = [(key, masked_by_screens(value)) for key, value in other_writes]
-            last = _NodeRun(ModelResponse(list(new)), new, writes, other_writes, moves, unchanged)
+            last = _NodeRun(
+                ModelResponse(list(new)), new, writes, other_writes, moves, unchanged, last.is_ambiguous
+            )
             assert last.response
             return with_checked_calls(request, last.response)
 
-        wrappers = Work(
-            lambda: self._chain.run(first, lambda request: run_steps(ask(request))),
-            lambda: self._chain.arun(first, lambda request: arun_steps(ask(request))),
-        )
-        if self._wrappers_use_model:
-            yield from self._find_model(model, input_for(first)[0])
+        chain = WrapperChain(tuple(self._hiding_llm(hook, stand_in) for hook in self._hooks), self._checks)
+        start = first if self._llm is None else first.override(model=self._llm)
         try:
-            wrapped = yield wrappers
+            wrapped = yield Work(
+                lambda: chain.run(start, lambda request: run_steps(ask(request))),
+                lambda: chain.arun(start, lambda request: arun_steps(ask(request))),
+            )
         except ModelNeeded:
-            self._wrappers_use_model = True
-            yield from self._find_model(model, input_for(first)[0])
-            wrapped = yield wrappers
+            raise StrictError(
+                f"A middleware uses request.model, which is not known for the node {self._name!r}. {_NAME_IT}"
+            ) from None
         untouched = _same(wrapped.answer.result, last.messages) and wrapped.answer is last.response
         if untouched and last.saw_stored_history and not wrapped.commands:
             writes = last.writes
@@ -147,47 +154,91 @@ class AttachedModel:
             writes = [*writes, (ROUTE_KEY, [self._after_model.mark(targets, own_ending=own_ending)])]
         return join_output(writes, [move for move in last.moves if move.graph])
 
-    def _find_model(self, model: NodeModel, input: Any) -> Steps[None]:
-        """Run the node up to its first model call, which is not made."""
+    def _with_stand_in(self, request: ModelRequest[Any], stand_in: NodeModel) -> ModelRequest[Any]:
+        """The request with the stand-in for `llm`, which means "whichever model the node calls"."""
+        model: Any = request.model
+        if self._llm is None:
+            return request
+        if model is self._llm:
+            return request.override(model=stand_in)
+        if isinstance(model, RunnableBinding) and model.bound is getattr(self._llm, "bound", self._llm):
+            old = (
+                self._llm.kwargs if isinstance(self._llm, RunnableBinding) else {}
+            )  # request.model.bind(...)
+            added = {key: value for key, value in model.kwargs.items() if key not in old or old[key] != value}
+            return request.override(model=stand_in, model_settings=added | request.model_settings)
+        return request
 
-        def stop(called: BaseChatModel, prompt: Any, settings: dict[str, Any]) -> NoReturn:
-            model.found = called
-            raise _ModelFound
+    def _hiding_llm(self, hook: Hook, stand_in: NodeModel) -> Hook:
+        """A cache gets the stand-in, whose key covers the state that the node may put in its prompt."""
+        if self._llm is None or not hook.leads_to_model:
+            return hook
 
-        with suppress(_ModelFound), applied(stop):
-            yield from invoked(self._node.runnable, input, get_config())
-        if model.found is None:
-            raise StrictError(
-                f"A middleware uses request.model, but the node {self._name!r} calls no LangChain chat "
-                "model. Give that middleware a model of its own."
-            )
+        def hiding(method: Any) -> Callable[..., Any]:
+            return lambda request, handler: method(self._with_stand_in(request, stand_in), handler)
 
-    def _run(
-        self, input: Any, request: ModelRequest[Any], first: ModelRequest[Any], model: NodeModel
-    ) -> Steps[Any]:
-        changes = RequestChanges(request, first, self._node_tools)
+        return replace(hook, sync=hiding(hook.sync), async_=hiding(hook.async_))
 
-        def change(called: BaseChatModel, prompt: Any, settings: dict[str, Any]) -> Changed | None:
-            model.found = model.found or called
-            return changes.applied_to(called, prompt, settings) if changes.exist else None
+    def _run(self, input: Any, history: list[Any], changes: RequestChanges, run: _NodeRun) -> Steps[Any]:
+        """Run the node, with `changes` applied to its own model call."""
+        calls = ConversationCalls(history)
+        changed: list[BaseChatModel] = []
+        passed_over: list[BaseChatModel] = []
 
+        def change(called: BaseChatModel, prompts: list[Any], settings: dict[str, Any]) -> Changed | None:
+            if not self._is_own_call(called, prompts, settings, calls):
+                passed_over.append(called)
+                return None
+            # After a failed call, another model is the node's own fallback.
+            run.is_ambiguous |= bool(calls.standing and changed and called is not changed[-1])
+            self._refuse_if_ambiguous(run, changes)
+            changed.append(called)
+            return changes.applied_to(called, prompts, settings)
+
+        self._refuse_if_ambiguous(run, changes)
+        listens = self._llm is None and self._may_change_calls
         try:
-            with applied(change):
+            with applied(change if changes.exist else None), calls.listening() if listens else nullcontext():
                 # Not the task's own config: a wrapper may have changed the callbacks.
                 output = yield from invoked(self._node.runnable, input, get_config())
         except GraphBubbleUp:
             raise
         except Exception:
-            self._report(changes)
+            if changed or not passed_over:  # If not, a side call may have failed before the node's own.
+                self._report(changes)
             raise
+        finally:
+            run.is_ambiguous |= calls.has_overlapped and not changes.exist
+        self._refuse_if_ambiguous(run, changes)  # The node may have caught the error.
+        if changes.missed and passed_over and not changed and self._llm is None:
+            raise StrictError(
+                f"A middleware changed the request, but no model call in the node {self._name!r} carries "
+                f"the conversation, so it is unclear which one to change. {_NAME_IT}"
+            )
         self._report(changes)
         return output
 
+    def _is_own_call(
+        self, called: BaseChatModel, prompts: list[Any], settings: dict[str, Any], calls: ConversationCalls
+    ) -> bool:
+        if self._llm is not None:
+            return any(called is model for model in self._own_models)
+        binds = any(tool_name(tool) in self._node_tools for tool in settings.get("tools") or ())
+        return any(calls.is_carried_by(messages_of(prompt), binds_graphs_tools=binds) for prompt in prompts)
+
+    def _refuse_if_ambiguous(self, run: _NodeRun, changes: RequestChanges) -> None:
+        if run.is_ambiguous and changes.exist:
+            raise StrictError(
+                f"A middleware changed the request, but several model calls in the node {self._name!r} carry "
+                f"the conversation, so it is unclear which one to change. {_NAME_IT}"
+            )
+
     def _report(self, changes: RequestChanges) -> None:
         if changes.missed:
+            model = "a LangChain chat model" if self._llm is None else "the very model that llm= names"
             self._checks.warn(
                 f"A middleware changed the {' and the '.join(changes.missed)}, but this did not reach a "
-                f"model in the node {self._name!r}. Call a LangChain chat model there "
+                f"model in the node {self._name!r}. Call {model} there "
                 "(ChatToolwire.from_stream makes one of your function), or let Hooks.add_loop call the model."
             )
         if changes.unseen_tools:

@@ -31,7 +31,7 @@ class RequestChanges:
     ) -> None:
         self._request = request
         self._node_tools = node_tools
-        self._offered = {_name_of(tool): tool for tool in request.tools}
+        self._offered = {tool_name(tool): tool for tool in request.tools}
         model: Any = request.model
         self._settings = dict(request.model_settings)
         if isinstance(model, RunnableBinding) and model.bound is first.model:  # request.model.bind(...)
@@ -57,12 +57,12 @@ class RequestChanges:
         self.exist = any(changed.values())
 
     def applied_to(
-        self, model: BaseChatModel, prompt: Any, settings: dict[str, Any]
-    ) -> tuple[Runnable[Any, Any], Any]:
-        """The model and the prompt to use instead of those of one call."""
+        self, model: BaseChatModel, prompts: list[Any], settings: dict[str, Any]
+    ) -> tuple[Runnable[Any, Any], list[Any]]:
+        """The model and the prompts to use instead of those of one call."""
         request, reached = self._request, {"system message", "model settings"}
         if request.system_message is not None:
-            prompt = _with_system_message(prompt, request.system_message, request.messages)
+            prompts = [_with_system_message(own, request.system_message, request.messages) for own in prompts]
         is_structured = "ls_structured_output_format" in settings or "response_format" in settings
         swaps = self._model is not None and "response_format" not in settings
         retools = self._changes_tools and not is_structured
@@ -70,38 +70,38 @@ class RequestChanges:
         reached |= {"tools", "tool choice"} if retools else set()
         self.missed = [name for name in self.missed if name not in reached]
         if not swaps and not retools:
-            return model.bind(**settings | self._settings), prompt
+            return model.bind(**settings | self._settings), prompts
 
         tools = list(settings.get("tools") or ())
         choice = _portable(settings.get("tool_choice"))
         if retools:
             tools = self._changed_tools(tools)
             choice = request.tool_choice or (
-                choice if choice in ("any", "none", *map(_name_of, tools)) else None
+                choice if choice in ("any", "none", *map(tool_name, tools)) else None
             )
         if swaps:  # the other settings are specific to the first model's provider
             tools = [
-                self._offered.get(_name_of(tool), tool) if retools else self._as_tool(tool) for tool in tools
+                self._offered.get(tool_name(tool), tool) if retools else self._as_tool(tool) for tool in tools
             ]
             model, settings = self._model, {key: settings[key] for key in ("stop",) if key in settings}  # type: ignore[assignment]
         others = {
             key: value for key, value in settings.items() if key not in _TOOL_SETTINGS[: 2 if tools else 3]
         }
         bound = model.bind_tools(tools, tool_choice=choice) if tools else model
-        return bound.bind(**others | self._settings), prompt
+        return bound.bind(**others | self._settings), prompts
 
     def _changed_tools(self, bound: list[Any]) -> list[Any]:
         known = self._node_tools.keys() | self._offered.keys()
         if self._filters:
-            self.unseen_tools = [_name_of(tool) for tool in bound if _name_of(tool) not in known]
+            self.unseen_tools = [tool_name(tool) for tool in bound if tool_name(tool) not in known]
         dropped = (self._node_tools.keys() - self._offered.keys()) | self._added.keys()
-        return [*(tool for tool in bound if _name_of(tool) not in dropped), *self._added.values()]
+        return [*(tool for tool in bound if tool_name(tool) not in dropped), *self._added.values()]
 
     def _as_tool(self, tool: Any) -> Any:
-        return self._node_tools.get(_name_of(tool), tool)
+        return self._node_tools.get(tool_name(tool), tool)
 
 
-def _name_of(tool: Any) -> str:
+def tool_name(tool: Any) -> str:
     """The name of a tool, or of its schema in a provider's format."""
     if not isinstance(tool, Mapping):
         return str(getattr(tool, "name", None) or getattr(tool, "__name__", tool))
@@ -111,15 +111,20 @@ def _name_of(tool: Any) -> str:
 
 def _portable(choice: Any) -> Any:
     """A provider's tool choice as `bind_tools` takes it: `{"type": "tool", "name": "x"}` becomes `"x"`."""
-    name = _name_of(choice) if isinstance(choice, Mapping) else choice
+    name = tool_name(choice) if isinstance(choice, Mapping) else choice
     return {"required": "any", "auto": None}.get(name, name)
+
+
+def messages_of(prompt: Any) -> list[BaseMessage]:
+    """The messages of a prompt, in any form that a chat model takes."""
+    if isinstance(prompt, PromptValue):
+        return prompt.to_messages()
+    return as_messages([prompt] if isinstance(prompt, str | BaseMessage) else list(prompt))
 
 
 def _with_system_message(prompt: Any, system: SystemMessage, history: list[Any]) -> list[BaseMessage]:
     """Wrappers never saw the node's own system message, so theirs is added to it."""
-    if isinstance(prompt, PromptValue):
-        prompt = prompt.to_messages()
-    messages = as_messages([prompt] if isinstance(prompt, str | BaseMessage) else list(prompt))
+    messages = messages_of(prompt)
     if not messages or not isinstance(own := messages[0], SystemMessage) or own in history[:1]:
         return [system, *messages]
     if isinstance(system.content, str):

@@ -1,6 +1,6 @@
 """Builds a copy of the user's graph that has the hook nodes, and whose edges lead through them."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, get_type_hints
@@ -15,7 +15,6 @@ from toolwire.hooks.attach.hook_node import HookNode
 from toolwire.hooks.attach.model_node import AttachedModel
 from toolwire.hooks.attach.routes import SENT, Detour, Routes
 from toolwire.hooks.attach.tools_node import AttachedTools
-from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks
 from toolwire.hooks.compiled import Agent, copy_of, layout_of
 from toolwire.hooks.nodes import (
@@ -59,6 +58,7 @@ class Rewiring:
         *,
         models: list[str],
         tools: list[str],
+        llms: Mapping[str, Any],
         messages_key: str | None,
         strict: bool,
     ) -> None:
@@ -69,6 +69,7 @@ class Rewiring:
         self._template = template
         self._models = models
         self._tools = tools
+        self._llms = llms
         self._schema = _whole_state(original, template.builder.state_schema)
         # Only a node or an edge can give a builder new state keys. This edge is removed again.
         self._add_router(START, lambda state, config: _returning([]), None, self._schema, name=ROUTE_KEY)
@@ -99,6 +100,7 @@ class Rewiring:
             for starts, end in graph.waiting_edges
         }
         self._checks.channels = self._view.channels
+        self._layout.redirects.append(routes.from_input)
         self._layout.history_keys.append(self._view.key)
         self._layout.transformers += self._template.stream_transformers
         self._layout.may_leave_calls_waiting |= self._routes.call_by_call
@@ -147,6 +149,7 @@ class Rewiring:
                         f"The graph already has a node {name!r}. Attach all middleware in one call."
                     )
                 detour.nodes.append(name)
+                detour.prefix, detour.kind = name.removesuffix(node.name), node.kind
                 planned.append(HookNode(name, Phase(node, self._checks), detour, model, routes, self._view))
         return planned
 
@@ -172,7 +175,8 @@ class Rewiring:
                 name,
                 nodes[name],
                 view=self._view,
-                chain=WrapperChain(self._plan.hooks["wrap_model_call"], self._checks),
+                llm=self._llms.get(name),
+                plan=self._plan,
                 checks=self._checks,
                 after_model=self._routes.after_model[name],
                 node_tools=node_tools,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.graph import END
+from langgraph.graph import END, START
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send
 
@@ -46,6 +46,9 @@ class Detour:
 
     nodes: list[str] = field(default_factory=list)
     usual: list[Target] = field(default_factory=list)
+    # What the names of the nodes start and end with, whichever middleware they hold.
+    prefix: str = ""
+    kind: str = ""
 
     def towards(self, targets: list[Target]) -> list[Target]:
         if not self.nodes:
@@ -56,7 +59,13 @@ class Detour:
         return {"detour": self.nodes[:1], "to": list(targets), **flags}
 
     def marks(self, state: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return [mark for mark in state.get(ROUTE_KEY, ()) if mark.get("detour") == self.nodes[:1]]
+        return [mark for mark in state.get(ROUTE_KEY, ()) if self._is_named_by(mark.get("detour"))]
+
+    def _is_named_by(self, first_node: list[str] | None) -> bool:
+        """A stored mark may name the first node of an earlier list of middleware."""
+        if not first_node or not self.nodes:
+            return first_node == self.nodes
+        return first_node[0].startswith(self.prefix) and first_node[0].endswith(f".{self.kind}")
 
     def targets(self, state: Mapping[str, Any]) -> list[Target]:
         marks = self.marks(state)
@@ -98,6 +107,17 @@ class Routes:
         elif not inner and may_leave and self.region.nodes.isdisjoint(self.region.join_targets(source)):
             return self.after_agent.towards(targets)
         return self.within(targets)
+
+    def from_input(self, targets: list[Target]) -> list[Target]:
+        """Where a `Command(goto=...)` leads that is given as the graph's input."""
+        for send in (target for target in targets if isinstance(target, Send)):
+            hooks = self.before_model.get(send.node)
+            if hooks and (hooks.nodes or self.before_agent.nodes):
+                raise UsageError(
+                    f"A Send to {send.node!r} as the input would take its payload past the hooks. "
+                    f"Use Command(goto={send.node!r}, update=...)."
+                )
+        return self.redirect(START, targets)
 
     def redirect_commands(self, source: str, output: Any, *, follows_edges: bool) -> Any:
         """A node's output, with its `Command(goto=...)` redirected. An error handler follows no edges."""

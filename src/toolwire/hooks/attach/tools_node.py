@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from langchain.agents.middleware import ToolCallRequest
+from langchain.agents.middleware import ToolCallRequest, wrap_tool_call
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
@@ -27,7 +27,7 @@ from toolwire.hooks.nodes import (
     run_steps,
     split_output,
 )
-from toolwire.hooks.pending_state import Writes, join_messages
+from toolwire.hooks.pending_state import PendingState, Writes, join_messages
 from toolwire.hooks.plan import Hook
 from toolwire.hooks.state_view import StateView, as_messages, fields_of, with_field
 from toolwire.hooks.tool_task import ToolTask
@@ -54,7 +54,9 @@ class AttachedTools:
 
     A `ToolNode` of our own builds each request and runs the calls side by side. It runs a tool itself
     only if a middleware brought that tool. A plain `ToolNode` of the user's gets each call as it comes.
-    Any other node gets them together, as it does without hooks.
+    Any other node gets them together, as it does without hooks, unless the user has written a tool wrapper.
+    Such a wrapper may hold one call back until another has its result, as with a lock. Waiting for all
+    calls would then never end, so the node gets them one after the other.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class AttachedTools:
         self._checks = checks
         self._call_by_call = call_by_call
         self._is_tool_node = type(node.runnable) is ToolNode
+        self._gathers = not self._is_tool_node and all(map(_is_ready_made, hooks))
         self.tools: Mapping[str, BaseTool] = getattr(node.runnable, "tools_by_name", {})
         self._brought = {tool.name for tool in middleware_tools}
         self._dispatcher = ToolNode(
@@ -124,15 +127,33 @@ class AttachedTools:
         self, calls: Sequence[Any], state: dict[str, Any], payload: Any, config: RunnableConfig
     ) -> Steps[Any]:
         dispatch = _Dispatch(ToolTask(self._hooks, self._checks, calls, state), state, payload)
-        listed = [{**call, "type": "tool_call"} for call in calls]
-        given = listed if payload is not None else {"messages": [AIMessage("", tool_calls=listed)]}
-        own = config
-        if not self._is_tool_node:
+        if self._gathers:
             dispatch.gathering = Gathering([call["id"] for call in calls], self._run_node)
-            own = config | {"max_concurrency": len(calls)}  # Each call waits for the others.
+            config = config | {"max_concurrency": len(calls)}  # Each call waits for the others.
+
+        def run(calls: Sequence[Any]) -> Steps[Any]:
+            listed = [{**call, "type": "tool_call"} for call in calls]
+            given = listed if payload is not None else {"messages": [AIMessage("", tool_calls=listed)]}
+            return invoked(self._dispatcher, given, config)
+
+        def run_in_turn() -> Steps[Any]:
+            """Each run of the node sees what the earlier ones wrote, so that a counter counts every call."""
+            channels = self._view.channels
+            pending = PendingState(state, channels, reduced_twice=False)
+            messages: Writes = []
+            moves: list[Command[Any]] = []
+            for call in calls:
+                writes, own_moves = split_output((yield from run([call])))
+                messages += [write for write in writes if write[0] == "messages"]
+                pending.apply(
+                    [(key, value) for key, value in writes if key != "messages" and key in channels]
+                )
+                dispatch.state = dict(pending.state)
+                moves += own_moves
+            return join_output([*messages, *pending.writes()], moves)
 
         def run_all() -> Steps[Any]:
-            output = yield from invoked(self._dispatcher, given, own)
+            output = yield from run(calls) if self._is_tool_node or self._gathers else run_in_turn()
             if dispatch.pauses:
                 raise dispatch.pauses[0]
             return output
@@ -191,6 +212,14 @@ class AttachedTools:
         return {first: _as_result(results[first], other_writes, moves)} | {
             call: _as_result(results[call], [], []) for call in others
         }
+
+
+def _is_ready_made(hook: Hook) -> bool:
+    """Whether this wrapper is LangChain's or toolwire's. None of those makes a call wait for another."""
+    modules = {method.__module__ for method in (hook.sync, hook.async_) if method}
+    if wrap_tool_call.__module__ in modules:  # a function of the user's under LangChain's decorator
+        return False
+    return all(name.startswith(("langchain.agents.middleware.", "toolwire.middleware.")) for name in modules)
 
 
 def _as_result(messages: list[Any], other_writes: Writes, moves: list[Command[Any]]) -> Any:
