@@ -22,7 +22,7 @@ from tests.durability.worker import config, open_saver
 from tests.hooks.support import HELLO, THREAD, attached, echo, hand_built, texts
 from toolwire import create_agent
 from toolwire.hooks import LongThreadState, ThreadBusyError, ThreadLock
-from toolwire.hooks.lease import Lease
+from toolwire.hooks.run_saver import Lease
 from toolwire.testing import ScriptedModel, call
 
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})

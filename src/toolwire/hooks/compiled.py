@@ -17,7 +17,6 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, Send, StateSnapshot
 
 from toolwire.errors import UsageError
-from toolwire.hooks.lease import Lease
 from toolwire.hooks.nodes import (
     SAVER_KEY,
     SCRATCHPAD_KEY,
@@ -32,7 +31,7 @@ from toolwire.hooks.nodes import (
 )
 from toolwire.hooks.pending_state import as_overwrite
 from toolwire.hooks.phase import Phase
-from toolwire.hooks.run_saver import RunSaver
+from toolwire.hooks.run_saver import Lease, RunSaver
 from toolwire.hooks.state_view import as_messages, fields_of, with_field
 from toolwire.middleware.messages import not_run, open_calls
 from toolwire.middleware.steps import Steps
