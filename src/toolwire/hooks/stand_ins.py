@@ -22,7 +22,7 @@ from langchain.agents.middleware import (
 from langchain.agents.structured_output import ProviderStrategy
 from typing_extensions import TypedDict
 
-from toolwire.hooks.approval import ReviewState
+from toolwire.hooks.approval import ReviewState, ToolTask
 from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks
 from toolwire.hooks.compiled import Agent
@@ -31,7 +31,6 @@ from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.plan import WRAPPERS, Hook, Middleware, Plan
 from toolwire.hooks.results import as_model_result
-from toolwire.hooks.tool_task import ToolTask
 from toolwire.middleware.invalid_calls import with_checked_calls
 from toolwire.middleware.steps import Steps
 

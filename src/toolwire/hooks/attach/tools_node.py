@@ -14,9 +14,9 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
 from toolwire.errors import UsageError
+from toolwire.hooks.approval import ToolTask, saver_of_task
 from toolwire.hooks.attach.gathering import Gathering
 from toolwire.hooks.attach.routes import SENT
-from toolwire.hooks.call_log import saver_of_task
 from toolwire.hooks.checks import Checks
 from toolwire.hooks.nodes import (
     arun_steps,
@@ -30,7 +30,6 @@ from toolwire.hooks.nodes import (
 from toolwire.hooks.pending_state import PendingState, Writes, join_messages
 from toolwire.hooks.plan import Hook
 from toolwire.hooks.state_view import StateView, as_messages, fields_of, with_field
-from toolwire.hooks.tool_task import ToolTask
 from toolwire.middleware.messages import answered_ids, last_reply, open_calls, up_to_reply
 from toolwire.middleware.steps import Steps
 
