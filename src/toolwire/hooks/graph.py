@@ -13,12 +13,11 @@ from langgraph.prebuilt import ToolNode
 from typing_extensions import is_typeddict
 
 from toolwire.errors import UsageError
+from toolwire.hooks.agent import OwnStep, StandIns
 from toolwire.hooks.attach.rewiring import Rewiring, named_nodes, tool_nodes_of
 from toolwire.hooks.loop import CopiedLoop
 from toolwire.hooks.nodes import Builder, typed_dict
-from toolwire.hooks.own_step import OwnStep
 from toolwire.hooks.plan import Plan
-from toolwire.hooks.stand_ins import StandIns
 
 _BuilderT = TypeVar("_BuilderT", bound=Builder)
 

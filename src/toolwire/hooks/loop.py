@@ -11,6 +11,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Send
 
 from toolwire.errors import UsageError
+from toolwire.hooks.agent import StandIns
 from toolwire.hooks.compiled import Agent, layout_of
 from toolwire.hooks.nodes import (
     ROUTE_KEY,
@@ -24,7 +25,6 @@ from toolwire.hooks.nodes import (
     split_output,
     typed_dict,
 )
-from toolwire.hooks.stand_ins import StandIns
 from toolwire.hooks.state_view import StateView, history_keys
 from toolwire.middleware.steps import Steps
 

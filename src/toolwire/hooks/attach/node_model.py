@@ -14,7 +14,7 @@ from langchain_core.runnables import RunnableWithFallbacks
 from langchain_core.tracers.context import register_configure_hook
 
 from toolwire.errors import UsageError
-from toolwire.hooks.own_step import OwnStep
+from toolwire.hooks.agent import OwnStep
 from toolwire.hooks.state_view import as_messages
 
 _OF_THE_MODEL = frozenset(

@@ -10,7 +10,7 @@ from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableBinding
 from langchain_core.tools import BaseTool
 
-from toolwire.hooks.own_step import OwnStep
+from toolwire.hooks.agent import OwnStep
 from toolwire.hooks.state_view import as_messages
 from toolwire.middleware.messages import with_text_added
 
