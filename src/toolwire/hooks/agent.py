@@ -40,12 +40,11 @@ from typing_extensions import TypedDict
 from toolwire.errors import HistoryError, UsageError
 from toolwire.hooks.approval import ReviewState, ToolTask
 from toolwire.hooks.chain import WrapperChain
-from toolwire.hooks.checks import Checks
+from toolwire.hooks.checks import Checks, as_model_result, with_listed_result
 from toolwire.hooks.compiled import Agent, HookedGraph, HookLayout
 from toolwire.hooks.nodes import arun_steps, handled, run_steps
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.plan import WRAPPERS, Hook, Middleware, Plan
-from toolwire.hooks.results import as_model_result, with_listed_result
 from toolwire.langchain.messages import to_langchain
 from toolwire.middleware.cache_key import run_settings
 from toolwire.middleware.invalid_calls import with_checked_calls

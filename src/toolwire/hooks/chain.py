@@ -8,9 +8,15 @@ from typing import Any, NoReturn
 from langchain.agents.middleware import ToolCallRequest
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 
-from toolwire.hooks.checks import Checks, StrictError
+from toolwire.hooks.checks import (
+    Checks,
+    StrictError,
+    Wrapped,
+    read_model_result,
+    read_tool_result,
+    written_keys,
+)
 from toolwire.hooks.plan import Hook
-from toolwire.hooks.results import Wrapped, read_model_result, read_tool_result, written_keys
 from toolwire.hooks.sync_hooks import call_in_own_thread, stop_if_cancelled
 from toolwire.hooks.watch import RunningHook, Watch, current_watch
 

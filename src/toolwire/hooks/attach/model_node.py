@@ -23,7 +23,7 @@ from toolwire.hooks.attach.node_model import ConversationCalls, ModelNeeded, Nod
 from toolwire.hooks.attach.request_changes import RequestChanges, messages_of, tool_name
 from toolwire.hooks.attach.routes import SENT, Detour
 from toolwire.hooks.chain import WrapperChain
-from toolwire.hooks.checks import Checks, StrictError
+from toolwire.hooks.checks import Checks, StrictError, as_model_result
 from toolwire.hooks.nodes import (
     ROUTE_KEY,
     Work,
@@ -36,7 +36,6 @@ from toolwire.hooks.nodes import (
 )
 from toolwire.hooks.pending_state import Writes, join_messages
 from toolwire.hooks.plan import Hook, Plan
-from toolwire.hooks.results import as_model_result
 from toolwire.hooks.state_view import StateView, fields_of, with_field
 from toolwire.middleware.invalid_calls import with_checked_calls
 from toolwire.middleware.messages import answered_ids, last_reply, not_run
