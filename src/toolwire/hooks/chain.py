@@ -18,7 +18,7 @@ from toolwire.hooks.checks import (
 )
 from toolwire.hooks.plan import Hook
 from toolwire.hooks.sync_hooks import call_in_own_thread, stop_if_cancelled
-from toolwire.hooks.watch import RunningHook, Watch, current_watch
+from toolwire.hooks.trace import RunningHook, Watch, current_watch
 
 _Inner = Callable[[Any, RunningHook | None], Wrapped]
 _AsyncInner = Callable[[Any, RunningHook | None], Awaitable[Wrapped]]

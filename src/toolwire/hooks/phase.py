@@ -17,7 +17,7 @@ from toolwire.hooks.nodes import NodeBody, Work, join_output
 from toolwire.hooks.pending_state import PendingState
 from toolwire.hooks.plan import Hook, Node
 from toolwire.hooks.sync_hooks import call_in_thread, stop_if_cancelled
-from toolwire.hooks.watch import RunningHook, current_watch
+from toolwire.hooks.trace import RunningHook, current_watch
 from toolwire.middleware.steps import Steps
 
 # What LangGraph gives a node that has a parameter of this name.
