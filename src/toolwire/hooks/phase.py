@@ -12,11 +12,11 @@ from langgraph.runtime import Runtime, get_runtime
 from langgraph.types import Command
 
 from toolwire.hooks.approval import review_writes
+from toolwire.hooks.chain import call_in_thread, stop_if_cancelled
 from toolwire.hooks.checks import Checks, read_update
 from toolwire.hooks.nodes import NodeBody, Work, join_output
 from toolwire.hooks.pending_state import PendingState
 from toolwire.hooks.plan import Hook, Node
-from toolwire.hooks.sync_hooks import call_in_thread, stop_if_cancelled
 from toolwire.hooks.trace import RunningHook, current_watch
 from toolwire.middleware.steps import Steps
 
