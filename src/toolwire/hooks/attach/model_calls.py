@@ -1,23 +1,31 @@
-"""Steps into the calls of chat models that a node makes.
+"""Carries a wrapper's change of system message, tools or model to a chat model called inside a node.
 
 LangChain offers no way to do that. So when a wrapper first changes a request, the methods of `BaseChatModel`
 that start a request are patched. They do as before, except inside a block of `applied`.
 """
 
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, closing, contextmanager
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, TypeAlias
 
+from langchain.agents.middleware import ModelRequest
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage, SystemMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
+from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables import Runnable, RunnableBinding
+from langchain_core.tools import BaseTool
 
+from toolwire.hooks.agent import OwnStep
 from toolwire.hooks.nodes import Work, arun_steps, run_steps
+from toolwire.hooks.state_view import as_messages
+from toolwire.middleware.messages import with_text_added
 from toolwire.middleware.steps import Steps
 
+_TOOL_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls")
 _RUN_SETTINGS = ("callbacks", "tags", "metadata", "run_name", "run_id")
 Changed: TypeAlias = tuple[Runnable[Any, Any], list[Any]]
 # From a call's model, prompts and settings to the model and prompts to use. None leaves the call as it is.
@@ -26,6 +34,122 @@ Change: TypeAlias = Callable[[BaseChatModel, list[Any], dict[str, Any]], Changed
 _active: ContextVar[Change | None] = ContextVar("toolwire_model_change", default=None)
 _install_lock = threading.Lock()
 _installed = False
+
+
+class RequestChanges:
+    """How a request differs from what its node would send without hooks.
+
+    Args:
+        request: The request after the wrappers.
+        first: The request before them.
+        node_tools: The tools of the graph's `ToolNode`s, which the node binds itself if it wants them.
+    """
+
+    def __init__(
+        self, request: ModelRequest[Any], first: ModelRequest[Any], node_tools: Mapping[str, BaseTool]
+    ) -> None:
+        self._request = request
+        self._node_tools = node_tools
+        self._offered = {tool_name(tool): tool for tool in request.tools}
+        model: Any = request.model
+        self._settings = dict(request.model_settings)
+        if isinstance(model, RunnableBinding) and model.bound is first.model:  # request.model.bind(...)
+            model, self._settings = model.bound, {**model.kwargs, **self._settings}
+        self._model = None if isinstance(model, OwnStep) else model
+        self._added = {name: tool for name, tool in self._offered.items() if tool is not node_tools.get(name)}
+        # A wrapper that filters tools cannot judge those that it was not shown.
+        self._filters = request.tools is not first.tools and len(request.tools) <= len(first.tools)
+        changed = {
+            "system message": request.system_message is not None,
+            "tools": bool(self._added or self._filters or node_tools.keys() - self._offered.keys()),
+            "tool choice": request.tool_choice is not None,
+            "model": model is not first.model,
+            "model settings": bool(self._settings),
+            "response format": request.response_format is not None,
+        }
+        self.missed = [name for name, is_changed in changed.items() if is_changed]
+        """The changes that have reached no model so far."""
+        self.unseen_tools: list[str] = []
+        self._changes_tools = changed["tools"] or changed["tool choice"]
+        if self._filters and not self._added and node_tools.keys() <= self._offered.keys():
+            self.missed.remove("tools")  # a filter that removed nothing
+        self.exist = any(changed.values())
+
+    def applied_to(
+        self, model: BaseChatModel, prompts: list[Any], settings: dict[str, Any]
+    ) -> tuple[Runnable[Any, Any], list[Any]]:
+        """The model and the prompts to use instead of those of one call."""
+        request, reached = self._request, {"system message", "model settings"}
+        if request.system_message is not None:
+            prompts = [_with_system_message(own, request.system_message, request.messages) for own in prompts]
+        is_structured = "ls_structured_output_format" in settings or "response_format" in settings
+        swaps = self._model is not None and "response_format" not in settings
+        retools = self._changes_tools and not is_structured
+        reached |= {"model"} if swaps else set()
+        reached |= {"tools", "tool choice"} if retools else set()
+        self.missed = [name for name in self.missed if name not in reached]
+        if not swaps and not retools:
+            return model.bind(**settings | self._settings), prompts
+
+        tools = list(settings.get("tools") or ())
+        choice = _portable(settings.get("tool_choice"))
+        if retools:
+            tools = self._changed_tools(tools)
+            choice = request.tool_choice or (
+                choice if choice in ("any", "none", *map(tool_name, tools)) else None
+            )
+        if swaps:  # the other settings are specific to the first model's provider
+            tools = [
+                self._offered.get(tool_name(tool), tool) if retools else self._as_tool(tool) for tool in tools
+            ]
+            model, settings = self._model, {key: settings[key] for key in ("stop",) if key in settings}  # type: ignore[assignment]
+        others = {
+            key: value for key, value in settings.items() if key not in _TOOL_SETTINGS[: 2 if tools else 3]
+        }
+        bound = model.bind_tools(tools, tool_choice=choice) if tools else model
+        return bound.bind(**others | self._settings), prompts
+
+    def _changed_tools(self, bound: list[Any]) -> list[Any]:
+        known = self._node_tools.keys() | self._offered.keys()
+        if self._filters:
+            self.unseen_tools = [tool_name(tool) for tool in bound if tool_name(tool) not in known]
+        dropped = (self._node_tools.keys() - self._offered.keys()) | self._added.keys()
+        return [*(tool for tool in bound if tool_name(tool) not in dropped), *self._added.values()]
+
+    def _as_tool(self, tool: Any) -> Any:
+        return self._node_tools.get(tool_name(tool), tool)
+
+
+def tool_name(tool: Any) -> str:
+    """The name of a tool, or of its schema in a provider's format."""
+    if not isinstance(tool, Mapping):
+        return str(getattr(tool, "name", None) or getattr(tool, "__name__", tool))
+    inner = tool.get("function") or tool.get("toolSpec") or tool
+    return str(inner.get("name") or inner.get("title") or inner.get("type") or inner)
+
+
+def _portable(choice: Any) -> Any:
+    """A provider's tool choice as `bind_tools` takes it: `{"type": "tool", "name": "x"}` becomes `"x"`."""
+    name = tool_name(choice) if isinstance(choice, Mapping) else choice
+    return {"required": "any", "auto": None}.get(name, name)
+
+
+def messages_of(prompt: Any) -> list[BaseMessage]:
+    """The messages of a prompt, in any form that a chat model takes."""
+    if isinstance(prompt, PromptValue):
+        return prompt.to_messages()
+    return as_messages([prompt] if isinstance(prompt, str | BaseMessage) else list(prompt))
+
+
+def _with_system_message(prompt: Any, system: SystemMessage, history: list[Any]) -> list[BaseMessage]:
+    """Wrappers never saw the node's own system message, so theirs is added to it."""
+    messages = messages_of(prompt)
+    if not messages or not isinstance(own := messages[0], SystemMessage) or own in history[:1]:
+        return [system, *messages]
+    if isinstance(system.content, str):
+        return [with_text_added(own, system.content), *messages[1:]]
+    blocks = [{"type": "text", "text": own.content}] if isinstance(own.content, str) else own.content
+    return [own.model_copy(update={"content": [*blocks, *system.content]}), *messages[1:]]
 
 
 @contextmanager

@@ -24,8 +24,7 @@ from langgraph.types import Command
 
 from toolwire.errors import UsageError
 from toolwire.hooks.agent import OwnStep
-from toolwire.hooks.attach.model_calls import Changed, applied
-from toolwire.hooks.attach.request_changes import RequestChanges, messages_of, tool_name
+from toolwire.hooks.attach.model_calls import Changed, RequestChanges, applied, messages_of, tool_name
 from toolwire.hooks.attach.routes import SENT, Detour
 from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks, StrictError, as_model_result
