@@ -1,6 +1,9 @@
 """Runs a tools node of the user's inside the `wrap_tool_call` hooks, and only for the open calls."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,10 +18,10 @@ from langgraph.types import Command
 
 from toolwire.errors import UsageError
 from toolwire.hooks.approval import ToolTask, saver_of_task
-from toolwire.hooks.attach.gathering import Gathering
 from toolwire.hooks.attach.routes import SENT
 from toolwire.hooks.checks import Checks
 from toolwire.hooks.nodes import (
+    Work,
     arun_steps,
     goto_targets,
     handled,
@@ -33,6 +36,8 @@ from toolwire.hooks.state_view import StateView, as_messages, fields_of, with_fi
 from toolwire.middleware.messages import answered_ids, last_reply, open_calls, up_to_reply
 from toolwire.middleware.steps import Steps
 
+_Waiting = tuple[ToolCallRequest, Future[Any]]
+
 
 @dataclass
 class _Dispatch:
@@ -41,7 +46,7 @@ class _Dispatch:
     task: ToolTask
     state: dict[str, Any]
     payload: Any = None
-    gathering: Gathering | None = None
+    gathering: "Gathering | None" = None
     pauses: list[GraphInterrupt] = field(default_factory=list)
 
 
@@ -273,3 +278,57 @@ def _with_only(payload: Any, calls: list[Any], history_key: str) -> Any:
             payload = with_field(payload, key, by_id.get(fields[key]["id"]))
         return payload
     return with_field(payload, history_key, up_to_reply(as_messages(fields[history_key]), calls))
+
+
+class Gathering:
+    """`run` gets a batch once every call has either reached its handler or ended without it.
+
+    Args:
+        run: From the requests of a batch to the result of each, by call id.
+    """
+
+    def __init__(
+        self, ids: list[str], run: Callable[[list[ToolCallRequest]], Steps[Mapping[str, Any]]]
+    ) -> None:
+        self._order = {call_id: place for place, call_id in enumerate(ids)}
+        self._open = len(ids)
+        self._run = run
+        self._mutex = threading.Lock()
+        self._waiting: list[_Waiting] = []
+
+    def result_of(self, request: ToolCallRequest) -> Steps[Any]:
+        result: Future[Any] = Future()
+        with self._mutex:
+            self._waiting.append((request, result))
+        yield from self._run_if_ready()
+        yield Work(lambda: wait([result]), lambda: _await(result))
+        return result.result()
+
+    def leave(self) -> Steps[None]:
+        """A call's wrappers have ended."""
+        with self._mutex:
+            self._open -= 1
+        yield from self._run_if_ready()
+
+    def _run_if_ready(self) -> Steps[None]:
+        with self._mutex:
+            if not self._waiting or len(self._waiting) < self._open:
+                return
+            batch, self._waiting = self._waiting, []
+        batch.sort(key=lambda waiting: self._order.get(waiting[0].tool_call["id"] or "", 0))
+        try:
+            results = yield from self._run([request for request, _ in batch])
+        except BaseException as error:
+            for _, result in batch:
+                result.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+        else:
+            for request, result in batch:
+                result.set_result(results[request.tool_call["id"] or ""])
+
+
+async def _await(result: Future[Any]) -> None:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    result.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set))
+    await done.wait()
