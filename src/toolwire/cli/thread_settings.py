@@ -40,11 +40,13 @@ class ThreadSettings:
         return changed if choice.system is None else replace(changed, system=choice.system or None)
 
     def with_rules(self, patterns: Collection[str], *, needed: bool) -> "ThreadSettings":
-        kept = {pattern: own for pattern, own in self.rules.items() if pattern not in patterns}
+        kept = {pattern: rule for pattern, rule in self.rules.items() if pattern not in patterns}
         return replace(self, rules=kept | dict.fromkeys(patterns, needed))
 
     def needs_approval(self, tool: BaseTool) -> bool:
-        return next((own for pattern, own in reversed(self.rules.items()) if _matches(pattern, tool)), False)
+        return next(
+            (needed for pattern, needed in reversed(self.rules.items()) if _matches(pattern, tool)), False
+        )
 
 
 def _matches(pattern: str, tool: BaseTool) -> bool:

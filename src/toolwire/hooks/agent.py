@@ -109,7 +109,7 @@ def create_agent(
         layout.add_phase(phase, "", lambda name, rest: rest.as_node(name))
     reviewers = (*plan.hooks["wrap_model_call"], *plan.hooks["after_model"])
     if not response_format and all(hook.middleware not in middleware for hook in reviewers):
-        # LangChain adds this edge for any wrapper. Ours never takes it, so the drawing stays LangChain's.
+        # LangChain adds this edge for any wrapper. The default wrappers never take it, so it is not drawn.
         layout.undrawn_edge = ("model", stand_ins.first_node_of_round)
     return HookedGraph.of(agent, layout)
 

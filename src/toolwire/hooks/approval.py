@@ -45,7 +45,7 @@ def action_of(call: Mapping[str, Any]) -> Action:
 
 
 def review_writes(approver: Approver, state: Mapping[str, Any]) -> Writes:
-    """Note the calls as they stand now that the approver's `after_model` has seen them."""
+    """Record the calls as the approver has seen them, so that a later change to them is noticed."""
     reply, _ = last_reply(state["messages"])
     calls = [call for call in reply.tool_calls if call["name"] in approver.interrupt_on] if reply else []
     if not (reply and calls) or approver.interrupt_mode == "per_call":
@@ -73,7 +73,10 @@ def ask(
 
 
 def covers(approver: Approver, approved: Action | None, call: Mapping[str, Any]) -> bool:
-    """A wrapper may add an argument, such as a user's id, unless arguments decide what needs approval."""
+    """Whether the approval of `approved` also holds for `call`.
+
+    A wrapper may add an argument, such as a user's id, unless the rule's `when` looks at the arguments.
+    """
     if (rule := approver.interrupt_on.get(call["name"])) is None:
         return True
     if approved is None or approved["name"] != call["name"]:
@@ -85,14 +88,14 @@ def covers(approver: Approver, approved: Action | None, call: Mapping[str, Any])
 
 
 def say_may_have_run(pause: GraphInterrupt, tools: set[str]) -> None:
-    for question in (own.value for own in pause.args[0] if isinstance(own.value, dict)):
+    for question in (asked.value for asked in pause.args[0] if isinstance(asked.value, dict)):
         for action in question.get("action_requests", [question]):
             if action.get("name") in tools and "args" in action:
                 action["description"] = f"{MAY_HAVE_RUN}\n\n{action.get('description', '')}".strip()
 
 
 def _as_decided(calls: Sequence[Any], edits: Mapping[str, Action]) -> dict[str, Action]:
-    """An edit into another tool approves nothing: that tool has a rule of its own."""
+    """The approved action of each call. An edit into another tool needs that tool's own approval."""
     decided = {}
     for call in calls:
         edit = edits.get(call["id"], call)
@@ -106,7 +109,7 @@ class Progress:
 
     Attributes:
         started: Calls that needed approval, and have been handed to their tools.
-        in_doubt: Those that were cut off after that, and need a new approval.
+        in_doubt: Started calls that were cut off after that, and need a new approval.
         finished: The results of calls that ended before the task paused or failed.
         used_answers: How many of the task's answers were given to questions that it will not ask again.
     """
@@ -119,7 +122,10 @@ class Progress:
 
 
 class CallLog:
-    """Keeps a task's `Progress` among the pending writes of its checkpoint. `subject` names its calls."""
+    """Keeps a task's `Progress` among the pending writes of its checkpoint.
+
+    It is stored at once, and not when the task ends. `subject` names the task's reply and calls.
+    """
 
     def __init__(self, subject: str) -> None:
         info = get_runtime().execution_info
@@ -137,7 +143,9 @@ class CallLog:
         while saver and config:
             stored = yield from saver_call(saver, "get_tuple", config)
             writes = stored.pending_writes or () if stored else ()
-            if entries := [own for _, key, own in writes if key == _KEY and own["subject"] == self._subject]:
+            if entries := [
+                entry for _, key, entry in writes if key == _KEY and entry["subject"] == self._subject
+            ]:
                 latest = max(entries, key=lambda entry: entry["number"])
                 self._count = latest["number"]
                 return Progress(**latest["progress"])
@@ -166,7 +174,7 @@ def saver_of_task() -> Any:
 
 
 class ToolTask:
-    """A resume or a crash starts a task again from its beginning.
+    """Runs the calls of one graph task. After a resume or a crash, a task starts again from its beginning:
 
     - A call that had finished gets its stored result.
     - An approved call that may have started is shown to the approver again.
@@ -180,7 +188,7 @@ class ToolTask:
         self._state = state
         self._approvers = [approver for hook in hooks if (approver := hook.approver)]
         self._chain = WrapperChain(tuple(map(self._noting_approval, hooks)), checks)
-        self._approved = {own.name: reviewed_calls(own, state) for own in self._approvers}
+        self._approved = {approver.name: reviewed_calls(approver, state) for approver in self._approvers}
         self._edits: dict[str, Action] = dict(state.get(EDITS_KEY) or {})
         self._rejected: dict[str, ToolMessage] = {}
         self._finished: dict[str, Any] = {}
@@ -189,8 +197,8 @@ class ToolTask:
         self._progress = Progress(self._log.task)
 
     def around(self, body: Steps[Any]) -> Steps[Any]:
-        """`body` runs `call` for each of the calls."""
-        yield from self._catch_up()
+        """Run `body`, which runs `call` for each of the calls, after asking for any missing approval."""
+        yield from self._load_progress()
         progress = self._progress
         try:
             self._ask_for_missing_approvals()
@@ -201,7 +209,7 @@ class ToolTask:
                 say_may_have_run(error, {call["name"] for call in doubted})
             if self._finished:
                 progress.finished |= self._finished
-                if len(self._calls) > 1:  # The calls share their answers, and a finished one asks no more.
+                if len(self._calls) > 1:  # A finished call asks nothing again, so its answers are skipped.
                     progress.used_answers = len(get_config()["configurable"][SCRATCHPAD_KEY].resume)
                 yield from self._log.write(progress)
             raise
@@ -212,19 +220,19 @@ class ToolTask:
         if self._edits:
             request = request.override(state={**request.state, EDITS_KEY: self._edits})
         wrapped = yield Work(
-            lambda: self._chain.run(request, lambda final: run_steps(self._once(final, tool))),
-            lambda: self._chain.arun(request, lambda final: arun_steps(self._once(final, tool))),
+            lambda: self._chain.run(request, lambda final: run_steps(self._run_once(final, tool))),
+            lambda: self._chain.arun(request, lambda final: arun_steps(self._run_once(final, tool))),
         )
         return wrapped.answer
 
-    def _catch_up(self) -> Steps[None]:
+    def _load_progress(self) -> Steps[None]:
         progress = self._progress = yield from self._log.read()
         if progress.task != self._log.task:  # The checkpoint is a copy, so its calls are to run anew.
             progress.task, progress.finished, progress.used_answers = self._log.task, {}, 0
         if cut_off := [call for call in progress.started if call not in progress.finished]:
             progress.in_doubt = sorted({*progress.in_doubt, *cut_off})
             progress.started = [call for call in progress.started if call not in cut_off]
-            progress.used_answers = _use_up_answers()  # They were given before the warning.
+            progress.used_answers = _use_up_answers()  # Nobody had been told of the earlier try.
             yield from self._log.write(progress)
         else:
             for _ in range(progress.used_answers):
@@ -234,7 +242,9 @@ class ToolTask:
                 approved.pop(call, None)
 
     def _ask_for_missing_approvals(self) -> None:
-        for approver in (own for own in self._approvers if own.interrupt_mode != "per_call"):
+        for approver in self._approvers:
+            if approver.interrupt_mode == "per_call":  # Its wrapper asks about each call as it comes.
+                continue
             approved = self._approved[approver.name]
             while missing := [
                 call
@@ -273,7 +283,9 @@ class ToolTask:
 
         return replace(hook, sync=noting(hook.sync), async_=noting(hook.async_))
 
-    def _once(self, request: ToolCallRequest, tool: Callable[[ToolCallRequest], Steps[Any]]) -> Steps[Any]:
+    def _run_once(
+        self, request: ToolCallRequest, tool: Callable[[ToolCallRequest], Steps[Any]]
+    ) -> Steps[Any]:
         """The innermost layer, which sees the call as it will run."""
         call: Any = {
             **request.tool_call,
@@ -282,21 +294,21 @@ class ToolTask:
         progress = self._progress
         if call["id"] in progress.finished:
             return progress.finished[call["id"]]
-        watchers = [own for own in self._approvers if call["name"] in own.interrupt_on]
-        for approver in watchers:
+        approvers = [approver for approver in self._approvers if call["name"] in approver.interrupt_on]
+        for approver in approvers:
             if not covers(approver, self._approved[approver.name].get(call["id"]), call):
                 raise StrictError(
                     f"A wrap_tool_call hook changed a call to {call['name']!r} after {approver.name} had "
                     "seen it, so nobody approved it. Make the change in wrap_model_call, before the approval."
                 )
-        if watchers and call["id"] not in progress.started:
+        if approvers and call["id"] not in progress.started:
             progress.started.append(call["id"])
             yield from self._log.write(progress)
-        running = self._log.as_owner(call["id"], tool(request)) if watchers else tool(request)
+        running = self._log.as_owner(call["id"], tool(request)) if approvers else tool(request)
         try:
             result = self._finished[call["id"]] = yield from running
         except GraphBubbleUp:
-            if watchers:  # The tool has paused by itself, and goes on under the same approval.
+            if approvers:  # The tool has paused by itself, and goes on under the same approval.
                 progress.started.remove(call["id"])
                 yield from self._log.write(progress)
             raise
@@ -304,6 +316,7 @@ class ToolTask:
 
 
 def _use_up_answers() -> int:
+    """Take every answer that the task has been given, so that its next question really pauses."""
     count = 0
     with suppress(GraphInterrupt):
         while True:

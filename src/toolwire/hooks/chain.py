@@ -189,7 +189,7 @@ def _running(request: object, outer: RunningHook | None) -> RunningHook:
 
 
 def stop_if_cancelled() -> None:
-    """A thread cannot be cancelled, so the code in it calls this before it starts the next hook."""
+    """Call this before each hook: a thread cannot be cancelled from outside, so it has to stop itself."""
     if (cancelled := _cancelled.get()) and cancelled.is_set():
         raise asyncio.CancelledError
 

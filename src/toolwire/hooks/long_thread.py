@@ -154,7 +154,7 @@ def _check_chain(saver: BaseCheckpointSaver[Any], config: RunnableConfig, histor
         return
     place = {key: stored.config["configurable"][key] for key in ("thread_id", "checkpoint_ns")}
     listed = yield from list_checkpoints(saver, {"configurable": place})
-    by_id: dict[str, CheckpointTuple] = {own.checkpoint["id"]: own for own in listed}
+    by_id: dict[str, CheckpointTuple] = {entry.checkpoint["id"]: entry for entry in listed}
     while stored.parent_config and "messages" not in stored.checkpoint["channel_values"]:
         parent = by_id.get(stored.parent_config["configurable"]["checkpoint_id"])
         was_updated = "messages" in (stored.checkpoint.get("updated_channels") or ())

@@ -63,8 +63,10 @@ class PendingState:
         writes: Writes = []
         # Where only writes are stored, a hook's change in place, such as a redaction, would be lost.
         if self._unchanged and "messages" not in self._replaced:
-            written = {id(own) for value in self._writes.get("messages", ()) for own in _listed(value)}
-            if changed := [own for own in self._unchanged.changed() if id(own) not in written]:
+            written = {
+                id(message) for value in self._writes.get("messages", ()) for message in _listed(value)
+            }
+            if changed := [message for message in self._unchanged.changed() if id(message) not in written]:
                 writes.append(("messages", changed))
         for key, values in self._writes.items():
             if key not in self._replaced:
@@ -108,7 +110,9 @@ class _Snapshot:
 
     def changed(self) -> list[BaseMessage]:
         *earlier, last = self._messages
-        changed = [own for own, fields in zip(earlier, self._fields, strict=True) if vars(own) != fields]
+        changed = [
+            message for message, fields in zip(earlier, self._fields, strict=True) if vars(message) != fields
+        ]
         return changed if repr(vars(last)) == self._last else [*changed, last]
 
 

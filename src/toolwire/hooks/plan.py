@@ -67,7 +67,7 @@ class Hook:
 
     @property
     def leads_to_model(self) -> bool:
-        """Whether no wrapper inside this one changes the request."""
+        """Whether this wrapper is innermost, as a cache is, so that its request is the one that is sent."""
         return _depth(self) > 0
 
     @property
@@ -182,14 +182,20 @@ def _with_defaults(middleware: Sequence[Middleware]) -> list[Middleware]:
 
 
 def _has(stack: Sequence[Middleware], kind: type[Middleware]) -> bool:
-    return any(isinstance(own, kind) or own.name == kind.__name__ for own in stack)
+    return any(isinstance(middleware, kind) or middleware.name == kind.__name__ for middleware in stack)
 
 
 def _safely_nested(hooks: tuple[Hook, ...], listed: Sequence[Middleware]) -> tuple[Hook, ...]:
-    """A guard on output runs once more around the wrappers listed before it, which may write answers too."""
-    own = [hook for hook in hooks if hook.middleware in listed and not _depth(hook)]
+    """The model wrappers, outermost first.
+
+    A guard that checks output is added once more as the outermost. In `[fallback, guard]`, the guard would
+    otherwise never see an answer that the fallback wrote itself.
+    """
+    listed_hooks = [hook for hook in hooks if hook.middleware in listed and not _depth(hook)]
     guards = [
-        hook for hook in own[1:] if isinstance(hook.middleware, WordGuard) and checks_output(hook.middleware)
+        hook
+        for hook in listed_hooks[1:]
+        if isinstance(hook.middleware, WordGuard) and checks_output(hook.middleware)
     ]
     return (*guards, *sorted(hooks, key=_depth))
 

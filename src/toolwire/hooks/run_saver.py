@@ -150,7 +150,7 @@ class Lease:
         """A new thread has no checkpoint to claim. Of two runs that start it, the later checkpoint wins."""
         with suppress(NotImplementedError):  # A checkpointer need not be able to list.
             newest = yield from list_checkpoints(self.saver, self._config(), limit=2)
-            if any(own.checkpoint["id"] not in self._own_checkpoints for own in newest):
+            if any(stored.checkpoint["id"] not in self._own_checkpoints for stored in newest):
                 latest = newest[0]
                 if not self._is_foreign(latest):  # The other run may not have seen this checkpoint.
                     latest = yield from self._read_after_a_lease()

@@ -25,7 +25,6 @@ from toolwire.hooks.state_view import as_messages
 from toolwire.middleware.messages import with_text_added
 from toolwire.middleware.steps import Steps
 
-_TOOL_SETTINGS = ("tools", "tool_choice", "parallel_tool_calls")
 _RUN_SETTINGS = ("callbacks", "tags", "metadata", "run_name", "run_id")
 Changed: TypeAlias = tuple[Runnable[Any, Any], list[Any]]
 # From a call's model, prompts and settings to the model and prompts to use. None leaves the call as it is.
@@ -81,31 +80,36 @@ class RequestChanges:
         """The model and the prompts to use instead of those of one call."""
         request, reached = self._request, {"system message", "model settings"}
         if request.system_message is not None:
-            prompts = [_with_system_message(own, request.system_message, request.messages) for own in prompts]
+            prompts = [
+                _with_system_message(prompt, request.system_message, request.messages) for prompt in prompts
+            ]
         is_structured = "ls_structured_output_format" in settings or "response_format" in settings
-        swaps = self._model is not None and "response_format" not in settings
-        retools = self._changes_tools and not is_structured
-        reached |= {"model"} if swaps else set()
-        reached |= {"tools", "tool choice"} if retools else set()
+        changes_model = self._model is not None and "response_format" not in settings
+        changes_tools = self._changes_tools and not is_structured
+        if changes_model:
+            reached.add("model")
+        if changes_tools:
+            reached |= {"tools", "tool choice"}
         self.missed = [name for name in self.missed if name not in reached]
-        if not swaps and not retools:
+        if not changes_model and not changes_tools:
             return model.bind(**settings | self._settings), prompts
 
         tools = list(settings.get("tools") or ())
-        choice = _portable(settings.get("tool_choice"))
-        if retools:
+        choice = _as_bind_tools_choice(settings.get("tool_choice"))
+        if changes_tools:
             tools = self._changed_tools(tools)
             choice = request.tool_choice or (
                 choice if choice in ("any", "none", *map(tool_name, tools)) else None
             )
-        if swaps:  # the other settings are specific to the first model's provider
+        if changes_model:  # the other settings are specific to the first model's provider
             tools = [
-                self._offered.get(tool_name(tool), tool) if retools else self._as_tool(tool) for tool in tools
+                self._offered.get(tool_name(tool), tool) if changes_tools else self._as_tool(tool)
+                for tool in tools
             ]
             model, settings = self._model, {key: settings[key] for key in ("stop",) if key in settings}  # type: ignore[assignment]
-        others = {
-            key: value for key, value in settings.items() if key not in _TOOL_SETTINGS[: 2 if tools else 3]
-        }
+        # Providers refuse `parallel_tool_calls` in a request without tools.
+        replaced = ("tools", "tool_choice") if tools else ("tools", "tool_choice", "parallel_tool_calls")
+        others = {key: value for key, value in settings.items() if key not in replaced}
         bound = model.bind_tools(tools, tool_choice=choice) if tools else model
         return bound.bind(**others | self._settings), prompts
 
@@ -128,7 +132,7 @@ def tool_name(tool: Any) -> str:
     return str(inner.get("name") or inner.get("title") or inner.get("type") or inner)
 
 
-def _portable(choice: Any) -> Any:
+def _as_bind_tools_choice(choice: Any) -> Any:
     """A provider's tool choice as `bind_tools` takes it: `{"type": "tool", "name": "x"}` becomes `"x"`."""
     name = tool_name(choice) if isinstance(choice, Mapping) else choice
     return {"required": "any", "auto": None}.get(name, name)
@@ -144,12 +148,20 @@ def messages_of(prompt: Any) -> list[BaseMessage]:
 def _with_system_message(prompt: Any, system: SystemMessage, history: list[Any]) -> list[BaseMessage]:
     """Wrappers never saw the node's own system message, so theirs is added to it."""
     messages = messages_of(prompt)
-    if not messages or not isinstance(own := messages[0], SystemMessage) or own in history[:1]:
+    if (
+        not messages
+        or not isinstance(nodes_system := messages[0], SystemMessage)
+        or nodes_system in history[:1]
+    ):
         return [system, *messages]
     if isinstance(system.content, str):
-        return [with_text_added(own, system.content), *messages[1:]]
-    blocks = [{"type": "text", "text": own.content}] if isinstance(own.content, str) else own.content
-    return [own.model_copy(update={"content": [*blocks, *system.content]}), *messages[1:]]
+        return [with_text_added(nodes_system, system.content), *messages[1:]]
+    blocks = (
+        [{"type": "text", "text": nodes_system.content}]
+        if isinstance(nodes_system.content, str)
+        else nodes_system.content
+    )
+    return [nodes_system.model_copy(update={"content": [*blocks, *system.content]}), *messages[1:]]
 
 
 @contextmanager

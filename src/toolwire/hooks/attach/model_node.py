@@ -138,7 +138,9 @@ def _listener() -> ContextVar[BaseCallbackHandler | None]:
 
 
 def _turns(messages: Collection[BaseMessage]) -> list[tuple[str, str]]:
-    return [(own.type, str(own.text)) for own in messages if not isinstance(own, SystemMessage)]
+    return [
+        (message.type, str(message.text)) for message in messages if not isinstance(message, SystemMessage)
+    ]
 
 
 @dataclass

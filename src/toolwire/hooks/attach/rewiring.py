@@ -131,7 +131,7 @@ class Rewiring:
         self._tools = tools
         self._llms = llms
         self._schema = _whole_state(original, template.builder.state_schema)
-        # Only a node or an edge can give a builder new state keys. This edge is removed again.
+        # A builder learns of new state keys only from a node or an edge. `build` removes this edge again.
         self._add_router(START, lambda state, config: _returning([]), None, self._schema, name=ROUTE_KEY)
         self._view = StateView(self._graph, messages_key or history_key(original))
         self._checks = Checks(plan, strict=strict, has_tools=bool(tools), has_output_tools=False)
@@ -228,7 +228,7 @@ class Rewiring:
             )
             node_tools |= tools.tools
             self._replace_body(
-                name, self._redirecting(name, self._exclusive("the tools", tools.steps)), self._schema
+                name, self._redirecting(name, self._refusing_overlap("the tools", tools.steps)), self._schema
             )
         for name in self._models:
             model = AttachedModel(
@@ -242,7 +242,7 @@ class Rewiring:
                 node_tools=node_tools,
                 middleware_tools=brought,
             )
-            self._replace_body(name, self._exclusive(name, model.steps), self._schema)
+            self._replace_body(name, self._refusing_overlap(name, model.steps), self._schema)
             self._graph.nodes[name].ends = ()
 
     def _replace_body(self, name: str, steps: _Body, schema: type[Any]) -> None:
@@ -257,7 +257,7 @@ class Rewiring:
         def as_node(name: str, phase: Phase) -> NodeBody:
             steps: _Body = replace(node, phase=phase).steps
             return NodeBody(
-                name, self._exclusive(node.model, steps) if planned.kind == "after_model" else steps
+                name, self._refusing_overlap(node.model, steps) if planned.kind == "after_model" else steps
             )
 
         node.phase.has_conditional_edge = node.router_reads_state
@@ -314,7 +314,7 @@ class Rewiring:
 
         return steps
 
-    def _exclusive(self, owner: str, body: _Body) -> _Body:
+    def _refusing_overlap(self, owner: str, body: _Body) -> _Body:
         """Refuse to run beside another model's nodes, since hooks could mix up the two replies."""
         if len(self._models) == 1 or not self._plan.hooks["after_model"]:
             return body

@@ -244,7 +244,7 @@ class Routes:
                 f"{model!r} made a tool call, and no tools node is named, so wrap_tool_call hooks and the "
                 "edits of an approval have no effect. Name the node that runs calls in attach(tools=...).",
                 is_unsafe=any(
-                    call["name"] in own.interrupt_on for own in self._approvers for call in waiting
+                    call["name"] in approver.interrupt_on for approver in self._approvers for call in waiting
                 ),
             )
         return self.redirect(model, self._split_by_call(targets, waiting))
@@ -259,7 +259,7 @@ class Routes:
         if target == "tools":
             waiting = open_calls(history)
             return self.within(self._split_by_call(self._tools_for(model, waiting), waiting))
-        # The run goes on as after a final answer, but not to any node that could ask a model again.
+        # The target is "end". The run goes on as after a final answer, but only to nodes outside the loop.
         known = self.region.known_targets(model) - {*self.tools, *self.region.join_targets(model)}
         targets = _if_only_one(known)
         reply, following = last_reply(history)

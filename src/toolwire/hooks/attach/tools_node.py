@@ -190,7 +190,7 @@ class AttachedTools:
                 yield from dispatch.gathering.leave()
 
     def _run_node(self, requests: list[ToolCallRequest]) -> Steps[dict[str, Any]]:
-        """Each call's result. What else the node returns goes with that of the first."""
+        """Run the user's node, and return each call's result. Its other updates go with the first result."""
         calls: list[Any] = [request.tool_call for request in requests]
         payload, key = _dispatch.get().payload, self._view.key
         state = self._view.from_hooks(requests[0].state)
@@ -229,7 +229,7 @@ def _is_ready_made(hook: Hook) -> bool:
 def _as_result(messages: list[Any], other_writes: Writes, moves: list[Command[Any]]) -> Any:
     if len(messages) == 1 and isinstance(messages[0], ToolMessage) and not other_writes and not moves:
         return messages[0]
-    update = join_output(other_writes + [("messages", messages)] * bool(messages))
+    update = join_output([*other_writes, ("messages", messages)] if messages else other_writes)
     commands = update if isinstance(update, list) else [Command(update=update)]
     if targets := goto_targets(moves):
         commands[-1] = Command(update=commands[-1].update, goto=targets)
@@ -238,7 +238,7 @@ def _as_result(messages: list[Any], other_writes: Writes, moves: list[Command[An
 
 
 def _graph_state(call: Any, config: RunnableConfig) -> Steps[dict[str, Any]]:
-    """A `Send` does not carry the graph's state. Given a bare list of calls, a `ToolNode` reads it."""
+    """The graph's state, which a `Send` does not carry. A `ToolNode` looks it up for a bare list of calls."""
     states = []
 
     def note(request: ToolCallRequest, handler: object) -> Any:
