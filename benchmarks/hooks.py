@@ -5,6 +5,7 @@ The model answers at once, so what is left is the cost of the graph, its hooks a
 
 import sqlite3
 import tempfile
+import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
@@ -37,6 +38,7 @@ class Caller(BaseChatModel):
     """Calls the tool for a number of rounds, then answers."""
 
     rounds: int
+    seconds: float = 0
 
     @property
     def _llm_type(self):
@@ -46,6 +48,8 @@ class Caller(BaseChatModel):
         return self
 
     def _generate(self, messages, stop=None, run_manager=None, **kwargs):
+        if self.seconds:
+            time.sleep(self.seconds)
         done = (len(messages) - 1) // 2
         call = {"name": "echo", "args": {"text": f"hi {done}"}, "id": f"call_{done}"}
         calls = [call] if done < self.rounds else []
@@ -125,9 +129,9 @@ def stored_bytes(saver):
     return sum(saver.conn.execute(query).fetchone()[0] for query in sizes)
 
 
-def one_run(build, rounds, saver, callbacks=(), **options):
+def one_run(build, rounds, saver, callbacks=(), seconds=0, **options):
     """The CPU seconds of one thread."""
-    agent = build(Caller(rounds=rounds), [echo], checkpointer=saver, **options)
+    agent = build(Caller(rounds=rounds, seconds=seconds), [echo], checkpointer=saver, **options)
     config = {"configurable": {"thread_id": "1"}, "recursion_limit": 100_000, "callbacks": list(callbacks)}
 
     def converse():
@@ -173,6 +177,7 @@ def run():
         *compare("ten middleware", repeats=25, peers=bare | others, middleware=ten()),
         *compare("ten with wrappers too", peers=bare, middleware=ten(wrappers=True)),
         *compare("ten middleware", sqlite=True, peers=bare, middleware=ten()),
+        next(compare("ten middleware, slow model", sqlite=True, repeats=5, seconds=0.11, middleware=ten())),
         *attach_rows(),
         *compare("six of LangChain's", middleware=six_of_langchains()),
         *compare("six of LangChain's", sqlite=True, middleware=six_of_langchains()),

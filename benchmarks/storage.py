@@ -1,4 +1,4 @@
-"""The size of a stored thread, and the time to open it, beside LangChain's create_agent.
+"""The size of a thread of `LongThreadState`, and the time to open it, beside LangChain's create_agent.
 
 LangChain's agent writes gigabytes at 2,000 rounds. Its saver here counts the bytes of each checkpoint and
 keeps only the latest, which is all that it reads to open a thread.
@@ -10,6 +10,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 import toolwire
 from benchmarks.hooks import STOCK, Caller, echo, sqlite_saver, stored_bytes
 from benchmarks.measure import Row, in_turns, show
+from toolwire.hooks import LongThreadState
 
 THREAD = {"configurable": {"thread_id": "1"}, "recursion_limit": 100_000}
 
@@ -27,7 +28,9 @@ class CountingSaver(SqliteSaver):
 def compare(rounds):
     with sqlite_saver() as own_saver, sqlite_saver() as other:
         stock_saver = CountingSaver(other.conn)
-        own = toolwire.create_agent(Caller(rounds=rounds), [echo], checkpointer=own_saver)
+        own = toolwire.create_agent(
+            Caller(rounds=rounds), [echo], state_schema=LongThreadState, checkpointer=own_saver
+        )
         stock = stock_agent(Caller(rounds=rounds), [echo], checkpointer=stock_saver)
         for agent in (own, stock):
             agent.invoke({"messages": "go"}, THREAD, durability="sync")
