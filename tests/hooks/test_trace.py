@@ -17,7 +17,8 @@ from rich.console import Console
 
 from tests.hooks.support import HELLO, THREAD, echo, idle, middleware
 from toolwire import Hooks
-from toolwire.hooks import Trace, chain, watch
+from toolwire.hooks import Trace, chain
+from toolwire.hooks import trace as trace_module
 from toolwire.testing import ScriptedModel, call
 
 
@@ -72,7 +73,7 @@ def test_each_run_is_plain_data(build, run):
 
 def test_a_wrappers_time_leaves_out_its_handler(build, monkeypatch):
     now = [0]
-    for module in (chain, watch):
+    for module in (chain, trace_module):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     costs = count(1)
 
@@ -152,7 +153,7 @@ def test_a_shared_node_records_nothing_that_a_policy_hides(build):
 
 
 def test_nothing_is_watched_for_langgraphs_own_streams(build, monkeypatch):
-    monkeypatch.setattr(watch, "Watch", lambda *args, **kwargs: pytest.fail("nobody listens"))
+    monkeypatch.setattr(trace_module, "Watch", lambda *args, **kwargs: pytest.fail("nobody listens"))
     assert list(agent(build).stream(HELLO, stream_mode=["messages", "tools"]))
 
 
