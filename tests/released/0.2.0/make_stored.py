@@ -35,7 +35,10 @@ def write(connect):
         agent(saver, [calls, "ok"]).invoke({"messages": [("user", "look")]}, config("parallel"))
         for thread, mode in [("paused", "batched"), ("batched", "batched"), ("per_call", "per_call")]:
             agent(saver, [call("pay")], mode=mode).invoke({"messages": "pay"}, config(thread))
-    for mode, answer in [("batched", {"decisions": [{"type": "approve"}]}), ("per_call", {"type": "approve"})]:
+    for mode, answer in [
+        ("batched", {"decisions": [{"type": "approve"}]}),
+        ("per_call", {"type": "approve"}),
+    ]:
         if not os.fork():  # This process is killed inside the approved call.
             with connect() as saver:
                 dying = agent(saver, [], lambda _: os.kill(os.getpid(), signal.SIGKILL), mode)
@@ -45,7 +48,9 @@ def write(connect):
 
 with tempfile.TemporaryDirectory() as folder:
     write(lambda: SqliteSaver.from_conn_string(f"{folder}/threads.db"))
-    (STORED / "threads.sqlite.sql").write_text("\n".join(sqlite3.connect(f"{folder}/threads.db").iterdump()) + "\n")
+    (STORED / "threads.sqlite.sql").write_text(
+        "\n".join(sqlite3.connect(f"{folder}/threads.db").iterdump()) + "\n"
+    )
 
 url = os.environ["TOOLWIRE_TEST_POSTGRES_URL"]
 write(lambda: PostgresSaver.from_conn_string(url))

@@ -31,4 +31,6 @@ def agent(saver, replies, on_pay=print, mode="batched", **options):
         return "paid"
 
     middleware = [tidy, HumanInTheLoopMiddleware({"pay": True}, interrupt_mode=mode)]
-    return create_agent(ScriptedModel(replies), [look, pay], middleware=middleware, checkpointer=saver, **options)
+    return create_agent(
+        ScriptedModel(replies), [look, pay], middleware=middleware, checkpointer=saver, **options
+    )
