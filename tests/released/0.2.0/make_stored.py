@@ -1,4 +1,4 @@
-"""Wrote stored/ on release 0.2.0: `python make_stored.py`, with an empty database in TOOLWIRE_TEST_POSTGRES_URL."""
+"""Wrote stored/ on release 0.2.0. It needs an empty database in TOOLWIRE_TEST_POSTGRES_URL."""
 
 import os
 import signal
