@@ -128,6 +128,13 @@ def test_an_effort_becomes_the_nearest_that_the_model_has(complaint, sent, setti
     assert [body.get("reasoning_effort") for body in bodies(requests)] == ["high", sent, sent]
 
 
+def test_an_effort_is_kept_if_another_protocol_takes_it():
+    complaint = "Function tools with reasoning_effort are not supported. Please use /v1/responses instead."
+    model, _ = on_vllm(refusal(complaint), reasoning_effort="high")
+    with pytest.raises(ToolwireError, match="api='responses'"):
+        model.bind_tools(TOOLS).invoke("Go")
+
+
 def test_an_ollama_without_levels_still_answers():
     refused = httpx2.Response(400, json={"error": 'think value "low" is not supported for this model'})
     server = Ollama(refused, [line("stop", content="Hi")])

@@ -154,7 +154,8 @@ def _features(request: Request) -> tuple[bool, bool]:
 def _meet_effort(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
     """As in "Unexpected reasoning effort high. Supported types are xhigh (default), medium, and low"."""
     sent = _efforts_in(attempt.sent.options)
-    if not (sent and _ABOUT_EFFORT.search(complaint)):
+    # OpenAI may refuse an effort only beside tools, and then names the protocol that takes both.
+    if not (sent and _ABOUT_EFFORT.search(complaint)) or "/v1/responses" in complaint:
         return None
     named = set(re.findall(r"\w+", complaint.lower())) & set(EFFORTS)
     levels = named - sent
