@@ -227,25 +227,39 @@ class ToolChoice(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Relayed:
-    """How a gateway's client wrote a request. Each attempt goes by it, since a fallback changes the protocol.
+class Handling:
+    """How a turn treats its request and its replies. The defaults suit a program that gets a whole message.
 
     Attributes:
-        own_options: The options that only `api` has, such as `store`. Another protocol does without.
-        thinking: What stands for some of those in another protocol.
-        needs: The fields that another protocol can neither carry nor do without.
-        portable: Takes out of the messages and the tools what only `api` has.
-        native: Puts back, for a server of that protocol, what was moved as the request was read.
-        is_large: Work that grows with the request would hold up the gateway's event loop.
+        needs_all_calls_valid: A reply with valid and invalid calls is asked for again, since the caller
+            cannot be shown an invalid one.
+        needs_offered_tool: A call is invalid if no tools were offered. Otherwise the program may have
+            described its own in the prompt.
+        asks_again_after_break: A stream that breaks off is asked for again, and raises nothing.
+        accepts_probe: A reply that a tiny token cap has cut off stands, without its half of a call.
+        marks_empty_reply: An empty reply that the turn accepts is marked, so that no agent around it raises.
+        may_change_api: The protocol may change for the sake of a tool or a setting.
+        may_drop_thinking: A setting for thinking that the model refuses is left out.
+        cap_is_limit: The model's own `max_tokens` is the highest that a request may ask for.
+        native_api: From a server of this protocol, a listener also gets the blocks as they were written.
+        shares_event_loop: Steps that can take long run in threads.
+        is_large: Fitting and encoding this request are such steps.
+        adapt: Changes the request and the provider's rules, once the attempt's protocol is known. It also
+            gets the model's name, and None for the provider if the source is no server.
     """
 
-    api: Api
-    own_options: tuple[str, ...] = ()
-    thinking: bool | str | None = None
-    needs: tuple[str, ...] = ()
-    portable: "Callable[[Request], Request] | None" = None
-    native: "Callable[[Request], Request] | None" = None
+    needs_all_calls_valid: bool = False
+    needs_offered_tool: bool = False
+    asks_again_after_break: bool = False
+    accepts_probe: bool = False
+    marks_empty_reply: bool = False
+    may_change_api: bool = True
+    may_drop_thinking: bool = False
+    cap_is_limit: bool = False
+    native_api: Api | None = None
+    shares_event_loop: bool = False
     is_large: bool = False
+    adapt: "Callable[[Request, Any, str], tuple[Request, Any]] | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -264,7 +278,7 @@ class Request:
     options: Json = field(default_factory=dict)
     limits: Limits = DEFAULT_LIMITS
     live: bool = False
-    relayed: Relayed | None = None
+    handling: Handling = Handling()
     answer: Tool | None = None
 
     @property

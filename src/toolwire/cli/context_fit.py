@@ -112,7 +112,7 @@ def _latest(messages: list[Any], room: float) -> list[Any]:
     sizes = [sum(map(_message_tokens, own)) for own in rounds]
     if sum(sizes) <= room:
         return messages
-    is_question = [is_from_user(own[0]) and "feedback_from" not in own[0].response_metadata for own in rounds]
+    is_question = [is_from_user(own[0]) for own in rounds]
     question = max((at for at, found in enumerate(is_question) if found), default=-1)
     # In large steps, so that the start of the prompt seldom changes, and the server's cache of it holds.
     step = max(room / 4, 1)

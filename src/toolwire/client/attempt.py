@@ -16,7 +16,16 @@ from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.model import Setup
 from toolwire.client.source import Source, remember
-from toolwire.conversation import Message, Opaque, Origin, Request, Text, Thinking, ToolChoice
+from toolwire.conversation import (
+    InvalidToolCall,
+    Message,
+    Opaque,
+    Origin,
+    Request,
+    Text,
+    Thinking,
+    ToolChoice,
+)
 from toolwire.deltas import Delta, Ending, ModelName, NativePart, TextFormat, TurnEvent
 from toolwire.errors import StreamError
 from toolwire.events import ReasoningDelta, TextDelta
@@ -32,10 +41,11 @@ from toolwire.providers.argument_names import message_with
 from toolwire.providers.catalog import closed_maker_at
 from toolwire.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, has_output
 from toolwire.rules.calls import check_calls
-from toolwire.rules.probes import accept_probe
 
 # Older builds of llama-server give every model this name. OpenAI's own replies add a date to it.
 _STAND_IN_NAME = "gpt-3.5-turbo"
+# To check that a model answers, Claude Code asks for 1 token. Responses takes no fewer than this.
+_MOST_PROBE_TOKENS = 16
 
 
 class Attempt:
@@ -74,7 +84,7 @@ class Attempt:
             else token_cap(self.sent.options | (self.sent.options.get("extra_body") or {}))
         )
         self.assembler = Assembler(readable, text_format, request.limits, number, request.messages, cap)
-        is_same_protocol = source.is_server and request.relayed and request.relayed.api == setup.provider.api
+        is_same_protocol = source.is_server and request.handling.native_api == setup.provider.api
         self.assembler.passes_native_parts = bool(request.live and is_same_protocol)
         self._may_answer_in_reasoning = setup.provider.answers_in_reasoning and bool(wanted_schema(self.sent))
         self._wants_json = self._may_open_fence = wanted_schema(request) is not None
@@ -132,8 +142,8 @@ class Attempt:
             read_json_reply(reply)
         if self._fitted.argument_names:
             reply.parts = message_with(self._fitted.argument_names, reply).parts
-        if self.request.relayed:
-            accept_probe(reply, self.request)
+        if self.request.handling.accepts_probe:
+            _accept_probe(reply, self.request)
         if self._prompt_format and reply.tool_calls:
             restore_markers(self._prompt_format, reply.tool_calls, self.request.messages)
         if reply.calls:
@@ -191,6 +201,13 @@ class Attempt:
             if self.request.tool_choice == ToolChoice("none")
             else text_format
         )
+
+
+def _accept_probe(reply: Message, request: Request) -> None:
+    """Drop the start of a call that a tiny cap has cut off. Asking again could not help."""
+    cap = request.options.get("max_tokens")
+    if isinstance(cap, int) and cap <= _MOST_PROBE_TOKENS and finish_meaning(reply.finish_reason) == "length":
+        reply.parts[:] = [part for part in reply.parts if not isinstance(part, InvalidToolCall)]
 
 
 def _check(ending: Ending) -> None:

@@ -192,7 +192,7 @@ class Endpoint(Source):
         if (context := self._context_of(request.model, provider)) and context.is_stale:
             await in_own_thread(partial(context.refresh, partial(self._fetch, loop)))
         make = partial(Exchange, request, provider, context)
-        exchange = await in_own_thread(make) if request.relayed and request.relayed.is_large else make()
+        exchange = await in_own_thread(make) if request.handling.is_large else make()
         sent = self._http_request(exchange)
         with self._faults.raised(sent, None):
             response = await self._transport.asend(sent)

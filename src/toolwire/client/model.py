@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 
-from toolwire.client.relaying import as_relayed, for_server
 from toolwire.client.source import Source, Workaround, remember
 from toolwire.conversation import Api, Json, Request
 from toolwire.deltas import TextFormat
@@ -83,9 +82,10 @@ class Model:
         if not workaround.api and (api := self._api_for(request, setup.provider)):
             workaround = replace(workaround, api=api)
         provider = self._rules(name, workaround) if workaround.api else setup.provider
-        if request.relayed:
-            request = for_server(request, provider if self.source.is_server else None, name)
-            provider = as_relayed(provider, request, name) if self.source.is_server else provider
+        handling = request.handling
+        if handling.adapt:
+            request, adapted = handling.adapt(request, provider if self.source.is_server else None, name)
+            provider = adapted or provider
         options = self.options | request.options
         if "extra_body" in self.options and "extra_body" in request.options:
             options["extra_body"] = self.options["extra_body"] | request.options["extra_body"]
@@ -95,10 +95,8 @@ class Model:
             provider = replace(provider, **rules)
         if workaround.drops_constraint:
             provider = replace(provider, constraint=None)
-        if request.relayed and (
-            own_cap := self.options.get("max_tokens")
-        ):  # The operator's, over a client's.
-            provider = replace(provider, most_tokens=min(own_cap, provider.most_tokens or own_cap))
+        if handling.cap_is_limit and (cap := self.options.get("max_tokens")):
+            provider = replace(provider, most_tokens=min(cap, provider.most_tokens or cap))
         text_format = (
             TextFormat(workaround.format, self.prompt_tail) if workaround.format else setup.text_format
         )
@@ -108,7 +106,7 @@ class Model:
 
     def _api_for(self, request: Request, provider: Provider) -> Api | None:
         """The protocol that this request needs in place of the usual one, unless the user has named one."""
-        if self.source.names_api or request.relayed:
+        if self.source.names_api or not request.handling.may_change_api:
             return None
         if provider.api == "chat" and not all(tool.is_function for tool in request.tools):
             return provider.own_tools_api

@@ -191,7 +191,7 @@ def _meet_rules(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaro
         rules = {"strict_names": True}
     elif _ABOUT_ARGUMENT_NAMES.search(complaint):
         rules = {"strict_arguments": True}
-    elif _ABOUT_THINKING.search(complaint) and sent.relayed:  # A client asks for it whatever the model.
+    elif _ABOUT_THINKING.search(complaint) and sent.handling.may_drop_thinking:
         rules = {"renamed_options": {**provider.renamed_options, "thinking": None, "reasoning_effort": None}}
     elif "'max_completion_tokens' instead" in complaint:
         rules = {"token_cap_field": "max_completion_tokens"}

@@ -15,7 +15,7 @@ from toolwire.client.model import NO_WORKAROUND, Model
 from toolwire.client.retry import adapted, after_reply, lasting, wait_after, work_around
 from toolwire.client.source import remember
 from toolwire.conversation import Json, Message, Request, Text, Thinking, ToolChoice
-from toolwire.deltas import CallPiece, EarlierTry, TextPiece, TurnEvent
+from toolwire.deltas import CallPiece, Delta, EarlierTry, TextPiece, TurnEvent
 from toolwire.errors import LimitError, StreamError
 from toolwire.events import ReasoningDelta, TextDelta
 from toolwire.history.repair import Repair, Report, unreported
@@ -105,19 +105,15 @@ class Turn:
             yield from self._end(attempt, attempt.finish())
 
     async def aevents(self) -> AsyncGenerator[list[TurnEvent], None]:
-        """A gateway's event loop serves many clients, so there the steps that can be long run in threads."""
-        relayed = self._request.relayed
+        handling = self._request.handling
         while self._reply is None:
-            attempt = await in_own_thread(self._begin) if relayed and relayed.is_large else self._begin()
+            attempt = await in_own_thread(self._begin) if handling.is_large else self._begin()
             characters = 0
             try:
                 async with aclosing(self._source.astream(attempt.sent, attempt.provider)) as arriving:
                     async for deltas in arriving:
-                        for delta in deltas if relayed else ():
-                            if type(delta) is TextPiece:
-                                characters += len(delta.text)
-                            elif type(delta) is CallPiece:
-                                characters += len(delta.arguments)
+                        if handling.shares_event_loop:
+                            characters += _characters_in(deltas)
                         if characters > _LONG_REPLY:
                             events = await in_own_thread(partial(attempt.add, deltas))
                         else:
@@ -129,7 +125,7 @@ class Turn:
                     await asyncio.sleep(self._recover(fault, attempt))
                     continue
                 yield attempt.reject(fault)
-            has_checks = relayed and attempt.assembler.has_calls
+            has_checks = handling.shares_event_loop and attempt.assembler.has_calls
             reply = await in_own_thread(attempt.finish) if has_checks else attempt.finish()
             for events in self._end(attempt, reply):
                 yield events
@@ -138,7 +134,7 @@ class Turn:
         request, setup = self._model.prepare(self._request, self._workaround)
         number = self._first_number + len(self._earlier) if self._wants_progress else 0
         repairs: list[Repair] = []
-        for at, tool in enumerate(self._request.tools) if request.relayed else ():
+        for at, tool in enumerate(self._request.tools):
             if not tool.is_function and tool not in request.tools:
                 repairs.append(
                     Repair("server_tool", at, f"{tool.name} left out: the server does not have it")
@@ -171,9 +167,8 @@ class Turn:
             fault.kind in ("connection", "malformed") and arrived.has_output
         )
         flaw = Flaw("broken", str(fault))
-        # A program can catch the fault, while a gateway's client would take half a reply for all of it.
-        may_ask = self._request.relayed and self._asking.next_step(flaw, self.causes) == "ask"
-        if not (is_break and may_ask) or is_mid_answer:
+        may_ask = is_break and self._request.handling.asks_again_after_break and not is_mid_answer
+        if not (may_ask and self._asking.next_step(flaw, self.causes) == "ask"):
             raise fault from None
         self._earlier.append((arrived.reply, flaw))
         if arrived.has_calls or not arrived.text:  # Otherwise a listener would have got the error.
@@ -206,8 +201,9 @@ class Turn:
 
     def _final(self, reply: Message, flaw: Flaw | None) -> Message:
         """The reply behind the words of its earlier tries, with the record of those tries."""
-        # The mark keeps an agent around this model from asking once more. A gateway's client is the agent.
-        is_settled = flaw is None or self._request.relayed or (flaw.may_stand and "empty" in self.causes)
+        # The mark keeps an agent around this model from asking once more.
+        is_settled = flaw is None or (flaw.may_stand and "empty" in self.causes)
+        is_settled |= self._request.handling.marks_empty_reply
         if is_settled and not (reply.calls or has_output(reply) or reply.provider_fields.get("refusal")):
             reply.metadata[MAY_BE_EMPTY] = True
         reply = self._shown.put_before(reply)
@@ -228,6 +224,16 @@ class Turn:
                 f"{self._workaround.format.name!r}. Pass format= to choose one yourself.",
                 stacklevel=1,
             )
+
+
+def _characters_in(deltas: list[Delta]) -> int:
+    count = 0
+    for delta in deltas:
+        if type(delta) is TextPiece:
+            count += len(delta.text)
+        elif type(delta) is CallPiece:
+            count += len(delta.arguments)
+    return count
 
 
 def _record(reply: Message, flaw: Flaw) -> Json:

@@ -21,7 +21,7 @@ from toolwire.client.connections import ASYNC_TRANSPORT
 from toolwire.client.faults import Fault
 from toolwire.client.model import Model
 from toolwire.client.turn import Turn
-from toolwire.conversation import Api, Json, Message, Relayed, Request
+from toolwire.conversation import Api, Json, Message, Request
 from toolwire.errors import UsageError
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, parse_body, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
@@ -170,9 +170,11 @@ class _Gateway:
             _require_usable(reply, delivery.writer)  # A hook may have changed or replaced the model's reply.
         else:
             reply = await ask(upstream.model, request)
-        if record.usages and reply.usage:  # A client takes the input for the size of its context.
-            inputs = {name: count for name, count in record.usages[-1].items() if name.startswith("input")}
-            reply = replace(reply, usage={"output_tokens": reply.usage["output_tokens"], **inputs})
+        if (
+            len(record.usages) > 1 and reply.usage
+        ):  # The input stays the last try's: it is the context's size.
+            written = sum(usage["output_tokens"] for usage in record.usages)
+            reply = replace(reply, usage={**reply.usage, "output_tokens": written})
         return await _run(request, delivery.writer.finish, reply)
 
     async def count(self, upstream: Upstream, delivery: Delivery, record: Record) -> Json:
@@ -189,12 +191,8 @@ class _Gateway:
     async def _read(self, api: Api, http: HttpRequest) -> tuple[Upstream, Incoming]:
         self._admit(http)
         body = await read_body(http)
-        if len(body) < _LARGE_BYTES:
-            incoming = _parsed(api, body)
-        else:
-            incoming = await in_own_thread(partial(_parsed, api, body))
-            relayed = replace(incoming.request.relayed or Relayed(api), is_large=True)
-            incoming.request = replace(incoming.request, relayed=relayed)
+        is_large = len(body) >= _LARGE_BYTES
+        incoming = await in_own_thread(partial(_parsed, api, body)) if is_large else _parsed(api, body)
         upstream, options = self._upstreams.chosen_by(incoming.request.model), incoming.request.options
         if not self._upstreams.any_model:
             for name in _CHOOSE_MODELS:
@@ -202,6 +200,7 @@ class _Gateway:
             options.update({"model": upstream.model.name} if upstream.model.name else {})
         if api == "messages" and (betas := http.headers.getlist("anthropic-beta")):
             incoming.add_own_option("extra_headers", {"anthropic-beta": ",".join(betas)})
+        incoming.request = replace(incoming.request, handling=incoming.relayed.handling(is_large=is_large))
         return upstream, incoming
 
     async def _ask(self, delivery: Delivery, record: Record, model: Model, request: Request) -> Message:
@@ -258,7 +257,7 @@ def _parsed(api: Api, body: bytearray) -> Incoming:
 
 async def _run(request: Request, work: Callable[..., _Result], *args: Any) -> _Result:
     """Work that grows with the request is done in a thread if the request is large."""
-    if request.relayed and request.relayed.is_large:
+    if request.handling.is_large:
         return cast("_Result", await in_own_thread(partial(work, *args)))
     return work(*args)
 

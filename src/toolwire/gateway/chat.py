@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from toolwire.conversation import Json, Message, Relayed, ToolCall
+from toolwire.conversation import Json, Message, ToolCall
 from toolwire.errors import UsageError
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
+from toolwire.gateway.relaying import Relayed
 from toolwire.gateway.writer import DONE, Writer, arguments_text, encode, new_id, openai_usage
 from toolwire.history.reading import read_history
 from toolwire.tools import read_tools
@@ -77,10 +78,12 @@ def read_chat(body: Json) -> Incoming:
     tools = read_tools(body.get("tools"))
     needs = tuple(name for name in _NEED_CHAT if body.get(name) not in (None, ["text"]))
     relayed = Relayed("chat", (*_HINTS, *_NEED_CHAT), needs=needs)
-    request = core_request(body, ["messages"], messages, tools, shape.tool_choice, relayed)
+    request = core_request(body, ["messages"], messages, tools, shape.tool_choice)
     if shape.response_format and shape.response_format.type == "text":
         del request.options["response_format"]
-    return Incoming("chat", request, wants_usage=bool((shape.stream_options or {}).get("include_usage")))
+    return Incoming(
+        "chat", request, relayed, wants_usage=bool((shape.stream_options or {}).get("include_usage"))
+    )
 
 
 def _open_envelopes(message: Message) -> None:

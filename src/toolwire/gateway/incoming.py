@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from toolwire.conversation import Api, Json, Message, Relayed, Request, Tool
+from toolwire.conversation import Api, Json, Message, Request, Tool
 from toolwire.errors import UsageError
+from toolwire.gateway.relaying import Relayed
 from toolwire.history.layout import layout_notes
 from toolwire.history.reading import apply_notes
 from toolwire.protocols.events import MISSHAPEN
@@ -34,15 +35,19 @@ class Incoming:
 
     api: Api
     request: Request
+    relayed: Relayed
     body: Json = field(default_factory=dict)
     wants_usage: bool = True
     tool_origins: dict[str, Json] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        given = tuple(name for name in self.relayed.own_options if name in self.request.options)
+        self.relayed = replace(self.relayed, own_options=given)
+
     def add_own_option(self, name: str, value: Any) -> None:
         """An option that goes only to a server of the client's protocol."""
-        relayed = self.request.relayed or Relayed(self.api)
-        relayed = replace(relayed, own_options=(*relayed.own_options, name))
-        self.request = replace(self.request, options={**self.request.options, name: value}, relayed=relayed)
+        self.relayed = replace(self.relayed, own_options=(*self.relayed.own_options, name))
+        self.request = replace(self.request, options={**self.request.options, name: value})
 
 
 def checked(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
@@ -57,7 +62,7 @@ def checked(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
 
 
 def core_request(
-    body: Json, read: Iterable[str], messages: list[Message], tools: list[Tool], choice: Any, relayed: Relayed
+    body: Json, read: Iterable[str], messages: list[Message], tools: list[Tool], choice: Any
 ) -> Request:
     """`read` names the fields of `body` that are not passed on as options."""
     if not any(message.role in ("user", "assistant", "system", "developer") for message in messages):
@@ -77,8 +82,7 @@ def core_request(
         chosen, options["tool_choice"] = None, choice  # It may force one of the server's own tools.
     if kept := {name: options.pop(name) for name in _SENT_AS_THEY_ARE if name in options}:
         options["extra_body"] = kept
-    relayed = replace(relayed, own_options=tuple(name for name in relayed.own_options if name in options))
-    return Request(messages, tools, chosen, options, live=bool(body.get("stream")), relayed=relayed)
+    return Request(messages, tools, chosen, options, live=bool(body.get("stream")))
 
 
 def _allowed(choice: Json, tools: list[Tool]) -> tuple[Any, list[Tool]]:

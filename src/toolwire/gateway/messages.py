@@ -11,7 +11,6 @@ from toolwire.conversation import (
     Message,
     Opaque,
     Part,
-    Relayed,
     Request,
     Text,
     Thinking,
@@ -21,6 +20,7 @@ from toolwire.conversation import (
 from toolwire.gateway.chat import SettingsShape
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
+from toolwire.gateway.relaying import Relayed
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
 from toolwire.history.reading import read_history
 from toolwire.history.tokens import estimate
@@ -85,7 +85,7 @@ def read_messages(body: Json) -> Incoming:
     thinking = {"enabled": True, "disabled": False}.get(str((shape.thinking or {}).get("type")))
     own, needs = (*_HINTS, *_NEED_MESSAGES, "output_config"), tuple(filter(body.get, _NEED_MESSAGES))
     relayed = Relayed("messages", own, thinking, needs, _portable)
-    request = core_request(body, _READ, [*system, *messages], tools, choice, relayed)
+    request = core_request(body, _READ, [*system, *messages], tools, choice)
     if shape.stop_sequences:
         request.options["stop"] = shape.stop_sequences
     if isinstance(choice, dict) and choice.get("disable_parallel_tool_use"):
@@ -93,7 +93,7 @@ def read_messages(body: Json) -> Incoming:
     if wanted := shape.output_format or (shape.output_config and shape.output_config.format):
         described = {"name": "output", "schema": wanted.schema}
         request.options["response_format"] = {"type": "json_schema", "json_schema": described}
-    return Incoming("messages", request)
+    return Incoming("messages", request, relayed)
 
 
 def _portable(request: Request) -> Request:

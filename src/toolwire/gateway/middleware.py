@@ -16,7 +16,6 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 
 from toolwire.client.model import Model
-from toolwire.client.relaying import for_server
 from toolwire.conversation import Message, Request, Thinking, says
 from toolwire.errors import UsageError
 from toolwire.history.content import detail_text, read_part
@@ -111,7 +110,8 @@ class _ToModel(AgentMiddleware[Any, Any, Any]):
         if request.model is not self._model:  # A fallback has a name of its own.
             options.pop("model", None)
         if not isinstance(request.model, ChatToolwire):
-            portable = for_server(replace(context.request, options=options), None, "")
+            assert context.request.handling.adapt
+            portable, _ = context.request.handling.adapt(replace(context.request, options=options), None, "")
             return await handler(request.override(model_settings=portable.options))
         tools = read_tools(t if isinstance(t, dict) else bound_dict(t) for t in request.tools)
         history = read_history([*filter(None, [request.system_message]), *request.messages])

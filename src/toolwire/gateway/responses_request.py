@@ -11,7 +11,6 @@ from toolwire.conversation import (
     Opaque,
     Origin,
     Part,
-    Relayed,
     Request,
     Text,
     Thinking,
@@ -30,6 +29,7 @@ from toolwire.gateway.incoming import (
     open_envelope,
     picked,
 )
+from toolwire.gateway.relaying import Relayed
 from toolwire.gateway.writer import OWN_ID_MARK
 from toolwire.history.content import text_of
 from toolwire.history.reading import read_entry, read_message
@@ -117,14 +117,14 @@ def read_responses(body: Json) -> Incoming:
         "responses", _HINTS, False if effort == "none" else effort or None, needs, native=native
     )
     read_fields = ("input", "instructions", "store", *_NEED_STATE)
-    request = core_request(body, read_fields, [*system, *messages], tools, choice, relayed)
+    request = core_request(body, read_fields, [*system, *messages], tools, choice)
     if shape.text and shape.text.format and (kind := shape.text.format.type) != "text":
         described = {name: value for name, value in body["text"]["format"].items() if name != "type"}
         request.options["response_format"] = {
             "type": kind,
             **({"json_schema": described} if described else {}),
         }
-    return Incoming("responses", request, body, tool_origins=origins)
+    return Incoming("responses", request, relayed, body, tool_origins=origins)
 
 
 def _with_instructions(request: Request) -> Request:

@@ -107,11 +107,8 @@ class AskingPolicy:
 
 
 def judge(reply: Message, request: Request | None = None) -> Flaw | None:
-    """None for an answer, a refusal, a reply that is rightly empty, or at least one call that can run.
-
-    No protocol can show a gateway's client an invalid call, so there every call has to be valid.
-    """
-    if reply.tool_calls and not (request and request.relayed and reply.invalid_calls):
+    """None for an answer, a refusal, a reply that is rightly empty, or at least one call that can run."""
+    if reply.tool_calls and not (request and request.handling.needs_all_calls_valid and reply.invalid_calls):
         return None
     if invalid := reply.invalid_calls:
         return Flaw(

@@ -20,8 +20,7 @@ def check_calls(
 ) -> None:
     """Mend the reply's calls, and make those invalid that may not run.
 
-    With no tools, a program may have described its own in the prompt, so any name passes. A gateway's
-    client would have offered them.
+    With no tools, a program may have described its own in the prompt, so any name passes.
 
     Args:
         tools: The bound functions, under each name that the model may use for them.
@@ -30,7 +29,7 @@ def check_calls(
     mode, chosen = request.tool_choice or ("auto", None)
     # Such as Anthropic's "bash", which the caller runs and whose schema only the server has.
     built_in = [(tool.fields or {}).get("name", tool.name) for tool in request.tools if not tool.is_function]
-    takes_any = not (tools or request.tools or request.relayed)
+    takes_any = not (tools or request.tools or request.handling.needs_offered_tool)
     has_call = False
     for at, call in enumerate(reply.parts):
         if not isinstance(call, ToolCall | InvalidToolCall):
