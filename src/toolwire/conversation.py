@@ -263,6 +263,26 @@ class Handling:
 
 
 @dataclass(frozen=True, slots=True)
+class Tracking:
+    """What a recording says of a request, beside its body. See `recording.file.Recorded` for the fields.
+
+    Attributes:
+        on_response: Gets each HTTP response before it is read, with the body and the time of its request.
+        asked: The turn's request as the program gave it.
+        was_changed: What goes out is not `asked`, since it was fitted to the server or is a later try.
+    """
+
+    id: str = ""
+    thread: str = ""
+    on_response: "Callable[[Any, Json, float, Tracking], None] | None" = None
+    attempt: int = 0
+    provider: str = ""
+    format: str = ""
+    asked: "Request | None" = None
+    was_changed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """What a model is asked.
 
@@ -280,6 +300,7 @@ class Request:
     live: bool = False
     handling: Handling = Handling()
     answer: Tool | None = None
+    tracking: Tracking = Tracking()
 
     @property
     def model(self) -> str:

@@ -132,7 +132,7 @@ def serve(monkeypatch, *arguments):
     """The command's result, and the app that it would run."""
     apps = []
     monkeypatch.setattr("uvicorn.run", lambda app, **settings: apps.append(app))
-    monkeypatch.setattr("toolwire.gateway.record.logger.handlers", [logging.NullHandler()])
+    monkeypatch.setattr("toolwire.gateway.metrics.logger.handlers", [logging.NullHandler()])
     return CliRunner().invoke(app, ["serve", *arguments]), apps
 
 

@@ -3,12 +3,15 @@ import json
 import logging
 
 import pytest
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelFallbackMiddleware
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from starlette.testclient import TestClient
 
 from tests.hooks.support import HELLO, THREAD, broken_reply, echo, texts
-from toolwire import UsageError
+from tests.support.agents import graph_around
+from toolwire import Hooks, UsageError
+from toolwire.gateway import create_app
 from toolwire.middleware import AnswerInvalidCalls, Audit
 from toolwire.testing import ScriptedModel, call
 
@@ -76,3 +79,45 @@ def test_a_log_that_cannot_be_written_loses_no_result(build, tmp_path, caplog):
     log.close()
     assert texts(build(ScriptedModel(["hi"]), middleware=[Audit(log)]).invoke(HELLO))[-1] == "hi"
     assert "Could not write the audit record" in caplog.text
+
+
+def outcomes(log):
+    return [(record["name"], record["outcome"]) for record in map(json.loads, log.getvalue().splitlines())]
+
+
+@pytest.mark.parametrize("audit_first", [True, False])
+def test_each_model_that_failed_has_a_record_and_the_fallback_has_the_answer(build, run, audit_first):
+    log = io.StringIO()
+    down, also_down = (ScriptedModel([OSError("Down.")], model=name) for name in ("down", "also down"))
+    middleware = [Audit(log), ModelFallbackMiddleware(also_down, ScriptedModel(["Hi."], model="spare"))]
+    run(build(down, middleware=middleware[:: 1 if audit_first else -1]), {"messages": "Go."})
+    assert outcomes(log) == [("down", "error"), ("also down", "error"), ("spare", "ok")]
+
+
+def test_the_model_of_an_attached_node_is_named_and_not_its_side_model():
+    log, main, side = (
+        io.StringIO(),
+        ScriptedModel(["Hi."], model="main"),
+        ScriptedModel(["Title"], model="side"),
+    )
+
+    def chat(state):
+        reply = main.invoke(state["messages"])
+        side.invoke("Give it a title.")
+        return {"messages": [reply]}
+
+    builder = graph_around(chat, []).builder
+    Hooks([Audit(log)]).attach(builder, model="model", tools="tools").compile().invoke({"messages": "Go."})
+    assert outcomes(log) == [("main", "ok")]
+
+
+def test_behind_the_gateway_the_fallback_has_the_answer_too():
+    log, down = io.StringIO(), ScriptedModel([OSError("Down.")], model="down")
+    app = create_app(
+        down, middleware=[Audit(log), ModelFallbackMiddleware(ScriptedModel(["Hi."], model="spare"))]
+    )
+    with TestClient(app, base_url="http://localhost/v1") as client:
+        client.post(
+            "/chat/completions", json={"model": "m", "messages": [{"role": "user", "content": "Go."}]}
+        )
+    assert outcomes(log) == [("down", "error"), ("spare", "ok")]

@@ -82,7 +82,7 @@ def test_a_loop_stops_with_no_option_set(form):
     model = ScriptedModel([call("echo", text="x")] * 100)
     with pytest.raises(ToolLoopError):
         form(model, [echo]).invoke(HELLO)
-    assert len(model.requests) == 25
+    assert len(model.requests) == 50
 
 
 def test_polling_goes_on_unremarked_with_no_option_set():

@@ -53,8 +53,10 @@ def test_a_recording_replays_replies_and_faults_and_holds_no_key(server, tmp_pat
     model = replay(tmp_path / "bug.jsonl")
     play_through(model)
     assert KEY not in (tmp_path / "bug.jsonl").read_text("utf-8")
-    with pytest.raises(ModelError, match="only 3 replies"):
-        model.invoke("More")
+    in_order = replay(tmp_path / "bug.jsonl", strict=False, max_retries=0)
+    *_, last = in_order.batch([*"abcd"], {"max_concurrency": 1}, return_exceptions=True)
+    assert isinstance(last, ModelError)
+    assert "only 3 replies" in str(last)
 
 
 def test_a_recording_of_format_1_still_opens():

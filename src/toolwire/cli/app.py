@@ -169,6 +169,10 @@ def serve(
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="How long the server may be silent.", show_default="600")
     ] = None,
+    record: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Append each exchange with the server, for replay and compare."),
+    ] = None,
     host: Annotated[str, Option(help="Any but loopback needs a key in TOOLWIRE_SERVE_KEY.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535)] = 4000,
     workers: Annotated[int, Option(min=1, help="Processes.")] = 1,
@@ -187,7 +191,30 @@ def serve(
         max_tokens=max_tokens,
         extra_body=extra_body,
     )
-    run_serve(ServeChoice(chosen, middleware or [], host, models, reask, timeout), port, workers)
+    run_serve(ServeChoice(chosen, middleware or [], host, models, reask, timeout, record), port, workers)
+
+
+@app.command()
+def compare(
+    recordings: Annotated[
+        list[Path], Argument(metavar="RECORDING...", help="Of `record` or `serve --record`.")
+    ],
+    models: Annotated[
+        str | None,
+        Option(metavar="FILE|MODULE[:NAME]", help="A dict `models`, by name. Left out, nothing is sent."),
+    ] = None,
+    samples: Annotated[int, Option(min=1, help="How often each request goes to each model.")] = 1,
+    concurrency: Annotated[int, Option(min=1, help="Requests at a time, for each server.")] = 4,
+    min_success: Annotated[
+        float | None, Option(min=0, max=1, help="Exit with 1 if a model's share that did not fail is lower.")
+    ] = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Show how models do on recorded requests, or what went wrong in the recording. No tool runs."""
+    from toolwire.cli.compare import CompareChoice, run_compare
+
+    if not run_compare(CompareChoice(recordings, models, samples, concurrency, as_json, min_success)):
+        raise Exit(Status.FAILED)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import asdict
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
 from toolwire.protocols.base import error_text
 from toolwire.protocols.parser import parse_stream
-from toolwire.protocols.recordings import Recorded, is_recording, read_recording
 from toolwire.protocols.saved import DONE, find_completion, is_event_stream, read_chunks, without_http_head
+from toolwire.recording.file import Recorded, is_recording, read_recording
 from toolwire.reply import Reply
 
 # JSON that is a server's, and not a call that a model wrote as bare JSON.
@@ -37,7 +38,7 @@ def run_parse(file: Path | None, format_name: str | None, tools_file: Path | Non
         start = stray.start()
     above = text[: start or 0]
     if is_recording(text):
-        for exchange in read_recording(text):
+        for _, exchange in read_recording(StringIO(text), str(file or "Standard input")):
             print_json(_recorded(exchange, format, tools, prompt_tail))
     elif (
         is_event_stream(text)

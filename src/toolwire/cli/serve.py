@@ -31,6 +31,7 @@ class ServeChoice:
     models: str | None = None
     reask: int | None = None
     timeout: float | None = None
+    record: str | None = None
 
 
 def only(values: list[str] | None, flag: str) -> str | None:
@@ -81,7 +82,7 @@ def _build(choice: ServeChoice) -> "Starlette":
     from toolwire.gateway import create_app
     from toolwire.gateway.access import LOOPBACK
     from toolwire.gateway.connection import Connection
-    from toolwire.gateway.record import logger
+    from toolwire.gateway.metrics import logger
 
     if not logger.handlers:
         handler = logging.StreamHandler()
@@ -101,6 +102,7 @@ def _build(choice: ServeChoice) -> "Starlette":
         any_model=any_model,
         key=key,
         hosts=None if key else (*LOOPBACK, choice.host),
+        record=choice.record,
     )
     Connection.write_timeout = app.state.longest_timeout
     # A full collection stops the event loop, and most of it would be spent on the loaded modules.

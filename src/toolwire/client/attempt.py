@@ -25,6 +25,7 @@ from toolwire.conversation import (
     Text,
     Thinking,
     ToolChoice,
+    Tracking,
 )
 from toolwire.deltas import Delta, Ending, ModelName, NativePart, TextFormat, TurnEvent
 from toolwire.errors import StreamError
@@ -97,6 +98,23 @@ class Attempt:
             self._withheld = (TextDelta, ReasoningDelta)
         if request.must_call and (self.sent.tool_choice is None or source.writes_tools):
             self._withheld += (ReasoningDelta, NativePart)  # Only the prompt forces the call.
+
+    def track(self, asked: Request, number: int, *, was_changed: bool) -> None:
+        """Note on the outgoing request what a recording has to say of it."""
+        sent, given = self.sent, asked.tracking
+        was_changed = was_changed or sent.tools != asked.tools or sent.tool_choice != asked.tool_choice
+        format = self._prompt_format.name if self._prompt_format else ""
+        tracking = Tracking(
+            given.id,
+            given.thread,
+            given.on_response,
+            number,
+            self.provider.name,
+            format,
+            asked,
+            was_changed or bool(format),
+        )
+        self.sent = replace(sent, tracking=tracking)
 
     def _expects_closing_tag(self, format: Format) -> bool:
         """Whether text waits for "</think>". It need not where the server takes the thinking out."""

@@ -102,6 +102,18 @@ def with_way_out(messages: list[Message]) -> list[Message]:
     return [*messages, says("user", _CALL_OR_WORDS)]
 
 
+def is_call_schema(body: Json) -> bool:
+    """Whether a recorded request body has the schema of `by_schema`, in any protocol's place for one."""
+    places = (body.get("text"), body.get("output_config"))
+    wanted = [
+        (body.get("response_format") or {}).get("json_schema"),
+        *((p or {}).get("format") for p in places),
+    ]
+    schema = next((each.get("schema") for each in wanted if each), body.get("format"))
+    first = schema.get("anyOf", [schema])[0] if isinstance(schema, dict) else {}
+    return first.get("required") == ["name", "arguments"] and "enum" in first["properties"]["name"]
+
+
 def read_json_reply(reply: Message) -> None:
     """Turn the JSON that `by_schema` asked for into a call or an answer. A server may have ignored it."""
     text = unfenced(reply.text).strip()

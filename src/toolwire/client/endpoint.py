@@ -1,6 +1,7 @@
 """A server as a source: one HTTP request, and its body as deltas."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, suppress
 from dataclasses import replace
@@ -47,6 +48,13 @@ class Exchange:
         body = request_body(request, provider)
         self.sizing = Sizing(context, request, body) if context else None
         self.sent = self.sizing.body if self.sizing else body
+        self._started_at = time.time()
+
+    def show(self, response: httpx2.Response) -> None:
+        """Let a recorder see the response before it is read."""
+        tracking = self.request.tracking
+        if tracking.on_response:
+            tracking.on_response(response, self.sent, self._started_at, tracking)
 
     @property
     def surely_fits(self) -> bool:
@@ -159,6 +167,7 @@ class Endpoint(Source):
         sent = self._http_request(exchange)
         with self._faults.raised(sent, None):
             response = self._transport.send(sent)
+        exchange.show(response)
         with self._faults.raised(sent, response), closing(response):
             if self._may_ignore_tools(request, _provider_behind(response)):
                 self._check_tools(request.model)
@@ -196,6 +205,7 @@ class Endpoint(Source):
         sent = self._http_request(exchange)
         with self._faults.raised(sent, None):
             response = await self._transport.asend(sent)
+        exchange.show(response)
         with self._faults.raised(sent, response):
             async with aclosing(response):
                 if self._may_ignore_tools(request, _provider_behind(response)):
@@ -283,6 +293,7 @@ class Endpoint(Source):
             {name: value for name, value in (headers | added).items() if not is_omitted(value)},
             self._query | dict(options.get("extra_query", {})),
             options.get("timeout", self._timeout),
+            exchange.request.tracking,
         )
 
 

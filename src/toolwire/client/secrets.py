@@ -53,6 +53,12 @@ def hide(value: _Json, secrets: Iterable[str], mask: Callable[[str], str] = lamb
     return value
 
 
+def may_hold_any(text: bytes, secrets: Iterable[str]) -> bool:
+    """A quick test. However a secret is escaped, its longest run of letters and digits stays as it is."""
+    runs = (max(re.findall("[A-Za-z0-9]+", secret), key=len, default="") for secret in secrets)
+    return any(run.encode() in text for run in runs)
+
+
 def _replaced(value: Any, secret: re.Pattern[str], mask: str) -> Any:
     if isinstance(value, Mapping):
         return {name: _replaced(item, secret, mask) for name, item in value.items()}

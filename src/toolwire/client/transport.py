@@ -16,9 +16,11 @@ import msgspec
 
 from toolwire.client.bridge import wait_for
 from toolwire.client.connections import current_environment, send_in_loop, shared_client
-from toolwire.conversation import Json
+from toolwire.conversation import Json, Tracking
 from toolwire.errors import UsageError
 
+TRACKING = "toolwire_tracking"
+"""The extension of an HTTP request under which `record` and `replay` find its `Tracking`."""
 # A user's client may be of either library.
 TIMEOUTS = (TimeoutError, httpx2.TimeoutException, httpx.TimeoutException)
 BREAKS = (httpx2.RequestError, httpx.RequestError, OSError)
@@ -38,6 +40,7 @@ class HttpRequest:
     headers: Mapping[str, str]
     query: Mapping[str, Any] = field(default_factory=dict)
     timeout: Any = None
+    tracking: Tracking | None = None
 
 
 class Transport:
@@ -125,6 +128,7 @@ def _send(client: Any, origin: str, request: HttpRequest) -> Any:
         headers={"content-type": "application/json", "accept": "application/json", **request.headers},
         params=request.query or None,
         timeout=request.timeout or (client.timeout if has_timeout else _DEFAULT_TIMEOUT),
+        extensions={TRACKING: request.tracking} if request.tracking else None,
     )
     return client.send(built, stream=True, follow_redirects=False)
 
@@ -140,12 +144,12 @@ def _document(response: httpx2.Response, content: bytes) -> Any:
 
 def _as_json(body: Json) -> bytes:
     try:
-        return msgspec.json.encode(body, enc_hook=_as_builtin)
+        return msgspec.json.encode(body, enc_hook=as_builtin)
     except (TypeError, RecursionError) as error:
         raise UsageError(f"The request cannot be written as JSON ({error}).") from None
 
 
-def _as_builtin(value: Any) -> Any:
+def as_builtin(value: Any) -> Any:
     """msgspec takes no subclasses, such as the `text` of a LangChain message or numpy's floats."""
     if isinstance(value, (str, int, float)):
         return json.loads(json.dumps(value))

@@ -63,7 +63,8 @@ class Turn:
             # A graph has sent an empty reply back, and has no way to say why.
             request = replace(request, messages=[*request.messages, feedback_turn(failed[0])])
         self._model, self._source, self._name = model, model.source, request.model or model.name
-        self._request = request
+        self._request = self._asked = request
+        self._attempts = 0
         self._asking = AskingPolicy(model.reasks, raise_on_failure, raise_if_stopped=False)
         self._retried = 0
         self.usages: list[Json] = []
@@ -141,6 +142,8 @@ class Turn:
                 )
         request = adapted(request, self._workaround, repairs.append)
         attempt = Attempt(self._source, request, setup, repairs.append, number)
+        self._attempts += 1
+        attempt.track(self._asked, self._attempts, was_changed=bool(repairs or self._earlier))
         # Later attempts repeat the repairs of the first, and add some to messages that the caller never saw.
         for repair in () if self._earlier else repairs:
             if repair not in self._reported:

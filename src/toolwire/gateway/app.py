@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
+from os import PathLike
 from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
@@ -21,15 +22,15 @@ from toolwire.client.connections import ASYNC_TRANSPORT
 from toolwire.client.faults import Fault
 from toolwire.client.model import Model
 from toolwire.client.turn import Turn
-from toolwire.conversation import Api, Json, Message, Request
+from toolwire.conversation import Api, Json, Message, Request, Tracking
 from toolwire.errors import UsageError
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, parse_body, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
 from toolwire.gateway.delivery import Delivery, send_json, with_request_id
 from toolwire.gateway.incoming import Incoming, checked, picked
 from toolwire.gateway.messages import MessagesWriter, read_messages
+from toolwire.gateway.metrics import Metrics, Record, logger
 from toolwire.gateway.problems import Problem, as_problem
-from toolwire.gateway.record import Record, Recorder, logger
 from toolwire.gateway.responses_reply import ResponsesWriter
 from toolwire.gateway.responses_request import read_responses
 from toolwire.gateway.tokens import servers_count
@@ -41,8 +42,10 @@ from toolwire.history.tokens import estimate
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.faults import model_errors
+from toolwire.middleware.model_runs import model_run
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.events import MISSHAPEN
+from toolwire.recording.writer import Recorder
 from toolwire.rules.asking import gave_up, judge
 
 _Result = TypeVar("_Result")
@@ -69,6 +72,7 @@ def create_app(
     any_model: bool = False,
     key: str | None = None,
     hosts: Collection[str] | None = LOOPBACK,
+    record: str | PathLike[str] | None = None,
 ) -> Starlette:
     """An ASGI app that serves `model` in chat completions, Responses and Messages.
 
@@ -79,6 +83,7 @@ def create_app(
         any_model: Pass each request's model name on to the server, in place of the one `model`'s own.
         key: What callers have to send as their API key.
         hosts: The names that `Host` and `Origin` may have. None allows any, and so does a `key` alone.
+        record: A file that gets each exchange with a model's server, for `replay` and `toolwire compare`.
 
     Raises:
         UsageError: A middleware needs tools, stored state or a pause.
@@ -86,7 +91,8 @@ def create_app(
     if key is not None and not key.strip():
         raise UsageError("The gateway's key is empty.")
     upstreams = Upstreams(model, middleware, any_model)
-    gateway = _Gateway(upstreams, key and key.strip(), None if key and hosts is LOOPBACK else hosts)
+    hosts = None if key and hosts is LOOPBACK else hosts
+    gateway = _Gateway(upstreams, key and key.strip(), hosts, Recorder(record) if record else None)
     posts = {PROTOCOLS[api].path: _Route(gateway, api, gateway.complete) for api in _SIDES}
     posts["/messages/count_tokens"] = _Route(gateway, "messages", gateway.count)
     routes = [Route("/metrics", gateway.metrics), Route("/health", gateway.health)]
@@ -100,11 +106,14 @@ def create_app(
 
 
 class _Gateway:
-    def __init__(self, upstreams: Upstreams, key: str | None, hosts: Collection[str] | None) -> None:
+    def __init__(
+        self, upstreams: Upstreams, key: str | None, hosts: Collection[str] | None, recorder: Recorder | None
+    ) -> None:
         self._upstreams = upstreams
         self._key = key
         self._hosts = hosts
-        self._recorder = Recorder()
+        self._metrics = Metrics()
+        self._on_response = recorder.watch if recorder else None
 
     async def health(self, http: HttpRequest) -> Response:
         check_hosts(http.headers, self._hosts)
@@ -112,7 +121,7 @@ class _Gateway:
 
     async def metrics(self, http: HttpRequest) -> Response:
         self._admit(http)
-        return Response(self._recorder.exposition(), media_type=CONTENT_TYPE_LATEST)
+        return Response(self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self, http: HttpRequest) -> Response:
         """In a shape that OpenAI's and Anthropic's SDKs and Codex all read."""
@@ -159,7 +168,7 @@ class _Gateway:
             )
         finally:
             ASYNC_TRANSPORT.reset(usual_transport)
-            self._recorder.keep(record)
+            self._metrics.keep(record)
 
     async def complete(self, upstream: Upstream, delivery: Delivery, record: Record) -> Json:
         request, hooked = delivery.writer.incoming.request, upstream.hooked
@@ -211,10 +220,11 @@ class _Gateway:
                     record.notes["left_out"][:500], " ", errors="replace"
                 )
 
+        request = replace(request, tracking=Tracking(record.id, on_response=self._on_response))
         turn, writer = Turn(model, request, report=report), delivery.writer
         record.model = request.model or model.name or UNNAMED
         try:
-            with model_errors():
+            with model_run(record.model), model_errors():
                 async with aclosing(turn.aevents()) as batches:
                     async for events in batches:
                         if request.live and writer.add(events):

@@ -11,7 +11,7 @@ from toolwire.errors import UsageError
 from toolwire.middleware.cache import ResponseCache
 from toolwire.middleware.guard import WordGuard, checks_output
 from toolwire.middleware.invalid_calls import AnswerInvalidCalls, default_answerer
-from toolwire.middleware.loop_guard import LoopGuard
+from toolwire.middleware.loop_guard import LoopGuard, default_loop_guard
 
 Middleware: TypeAlias = AgentMiddleware[Any, Any, Any]
 _Marked = TypeVar("_Marked", bound=Middleware | type[Middleware])
@@ -177,7 +177,7 @@ def _with_defaults(middleware: Sequence[Middleware]) -> list[Middleware]:
     defaults: list[Middleware] = [] if _has(listed, AnswerInvalidCalls) else [default_answerer()]
     # A gateway's client runs the loop, and sets its own bounds.
     if not _has(listed, LoopGuard) and not any(map(_stands_for_model, listed)):
-        defaults.append(LoopGuard(warn_at=20, stop_at=25))  # Polling may say "pending" many times.
+        defaults.append(default_loop_guard())
     return [*defaults, *listed]
 
 

@@ -9,7 +9,12 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self
 
-from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun, Callbacks
+from langchain_core.callbacks import (
+    AsyncCallbackManagerForLLMRun,
+    BaseCallbackHandler,
+    CallbackManagerForLLMRun,
+    Callbacks,
+)
 from langchain_core.language_models import LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.messages.utils import count_tokens_approximately
@@ -19,7 +24,7 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.uuid import uuid7
 
 from toolwire.client.turn import Turn
-from toolwire.conversation import Request
+from toolwire.conversation import Request, Tracking
 from toolwire.deltas import EarlierTry
 from toolwire.errors import UsageError
 from toolwire.events import CallProgress, ReasoningDelta, TextDelta
@@ -34,7 +39,7 @@ from toolwire.langchain.settings import Settings
 from toolwire.langchain.sources import StreamFunction, WrappedModel
 from toolwire.langchain.structured import default_method, structured_output
 from toolwire.langchain.tools import bound_dict
-from toolwire.langchain.tries import TryReporter, called_with
+from toolwire.langchain.tries import TryReporter, called_with, thread_of_call
 from toolwire.providers.catalog import closed_maker_at
 from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
@@ -138,12 +143,14 @@ class ChatToolwire(Settings):
     def invoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
-        return super().invoke(_lossless(input), config, **kwargs)
+        with called_with(config or {}):
+            return super().invoke(_lossless(input), config, **kwargs)
 
     async def ainvoke(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AIMessage:
-        return await super().ainvoke(_lossless(input), config, **kwargs)
+        with called_with(config or {}):
+            return await super().ainvoke(_lossless(input), config, **kwargs)
 
     def stream(
         self, input: LanguageModelInput, config: RunnableConfig | None = None, **kwargs: Any
@@ -210,7 +217,9 @@ class ChatToolwire(Settings):
         **kwargs: Any,
     ) -> ChatResult:
         call = self._begin(messages, stop, kwargs, live=False)
-        listener = run_manager if run_manager and run_manager.handlers and self.streaming else None
+        listener = (
+            run_manager if run_manager and self.streaming and _wants_tokens(run_manager.handlers) else None
+        )
         with closing(call.chunks(wants_chunks=listener is not None)) as chunks:
             for chunk in chunks:
                 assert listener
@@ -225,7 +234,9 @@ class ChatToolwire(Settings):
         **kwargs: Any,
     ) -> ChatResult:
         call = self._begin(messages, stop, kwargs, live=False)
-        listener = run_manager if run_manager and run_manager.handlers and self.streaming else None
+        listener = (
+            run_manager if run_manager and self.streaming and _wants_tokens(run_manager.handlers) else None
+        )
         async with aclosing(call.achunks(wants_chunks=listener is not None)) as chunks:
             async for chunk in chunks:
                 assert listener
@@ -272,9 +283,12 @@ class ChatToolwire(Settings):
         answer = read_tools([given.pop("answer_tool")])[0] if "answer_tool" in given else None
         raise_on_failure = given.pop("raise_on_failure", self.reask > 0)
         progress = ProgressReporter(self.on_progress, to_graph=self.stream_progress)
+        tracking = Tracking(thread=thread_of_call())
         turn = Turn(
             self._core(),
-            Request(read_history(messages), tools, choice, given, live=live, answer=answer),
+            Request(
+                read_history(messages), tools, choice, given, live=live, answer=answer, tracking=tracking
+            ),
             report=self.on_repair or unreported,
             wants_progress=progress.has_listener,
             raise_on_failure=raise_on_failure,
@@ -318,6 +332,11 @@ class _Call:
                         elif isinstance(event, EarlierTry):
                             await self.tries.areport(event.reply)
         await self.progress.areport(None)
+
+
+def _wants_tokens(handlers: Sequence[BaseCallbackHandler]) -> bool:
+    ignoring = BaseCallbackHandler.on_llm_new_token
+    return any(getattr(type(handler), "on_llm_new_token", None) is not ignoring for handler in handlers)
 
 
 def _with_run_id(config: RunnableConfig | None) -> RunnableConfig:

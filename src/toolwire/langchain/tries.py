@@ -7,13 +7,14 @@ tokens, so that tracers and cost meters see every request that was paid for.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.outputs import ChatGeneration, LLMResult
 from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 
 from toolwire.conversation import Message
@@ -25,12 +26,19 @@ _CALL_CONFIG: ContextVar[RunnableConfig | None] = ContextVar("toolwire_call_conf
 
 @contextmanager
 def called_with(config: RunnableConfig) -> Iterator[None]:
-    """The config of the model call that starts inside."""
-    token = _CALL_CONFIG.set(config)
+    """The config of the model call that starts inside. `invoke` and `generate` each know a part of it."""
+    token = _CALL_CONFIG.set({**(_CALL_CONFIG.get() or {}), **config})
     try:
         yield
     finally:
         _CALL_CONFIG.reset(token)
+
+
+def thread_of_call() -> str:
+    """The LangGraph thread that the model call belongs to, or ""."""
+    configs = (_CALL_CONFIG.get() or {}, var_child_runnable_config.get() or {})
+    places = (config.get(key) or {} for config in configs for key in ("metadata", "configurable"))
+    return next((str(place["thread_id"]) for place in cast("Any", places) if "thread_id" in place), "")
 
 
 class TryReporter:

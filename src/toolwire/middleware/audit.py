@@ -16,6 +16,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from toolwire.errors import UsageError
 from toolwire.middleware.messages import last_reply, stopped_short
+from toolwire.middleware.model_runs import ModelRun, answering_run, watching_model_runs
 from toolwire.middleware.screening import masked_by_screens
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps, adrive, drive
 from toolwire.rules.asking import ASKED_AGAIN
@@ -28,6 +29,8 @@ _Record = dict[str, Any]
 
 class Audit(ModelWrapper):
     """Records the time, tokens and outcome of each model and tool call, as one line of JSON.
+
+    A model's record names the model that really answered. Each model that failed before it gets its own.
 
     Args:
         to: A logger, a file's path or an open text file. By default, the logger `toolwire.audit`.
@@ -52,38 +55,56 @@ class Audit(ModelWrapper):
         fields = (getattr(request.model, field, None) for field in ("model_name", "model", "model_id"))
         names = (request.model_settings.get("model"), *fields)
         name = next((name for name in names if name and isinstance(name, str)), type(request.model).__name__)
-        return self._recorded(request, {"kind": "model", "name": name}, self._describe_reply)
+        record, started = self._begin(request, {"kind": "model", "name": name}), perf_counter()
+        try:
+            with watching_model_runs() as runs:
+                response: ModelResponse[Any] = yield request
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            yield from self._write_failed(record, runs)
+            if not any(run.error is error for run in runs):
+                last = {"name": runs[-1].name} if runs else {}
+                yield self._ending(record | last, started, self._describe_error(error))
+            raise
+        yield from self._write_failed(record, runs)
+        run = answering_run(runs, last_reply(response.result)[0])
+        yield self._ending(
+            record | ({"name": run.name} if run else {}), started, self._describe_reply(response)
+        )
+        return response
+
+    def _write_failed(self, record: _Record, runs: list[ModelRun]) -> Steps[None]:
+        """A record for each model that failed, also if a retry or a fallback has answered for it."""
+        for run in runs:
+            if run.error:
+                failed = {"name": run.name, "seconds": round(run.seconds, 6)}
+                yield BlockingCall(self._write, record | failed | self._describe_error(run.error))
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[Any]:
         call = request.tool_call
         subject: _Record = {"kind": "tool", "name": call["name"], "call_id": call["id"]}
         if self._content:
             subject["args"] = call["args"]
-        return self._recorded(request, subject, self._describe_result)
-
-    def _recorded(self, request: Any, subject: _Record, describe: Callable[[Any], _Record]) -> Steps[Any]:
-        thread = getattr(getattr(request.runtime, "execution_info", None), "thread_id", None)
-        record = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "thread": thread, **subject}
-        if isinstance(
-            request_id := getattr(getattr(request.runtime, "context", None), "request_id", None), str
-        ):
-            record["request_id"] = request_id
-        started = perf_counter()
-
-        def write(outcome: _Record) -> BlockingCall:
-            return BlockingCall(
-                self._write, record | {"seconds": round(perf_counter() - started, 6)} | outcome
-            )
-
+        record, started = self._begin(request, subject), perf_counter()
         try:
             result = yield request
         except GeneratorExit:
             raise
         except BaseException as error:
-            yield write(self._describe_error(error))
+            yield self._ending(record, started, self._describe_error(error))
             raise
-        yield write(describe(result))
+        yield self._ending(record, started, self._describe_result(result))
         return result
+
+    def _begin(self, request: Any, subject: _Record) -> _Record:
+        thread = getattr(getattr(request.runtime, "execution_info", None), "thread_id", None)
+        record = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "thread": thread, **subject}
+        request_id = getattr(getattr(request.runtime, "context", None), "request_id", None)
+        return record | {"request_id": request_id} if isinstance(request_id, str) else record
+
+    def _ending(self, record: _Record, started: float, outcome: _Record) -> BlockingCall:
+        return BlockingCall(self._write, record | {"seconds": round(perf_counter() - started, 6)} | outcome)
 
     def _describe_reply(self, response: ModelResponse[Any]) -> _Record:
         reply = last_reply(response.result)[0] or AIMessage("")

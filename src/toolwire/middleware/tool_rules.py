@@ -2,14 +2,11 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from langchain.agents.middleware import ModelRequest, ModelResponse, ToolCallRequest, hook_config
-from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
-from langchain_core.tracers.context import register_configure_hook
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
 from toolwire.conversation import FEEDBACK_OPENING, WRITTEN_BY, Tool, to_json
 from toolwire.errors import InvalidToolCallsError, UsageError
@@ -25,6 +22,7 @@ from toolwire.middleware.messages import (
     not_run,
     since_user_spoke,
 )
+from toolwire.middleware.model_runs import answering_run, watching_model_runs
 from toolwire.middleware.steps import ModelWrapper, Steps
 from toolwire.rules.asking import ASKED_AGAIN, DEMANDED, AskingPolicy, Flaw, causes_behind
 from toolwire.rules.known import Evidence, UnknownValue, has_argument
@@ -146,12 +144,15 @@ class ToolRules(ModelWrapper):
         tries: list[dict[str, str]] = []
         while True:
             try:
-                response, system = yield from _with_system_prompt(asked, is_needed=bool(self._known))
+                with watching_model_runs() as runs:
+                    response: ModelResponse[Any] = yield asked
             except InvalidToolCallsError as error:
                 raise _gave_up(f"{tries[-1]['reason']}. {error}") if tries else error from None
             reply, answers = last_reply(response.result)
             if reply is None:
                 return response
+            run = answering_run(runs, reply)
+            system = [*filter(None, [request.system_message]), *(run.system if run else ())]
             refused = self._refuse_calls(reply, progress, tools, [*system, *history])
             if refused and refused.postponed:
                 owed = refused
@@ -303,34 +304,6 @@ def _after_postponed_call(
     words = f"Now call {tool} with the right {argument} from this result. If it has none, say so."
     reminder = HumanMessage(words, response_metadata={WRITTEN_BY: "ToolRules"})
     return request.override(messages=[*request.messages, reminder]), None
-
-
-class _SystemPromptReader(BaseCallbackHandler):
-    """Sees what a model is really told. Under `attach`, no wrapper is shown the node's system prompt."""
-
-    run_inline = True
-
-    def __init__(self) -> None:
-        self.system: list[BaseMessage] = []
-
-    def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **kwargs: Any) -> None:
-        self.system = [message for message in messages[0][:1] if message.type == "system"]
-
-
-_READER: ContextVar[_SystemPromptReader | None] = ContextVar("toolwire_system_prompt", default=None)
-register_configure_hook(_READER, inheritable=True)
-
-
-def _with_system_prompt(
-    request: ModelRequest[Any], *, is_needed: bool
-) -> Steps[tuple[ModelResponse[Any], list[BaseMessage]]]:
-    reader = _SystemPromptReader()
-    token = _READER.set(reader if is_needed else _READER.get())
-    try:
-        response = yield request
-    finally:
-        _READER.reset(token)
-    return response, [*filter(None, [request.system_message]), *reader.system]
 
 
 def _progress_in(messages: Sequence[Any]) -> _Progress:

@@ -1,5 +1,6 @@
 """The one verdict on a reply, and the one policy for asking again."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -50,6 +51,10 @@ _NOT_RUN = f"{FEEDBACK_OPENING} it is valid, but another call of the reply is no
 # It names no tool: told to "call a tool", a model that has just sent a mail sends it again.
 _EMPTY_FEEDBACK = (
     "Your last reply was empty. Give your reply now. Do not repeat anything that is already done."
+)
+_ASKS_AGAIN = re.compile(
+    r"Your last reply was empty\.|Write the call as JSON|Give your answer as JSON|Your answer cannot be used"
+    r"|(The task .{0,500})?Your next reply has to be a call to "
 )
 
 
@@ -176,6 +181,13 @@ def follow_up(reply: Message, flaw: Flaw) -> list[Message]:
 def feedback_turn(flaw: Flaw) -> Message:
     marks: Json = {WRITTEN_BY: "toolwire", **({DEMANDED: []} if flaw.cause == "no_call" else {})}
     return says("user", flaw.feedback, metadata=marks)
+
+
+def is_feedback(message: Message) -> bool:
+    """Whether toolwire wrote this to ask again. In a recording, only its words can show that."""
+    if message.role == "tool":
+        return message.text.startswith(FEEDBACK_OPENING)
+    return message.role == "user" and bool(_ASKS_AGAIN.match(message.text))
 
 
 def failed_in_a_row(newest_first: Iterable[Message]) -> list[Flaw]:

@@ -2,76 +2,77 @@
 
 import json
 import threading
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from difflib import unified_diff
+from itertools import islice
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import httpx2
 
-from toolwire.client.secrets import hide, secrets_among
-from toolwire.client.target import public
+from toolwire.client.transport import TRACKING
+from toolwire.conversation import Request, Tracking
 from toolwire.errors import UsageError
+from toolwire.formats.registry import format_names
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.protocols import PROTOCOLS
 from toolwire.protocols.chat import CHAT
 from toolwire.protocols.ollama import OLLAMA
-from toolwire.protocols.recordings import Recorded, read_recording
+from toolwire.providers import PROVIDERS
+from toolwire.recording.file import Recorded, read_file
+from toolwire.recording.turns import asked_in, described, key_of, request_in
+from toolwire.recording.writer import Recorder
 
 _PATHS = tuple(protocol.path for protocol in PROTOCOLS.values())
+_STARTED_AT = "toolwire_started_at"
+_MOST_SHOWN_LINES = 30
+_SHOWN_CHARS = 300
 
 
 def record(path: str | PathLike[str], **client_settings: Any) -> httpx2.Client:
-    """An `http_client=` that appends each request and its reply to `path`. No key is written.
+    """An `http_client=` for sync and async calls that appends each request and its reply to `path`.
 
-    The file holds the whole conversation, so read it before you share it.
+    No key is written, and only its owner can read the file. It holds the whole conversation, so read it
+    before you share it.
     """
-    writing = threading.Lock()
-    try:
-        Path(path).open("ab").close()
-    except OSError as error:
-        raise UsageError(f"Cannot record to {path}: {error.strerror}.") from None
+    recorder = Recorder(path)
 
-    def ask_for_plain_bytes(request: httpx2.Request) -> None:
-        request.headers["accept-encoding"] = "identity"
+    def start(request: httpx2.Request) -> None:
+        request.extensions[_STARTED_AT] = time.time()
 
     def watch(response: httpx2.Response) -> None:
-        def save(body: bytes, broken: bool) -> None:
-            line = _line(response, body, broken)
-            with writing, Path(path).open("ab") as file:
-                file.write(line)
+        request = response.request
+        if _asks_for_reply(request):
+            tracking = request.extensions.get(TRACKING, Tracking())
+            recorder.watch(response, json.loads(request.content), request.extensions[_STARTED_AT], tracking)
 
-        if not response.request.url.path.endswith(_PATHS):
-            return
-        if response.is_closed:  # A mock transport's reply is in memory already.
-            save(response.content, False)
-        else:
-            response.stream = _Tee(response.stream, lambda raw, broken: save(_decoded(raw, response), broken))
-
-    return httpx2.Client(
-        event_hooks={"request": [ask_for_plain_bytes], "response": [watch]}, **client_settings
-    )
+    return httpx2.Client(event_hooks={"request": [start], "response": [watch]}, **client_settings)
 
 
-def replay(path: str | PathLike[str], **settings: Any) -> ChatToolwire:
+def replay(
+    path: str | PathLike[str], *, strict: bool = True, id: str | None = None, **settings: Any
+) -> ChatToolwire:
     """A model that gets the recorded replies, through the same code as live ones.
 
-    A request gets the reply that was recorded for its messages, or else the next in order.
-
     Args:
-        path: A file that `record` wrote.
-        settings: Fields of `ChatToolwire`. The model's name and address default to the recording's;
-            give `format=` and `provider=` again if the recorded model had them.
+        path: A file that `record` or `toolwire serve --record` wrote.
+        strict: A request whose conversation or tools were not recorded raises `UsageError`, which shows the
+            difference. If False, it gets the next reply in order.
+        id: Replay only the exchanges of the request or the thread with this id.
+        settings: Fields of `ChatToolwire`. Model, address, provider and format default to the recording's.
     """
-    try:
-        exchanges = read_recording(Path(path).read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    player = _Player(exchanges)
+    chosen = [(line, each) for line, each in read_file(path) if id is None or id in (each.id, each.thread)]
+    if not chosen:
+        raise UsageError(f"{path} has no exchange with the id or thread {id!r}.")
+    player, first, last = _Player(chosen, str(path), is_strict=strict), chosen[0][1], chosen[-1][1]
     recorded: dict[str, Any] = {
-        "model": exchanges[0].request.get("model"),
-        "base_url": _address(exchanges),
+        "model": first.request.get("model"),
+        # With its protocol's path, unless the live model found out on the way that the server is Ollama.
+        "base_url": first.url.removesuffix(CHAT.path) if last.url.endswith(OLLAMA.path) else first.url,
+        "provider": first.provider if first.provider in PROVIDERS else None,
+        "format": first.format if first.format in format_names() else None,
         "api_key": "none",
         "max_retries": player.most_repeats,
     }
@@ -80,92 +81,73 @@ def replay(path: str | PathLike[str], **settings: Any) -> ChatToolwire:
     )
 
 
-def _address(exchanges: list[Recorded]) -> str:
-    """With its protocol's path, unless the live model found out on the way that the server is Ollama."""
-    first = exchanges[0].url
-    return first.removesuffix(CHAT.path) if exchanges[-1].url.endswith(OLLAMA.path) else first
+def _asks_for_reply(request: httpx2.Request) -> bool:
+    return request.method == "POST" and request.url.path.endswith(_PATHS)
 
 
 class _Player:
-    def __init__(self, exchanges: list[Recorded]) -> None:
-        self._count = len(exchanges)
+    """Gives each request the exchanges that were recorded for it, in their order."""
+
+    def __init__(self, exchanges: list[tuple[int, Recorded]], name: str, *, is_strict: bool) -> None:
+        self._name, self._is_strict, self._count = name, is_strict, len(exchanges)
         self._lock = threading.Lock()
-        self._unplayed = OrderedDict(enumerate(exchanges))
-        self._by_messages: dict[str, deque[int]] = defaultdict(deque)
-        for number, exchange in self._unplayed.items():
-            self._by_messages[_messages(exchange.request)].append(number)
-        self._failures: dict[str, Recorded] = {}
-        self.most_repeats = max(map(len, self._by_messages.values())) - 1
+        self._unplayed = OrderedDict(enumerate(exchange for _, exchange in exchanges))
+        self._numbers: dict[bytes, deque[int]] = {}
+        self._first_asked: dict[bytes, tuple[int, Request]] = {}
+        self._last_played: dict[bytes, Recorded] = {}
+        for number, (line, exchange) in enumerate(exchanges):
+            asked = asked_in(exchange, f"{name}, line {line}")
+            self._numbers.setdefault(key := key_of(asked), deque()).append(number)
+            self._first_asked.setdefault(key, (line, asked))
+        self.most_repeats = max(map(len, self._numbers.values())) - 1
 
     def serve(self, request: httpx2.Request) -> httpx2.Response:
-        if not request.url.path.endswith(_PATHS):
+        if not _asks_for_reply(request):
             return httpx2.Response(501)
+        asked = request.extensions[TRACKING].asked
+        key = key_of(asked)
+        if key not in self._numbers:  # Format 1 has only the request as it was fitted to its server.
+            key = key_of(request_in(json.loads(request.content)))
+        if self._is_strict and key not in self._numbers:
+            raise UsageError(self._difference(asked))
         with self._lock:
-            exchange = self._take(_messages(json.loads(request.content)))
+            exchange = self._take(key)
         if exchange is None:
             return httpx2.Response(410, json={"error": f"the recording has only {self._count} replies"})
         headers = {"content-type": exchange.content_type, "retry-after-ms": "1"}
         return httpx2.Response(exchange.status, headers=headers, content=_played(exchange))
 
-    def _take(self, messages: str) -> Recorded | None:
-        numbers = self._by_messages[messages]
+    def _take(self, key: bytes) -> Recorded | None:
+        numbers = self._numbers.get(key, deque())
         while numbers:
             if exchange := self._unplayed.pop(numbers.popleft(), None):
-                self._failures.pop(messages, None)
-                if exchange.broken or exchange.status >= 400:
-                    self._failures[messages] = exchange
+                self._last_played[key] = exchange
                 return exchange
         # A retry that the live model did not make fails the same way, and takes no other request's reply.
-        if messages in self._failures:
-            return self._failures[messages]
+        last = self._last_played.get(key)
+        if last and (self._is_strict or last.broken or last.status >= 400):
+            return last
         return self._unplayed.popitem(last=False)[1] if self._unplayed else None
 
+    def _difference(self, asked: Request) -> str:
+        lines = described(asked)
 
-def _messages(request: dict[str, Any]) -> str:
-    return json.dumps([request.get(key) for key in ("system", "messages", "input")], sort_keys=True)
+        def distance(recorded: tuple[int, Request]) -> tuple[int, int]:
+            own = described(recorded[1])
+            return -len(set(own) & set(lines)), abs(len(own) - len(lines))
+
+        line, nearest = min(self._first_asked.values(), key=distance)
+        diff = unified_diff(
+            described(nearest), lines, f"recorded on line {line}", "asked now", n=1, lineterm=""
+        )
+        shown = "\n".join(text[:_SHOWN_CHARS] for text in islice(diff, _MOST_SHOWN_LINES))
+        return (
+            f"{self._name} does not have this request. Record it anew, or pass strict=False. "
+            f"It differs from the nearest one so:\n{shown}"
+        )
 
 
 def _played(exchange: Recorded) -> Iterator[bytes]:
     yield exchange.body.encode(errors="surrogateescape")
     if exchange.broken:
         raise httpx2.ReadError("as recorded")
-
-
-def _decoded(raw: bytes, response: httpx2.Response) -> bytes:
-    """Some proxies compress whatever the request asked for."""
-    return httpx2.Response(response.status_code, headers=response.headers, content=raw).content
-
-
-def _line(response: httpx2.Response, body: bytes, broken: bool) -> bytes:
-    request = response.request
-    sent = json.loads(request.content)
-    secrets = secrets_among([*request.headers.items(), *request.url.params.multi_items(), *sent.items()])
-    return Recorded(
-        url=hide(public(str(request.url)), secrets),
-        request=hide(sent, secrets),
-        status=response.status_code,
-        content_type=response.headers.get("content-type", ""),
-        body=hide(body.decode(errors="surrogateescape"), secrets),  # Servers quote a key that they refuse.
-        broken=broken,
-    ).to_line()
-
-
-class _Tee(httpx2.SyncByteStream):
-    def __init__(self, stream: Any, save: Callable[[bytes, bool], None]) -> None:
-        self._stream = stream
-        self._save = save
-        self._body = bytearray()
-        self._broken = False
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            for piece in self._stream:
-                self._body += piece
-                yield piece
-        except Exception:
-            self._broken = True
-            raise
-
-    def close(self) -> None:
-        self._stream.close()
-        self._save(bytes(self._body), self._broken)

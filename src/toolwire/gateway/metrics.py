@@ -53,7 +53,7 @@ class Record:
             self.faults["repaired_call"] += bool(set(call.repairs) - {LEAKED})
 
 
-class Recorder:
+class Metrics:
     def __init__(self) -> None:
         self._registry = prometheus.CollectorRegistry()
         self._requests = prometheus.Counter(
