@@ -28,6 +28,7 @@ from toolwire.cli.transcript import Transcript
 from toolwire.errors import UsageError
 from toolwire.hooks import Trace, create_agent
 from toolwire.middleware import ResultLimit
+from toolwire.middleware.messages import since_user_spoke
 
 _STILL_RUNNING = "Waiting for a tool that is still running. Ctrl+C leaves at once."
 
@@ -57,7 +58,7 @@ class Conversation:
         if stored := self._reread():
             self.settings = stored.settings
         # The messages after the user's last one. Summarization may drop them from the thread.
-        self.turn = _last_turn(self.messages)
+        self.turn = since_user_spoke(self.messages)
         self._agent = self._build_agent(mcp_tools)
 
     def send(self, input: Any) -> None:
@@ -124,15 +125,6 @@ class _AnswerToolErrors(ToolErrorMiddleware[Any, Any]):
 
     def __init__(self) -> None:
         super().__init__(lambda error, request: f"The tool failed: {type(error).__name__}: {error}")
-
-
-def _last_turn(messages: list[BaseMessage]) -> list[BaseMessage]:
-    asked_at = [
-        at
-        for at, message in enumerate(messages)
-        if message.type == "human" and "feedback_from" not in message.response_metadata
-    ]
-    return messages[max(asked_at, default=-1) + 1 :]
 
 
 @contextmanager
