@@ -13,8 +13,8 @@ from benchmarks.measure import Row, in_turns, show
 from tests.support.server import Server
 from tests.support.streams import text_reply
 from toolwire import ChatToolwire, to_openai
-from toolwire.conversation import Tool, ToolCall
-from toolwire.rules import calls as rules
+from toolwire.core.conversation import Tool, ToolCall
+from toolwire.core.rules import calls as rules
 
 MODELS = {
     "toolwire": clients.chat_toolwire,

@@ -17,15 +17,15 @@ import atheris
 
 with atheris.instrument_imports(include=["toolwire"]):
     from tests.support.requests import prompted, schemas_of
-    from toolwire.errors import LimitError
-    from toolwire.events import ReasoningDelta, TextDelta
+    from toolwire.core.errors import LimitError
+    from toolwire.core.events import ReasoningDelta, TextDelta
+    from toolwire.core.limits import Limits
     from toolwire.formats import format_names
     from toolwire.formats.description import Format
     from toolwire.formats.markers import lead
     from toolwire.formats.registry import resolve_format
     from toolwire.formats.scanner import TextScanner
     from toolwire.formats.writing import PastCall, write_calls
-    from toolwire.limits import Limits
 
 PROPERTIES = {"a": {"type": "string"}, "b": {"type": ["integer", "array", "null"]}, "c": {}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]

@@ -20,10 +20,10 @@ from fuzz.values import damage, strings
 
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import ChatToolwire
+    from toolwire.core.protocols.parser import parse_stream
+    from toolwire.core.reply import as_message
     from toolwire.gateway import create_app
     from toolwire.gateway.incoming import envelope_of
-    from toolwire.protocols.parser import parse_stream
-    from toolwire.reply import as_message
 
 from tests.support.gateway import PATHS
 from tests.support.protocols import APIS, EVENTS, document, stream

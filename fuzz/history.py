@@ -15,7 +15,7 @@ from fuzz.values import damage
 
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import ToolwireError, message_field, to_langchain, to_openai
-    from toolwire.providers import PROVIDERS
+    from toolwire.core.providers import PROVIDERS
 
 KEYS = [
     "role",

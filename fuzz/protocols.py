@@ -17,20 +17,20 @@ from fuzz.values import damage, strings
 
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import Limits, ToolwireError
-    from toolwire.assembly.assembler import Assembler
     from toolwire.client.body import Body
     from toolwire.client.fitting import fit_request, request_body
     from toolwire.client.functions import Function
     from toolwire.client.model import Setup
-    from toolwire.conversation import Request
-    from toolwire.deltas import TextFormat
-    from toolwire.history.reading import read_history
-    from toolwire.history.repair import unreported
+    from toolwire.core.assembly.assembler import Assembler
+    from toolwire.core.conversation import Request
+    from toolwire.core.deltas import TextFormat
+    from toolwire.core.history.reading import read_history
+    from toolwire.core.history.repair import unreported
+    from toolwire.core.protocols import PROTOCOLS
+    from toolwire.core.protocols.base import for_protocol
+    from toolwire.core.providers import UNKNOWN
+    from toolwire.core.tools import read_tools
     from toolwire.langchain.messages import to_ai_message
-    from toolwire.protocols import PROTOCOLS
-    from toolwire.protocols.base import for_protocol
-    from toolwire.providers import UNKNOWN
-    from toolwire.tools import read_tools
 
 from tests.support.protocols import EVENTS, document
 from tests.support.streams import TOOLS

@@ -10,11 +10,11 @@ import jsonschema
 
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import LimitError
-    from toolwire.arguments import Unreadable
-    from toolwire.arguments.validation import checked_arguments
-    from toolwire.conversation import Tool
-    from toolwire.providers import PROVIDERS
-    from toolwire.providers.schemas import grammar_schema, rewrite_schema
+    from toolwire.core.arguments import Unreadable
+    from toolwire.core.arguments.validation import checked_arguments
+    from toolwire.core.conversation import Tool
+    from toolwire.core.providers import PROVIDERS
+    from toolwire.core.providers.schemas import grammar_schema, rewrite_schema
 
 from fuzz.values import damage, strings
 

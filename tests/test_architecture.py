@@ -1,34 +1,29 @@
-"""The import arrows of docs/architecture.md, and what stays unloaded."""
+"""The layers of docs/architecture.md, and what stays unloaded."""
 
 import ast
 import re
 import subprocess
 import sys
-from graphlib import CycleError, TopologicalSorter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from toolwire import InvalidToolCall, Reply, ToolCall
+from toolwire.core.conversation import Origin
 
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "toolwire"
-ROWS = re.findall(
-    r"^\| `(\w+)` \|.*\|(.*)\|$", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE
-)
-SHARED = ("errors", "events", "finish", "limits", "conversation", "tools")
-ALLOWED = {package: {package, *SHARED, *re.findall(r"\w+", cell)} for package, cell in ROWS}
-CORE = (
-    *SHARED,
-    "reply",
-    "deltas",
-    "arguments",
-    "formats",
-    "providers",
-    "history",
-    "rules",
-    "assembly",
-    "protocols",
-    "client",
-)
+PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
+TABLE = PAGE.partition("## Layers")[2].partition("\n## ")[0]
+LAYERS = [re.findall(r"`(\w+)`", cell) for cell in re.findall(r"^\| (`.*?) \|", TABLE, re.MULTILINE)]
+ALLOWED = {
+    package: {name for above in LAYERS[: at + 1] for name in above}
+    for at, layer in enumerate(LAYERS)
+    for package in layer
+}
+WITHOUT_LANGCHAIN = ALLOWED["recording"]
 
 
 def imports_of(package):
@@ -46,7 +41,7 @@ def test_the_page_lists_every_package():
 
 
 @pytest.mark.parametrize("package", ALLOWED)
-def test_imports_follow_the_arrows(package):
+def test_imports_go_only_up_the_layers(package):
     assert {name[1] for _, name in imports_of(package) if name[0] == "toolwire"} <= ALLOWED[package]
 
 
@@ -56,7 +51,12 @@ def test_only_public_names_are_imported(package):
 
 
 def test_the_core_imports_no_langchain():
-    users = {file for package in CORE for file, name in imports_of(package) if name[0].startswith("lang")}
+    users = {
+        file
+        for package in WITHOUT_LANGCHAIN
+        for file, name in imports_of(package)
+        if name[0].startswith("lang")
+    }
     assert users == {"reply.py"}  # Only for a type.
 
 
@@ -72,17 +72,14 @@ def modules_needed_by(file):
             yield from (name.value for name in node.args if isinstance(name, ast.Constant))
 
 
-def test_the_only_import_circle_runs_through_reply_to_message():
+def test_there_is_no_import_circle():
     needs = {
         ".".join(file.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): set(
             modules_needed_by(file)
         )
         for file in SOURCE.rglob("*.py")
     }
-    with pytest.raises(CycleError):
-        TopologicalSorter(needs).prepare()
-    needs["toolwire.reply"].remove("toolwire.langchain.messages")
-    TopologicalSorter(needs).prepare()
+    assert set(TopologicalSorter(needs).static_order()) >= set(needs)  # A circle raises CycleError.
 
 
 @pytest.mark.parametrize(
@@ -102,7 +99,38 @@ def test_the_core_help_and_parse_load_no_langchain(code):
 
 
 def test_each_file_that_the_page_names_exists():
-    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    named = re.findall(r"`([\w/]+\.py)`", PAGE)
     assert [
         name for name in named if not any((base / name).exists() for base in (ROOT, SOURCE, SOURCE / "hooks"))
     ] == []
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("toolwire.conversation", "ToolCall"),
+        ("toolwire.errors", "UsageError"),
+        ("toolwire.events", "TextDelta"),
+        ("toolwire.history.repair", "Repair"),
+        ("toolwire.limits", "Limits"),
+        ("toolwire.providers.description", "Provider"),
+        ("toolwire.reply", "Reply"),
+        ("toolwire.wire.calls", "InvalidToolCall"),
+        ("toolwire.wire.pairing", "Repair"),
+    ],
+)
+def test_a_stored_name_opens_in_a_process_that_has_not_imported_toolwire(module, name):
+    found = f"pickle.loads(b'c{module}\\n{name}\\n.')"
+    script = f"import pickle; found = {found}; import toolwire; print(found is toolwire.{name})"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
+
+
+def test_a_reply_is_stored_under_the_names_that_users_have_allowed():
+    reply = Reply(
+        tool_calls=[ToolCall("a", "find", {}, [])],
+        invalid_tool_calls=[InvalidToolCall("b", "find", "{", "cut")],
+        origin=Origin("messages", "anthropic"),
+    )
+    allowed = [("toolwire.conversation", name) for name in ("ToolCall", "InvalidToolCall", "Origin")]
+    serde = JsonPlusSerializer(allowed_msgpack_modules=[("toolwire.reply", "Reply"), *allowed])
+    assert serde.loads_typed(serde.dumps_typed(reply)) == reply

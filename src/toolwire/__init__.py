@@ -3,9 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from toolwire.stored_names import register_stored_names
+
 if TYPE_CHECKING:
-    from toolwire.conversation import InvalidToolCall, ToolCall
-    from toolwire.errors import (
+    from toolwire.core.conversation import InvalidToolCall, ToolCall
+    from toolwire.core.errors import (
         HistoryError,
         InvalidToolCallsError,
         LimitError,
@@ -13,20 +15,20 @@ if TYPE_CHECKING:
         ToolwireError,
         UsageError,
     )
-    from toolwire.events import CallProgress, ReasoningDelta, TextDelta
+    from toolwire.core.events import CallProgress, ReasoningDelta, TextDelta
+    from toolwire.core.history.reading import message_field
+    from toolwire.core.history.repair import Repair
+    from toolwire.core.limits import Limits
+    from toolwire.core.protocols.chat import to_openai
+    from toolwire.core.protocols.parser import StreamParser, aparse_stream, parse_stream
+    from toolwire.core.providers import Provider
+    from toolwire.core.reply import Reply
     from toolwire.formats import format_for
-    from toolwire.history.reading import message_field
-    from toolwire.history.repair import Repair
     from toolwire.hooks import Hooks, create_agent
     from toolwire.langchain.chat import ChatToolwire
     from toolwire.langchain.configurable import init_chat_model
     from toolwire.langchain.messages import to_langchain
     from toolwire.langchain.routing import add_messages, route_tools
-    from toolwire.limits import Limits
-    from toolwire.protocols.chat import to_openai
-    from toolwire.protocols.parser import StreamParser, aparse_stream, parse_stream
-    from toolwire.providers import Provider
-    from toolwire.reply import Reply
 
 __all__ = [
     "CallProgress",
@@ -59,24 +61,26 @@ __all__ = [
     "to_openai",
 ]
 
+register_stored_names()
+
 # Names load on first use, so that the core never pays for importing LangChain.
 _MODULES = {
-    "errors": "HistoryError InvalidToolCallsError LimitError StreamError ToolwireError UsageError",
-    "events": "CallProgress ReasoningDelta TextDelta",
+    "core.errors": "HistoryError InvalidToolCallsError LimitError StreamError ToolwireError UsageError",
+    "core.events": "CallProgress ReasoningDelta TextDelta",
     "formats": "format_for",
     "hooks": "Hooks create_agent",
-    "limits": "Limits",
+    "core.limits": "Limits",
     "langchain.chat": "ChatToolwire",
     "langchain.configurable": "init_chat_model",
     "langchain.routing": "add_messages route_tools",
-    "conversation": "InvalidToolCall ToolCall",
-    "protocols.chat": "to_openai",
+    "core.conversation": "InvalidToolCall ToolCall",
+    "core.protocols.chat": "to_openai",
     "langchain.messages": "to_langchain",
-    "history.reading": "message_field",
-    "history.repair": "Repair",
-    "protocols.parser": "StreamParser aparse_stream parse_stream",
-    "providers": "Provider",
-    "reply": "Reply",
+    "core.history.reading": "message_field",
+    "core.history.repair": "Repair",
+    "core.protocols.parser": "StreamParser aparse_stream parse_stream",
+    "core.providers": "Provider",
+    "core.reply": "Reply",
 }
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for one of these.

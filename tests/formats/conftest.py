@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.support.requests import schemas_of
-from toolwire.events import ReasoningDelta, TextDelta
+from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
 

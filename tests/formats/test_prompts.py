@@ -6,13 +6,13 @@ import pytest
 
 from tests.formats.families import every_format
 from tests.support.requests import prompted
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
+from toolwire.core.history.reading import read_history
+from toolwire.core.protocols.chat import encode_messages
+from toolwire.core.providers import UNKNOWN
 from toolwire.formats.defusing import defuse
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls
-from toolwire.history.reading import read_history
-from toolwire.protocols.chat import encode_messages
-from toolwire.providers import UNKNOWN
 
 TURN_MARKERS = [
     "<|im_end|>",

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.requests import prompted
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.formats import format_for, format_names, register_format, registry
 from toolwire.formats.registry import resolve_format
 

@@ -6,12 +6,12 @@ import pytest
 
 from tests.formats.families import every_format
 from tests.support.requests import schemas_of
-from toolwire.errors import LimitError, UsageError
-from toolwire.events import CallProgress, ReasoningDelta, TextDelta
+from toolwire.core.errors import LimitError, UsageError
+from toolwire.core.events import CallProgress, ReasoningDelta, TextDelta
+from toolwire.core.limits import Limits
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
 from toolwire.formats.writing import PastCall, write_calls
-from toolwire.limits import Limits
 
 
 def test_text_is_held_only_while_it_could_be_a_marker():

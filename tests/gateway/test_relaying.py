@@ -11,14 +11,14 @@ from starlette.testclient import TestClient
 from tests.support.gateway import PATHS, minimal
 from tests.support.protocols import bodies, model_speaking, refusal, stream
 from tests.support.streams import mock_model
-from toolwire.conversation import Request
+from toolwire.core.conversation import Request
+from toolwire.core.history.reading import read_history
+from toolwire.core.history.repair import repair_history, unreported
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.protocols.base import for_protocol
+from toolwire.core.providers import UNKNOWN
 from toolwire.gateway import create_app
-from toolwire.history.reading import read_history
-from toolwire.history.repair import repair_history, unreported
 from toolwire.langchain.messages import from_core
-from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.base import for_protocol
-from toolwire.providers import UNKNOWN
 
 DONE = [("text", "Done.")]
 CACHED = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}

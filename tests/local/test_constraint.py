@@ -2,7 +2,7 @@
 
 import pytest
 
-from toolwire.tools import read_tools
+from toolwire.core.tools import read_tools
 
 pytest.importorskip("jsonschema")
 pytest.importorskip("llguidance")
@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from tests.formats.families import swept
 from toolwire import parse_stream
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.formats import format_names
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.writing import PastCall, write_calls

@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 from tests.support.requests import request_of
 from toolwire import UsageError, parse_stream
+from toolwire.core.providers import UNKNOWN
 from toolwire.formats.registry import resolve_format
 from toolwire.local.prompting import Prompter
-from toolwire.providers import UNKNOWN
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": {"city": {}}}}}]
 HERMES_CALL = "<tool_call>{{ c.function | tojson }}</tool_call>"

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 import toolwire
 from tests.hooks.support import HELLO, THREAD, broken_reply, echo, hand_built, texts
 from toolwire import ChatToolwire, InvalidToolCallsError, UsageError
-from toolwire.history.reading import invalid_calls
+from toolwire.core.history.reading import invalid_calls
 from toolwire.middleware import AnswerInvalidCalls
 from toolwire.testing import ScriptedModel, call
 

@@ -1,13 +1,13 @@
 """The core's types out of the dicts of chat completions, which tests are quicker to write in."""
 
-from toolwire.conversation import Request
+from toolwire.core.conversation import Request
+from toolwire.core.history.reading import read_history
+from toolwire.core.history.repair import repair_history, unreported
+from toolwire.core.protocols.chat import encode_messages
+from toolwire.core.providers import UNKNOWN
+from toolwire.core.tools import read_choice, read_tools
 from toolwire.formats.prompts import write_prompt
 from toolwire.formats.registry import resolve_format
-from toolwire.history.reading import read_history
-from toolwire.history.repair import repair_history, unreported
-from toolwire.protocols.chat import encode_messages
-from toolwire.providers import UNKNOWN
-from toolwire.tools import read_choice, read_tools
 
 
 def request_of(messages, tools=None, choice=None, options=None):

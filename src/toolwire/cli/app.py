@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option, Typer
 
 from toolwire.cli import options as opt
 from toolwire.cli.terminal import print_error, replace_closed_streams
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 app = Typer(help="Reliable tool calls from any model.", no_args_is_help=True, add_completion=False)
 

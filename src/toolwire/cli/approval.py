@@ -5,9 +5,9 @@ from typing import Any
 
 from langgraph.types import Command, Interrupt
 
-from toolwire.arguments import Unreadable, read_arguments
 from toolwire.cli.terminal import as_json, console, safe
-from toolwire.errors import UsageError
+from toolwire.core.arguments import Unreadable, read_arguments
+from toolwire.core.errors import UsageError
 from toolwire.hooks.approval import MAY_HAVE_RUN
 
 _LABELS = {"approve": "[a]pprove", "edit": "[e]dit", "reject": "[r]eject", "respond": "[w]rite its result"}

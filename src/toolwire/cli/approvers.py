@@ -7,7 +7,7 @@ from langchain_core.messages import BaseMessage
 from langgraph.types import Interrupt
 
 from toolwire.cli.approval import allowed_decisions, is_per_call, waiting_calls
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.middleware.messages import last_reply
 
 

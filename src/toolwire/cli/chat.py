@@ -11,7 +11,7 @@ from toolwire.cli.conversation import Conversation, open_conversation
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.terminal import console, one_line, print_error
 from toolwire.cli.transcript import Transcript
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 _WAYS_OUT = ("/exit", "/quit")
 _HELP = """\

@@ -14,9 +14,9 @@ from toolwire.cli.terminal import console
 from toolwire.client.faults import Fault
 from toolwire.client.model import Model
 from toolwire.client.turn import Turn
-from toolwire.conversation import Handling, Request
-from toolwire.deltas import EarlierTry
-from toolwire.errors import InvalidToolCallsError, ToolwireError, UsageError
+from toolwire.core.conversation import Handling, Request
+from toolwire.core.deltas import EarlierTry
+from toolwire.core.errors import InvalidToolCallsError, ToolwireError, UsageError
 from toolwire.recording.file import read_file
 from toolwire.recording.turns import Failure, RecordedTurn, TurnResult, turns_in
 

@@ -11,8 +11,8 @@ from typing import Any, get_args
 from rich.table import Table
 
 from toolwire.cli.terminal import console, one_line, print_json
-from toolwire.conversation import Json
-from toolwire.providers import PROVIDERS
+from toolwire.core.conversation import Json
+from toolwire.core.providers import PROVIDERS
 from toolwire.recording.turns import Outcome, RecordedTurn, TurnResult
 
 _OUTCOMES: tuple[str, ...] = get_args(Outcome)

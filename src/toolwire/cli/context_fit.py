@@ -11,13 +11,13 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from toolwire.conversation import says
-from toolwire.history.reading import read_history
-from toolwire.history.tokens import estimate
+from toolwire.core.conversation import says
+from toolwire.core.history.reading import read_history
+from toolwire.core.history.tokens import estimate
+from toolwire.core.tools import read_tools
 from toolwire.middleware.messages import is_from_user
 from toolwire.middleware.result_limit import shortened
 from toolwire.middleware.steps import ModelWrapper, Steps
-from toolwire.tools import read_tools
 
 # Only where the cutting of long results starts. It goes on until the estimate fits.
 _BYTES_PER_TOKEN = 3.3

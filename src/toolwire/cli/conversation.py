@@ -25,7 +25,7 @@ from toolwire.cli.storage import StoredThread, read_thread
 from toolwire.cli.terminal import missing_extra
 from toolwire.cli.thread_settings import ThreadSettings
 from toolwire.cli.transcript import Transcript
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks import Trace, create_agent
 from toolwire.middleware import ResultLimit
 from toolwire.middleware.messages import since_user_spoke

@@ -12,7 +12,7 @@ from platformdirs import user_data_path
 
 from toolwire.cli.savers import PruningSaver, SqliteThreads, postgres_threads
 from toolwire.cli.terminal import missing_extra
-from toolwire.errors import ToolwireError, UsageError
+from toolwire.core.errors import ToolwireError, UsageError
 from toolwire.hooks.thread_lock import PoolerError, ThreadLock, is_postgres_url
 
 _IN_MEMORY = ":memory:"

@@ -16,7 +16,7 @@ from toolwire.cli.options import ModelChoice
 from toolwire.cli.shop import TOOLS, Shop
 from toolwire.cli.terminal import as_json, console
 from toolwire.cli.transcript import Transcript
-from toolwire.errors import ToolwireError
+from toolwire.core.errors import ToolwireError
 from toolwire.hooks import Hooks, Trace
 from toolwire.langchain.routing import route_tools
 from toolwire.middleware import WordGuard

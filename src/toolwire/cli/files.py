@@ -4,7 +4,7 @@ import io
 import sys
 from pathlib import Path
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 
 def read_text(file: Path | None) -> str:

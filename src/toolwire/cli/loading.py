@@ -13,7 +13,7 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware
 from langchain_core.tools import BaseTool, tool
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 
 def load_tools(places: list[str]) -> list[BaseTool]:

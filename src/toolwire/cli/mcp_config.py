@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from toolwire.cli.files import read_text
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 # ${HOME}, ${env:HOME} and ${PORT:-8000}. One such as VS Code's ${input:key} is reported as not set.
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")

@@ -22,7 +22,7 @@ from mcp.types import METHOD_NOT_FOUND, AudioContent, CallToolResult, TextConten
 
 from toolwire.cli.mcp_config import ServerConfig, read_servers
 from toolwire.cli.thread_settings import ALIASES
-from toolwire.errors import ToolwireError
+from toolwire.core.errors import ToolwireError
 
 _START_SECONDS = 120  # npx and uvx download a server the first time
 _PING_SECONDS = 3

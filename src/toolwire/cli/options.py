@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from toolwire.conversation import Api
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Api
+from toolwire.core.errors import UsageError
 
 if TYPE_CHECKING:
     from toolwire.langchain.chat import ChatToolwire

@@ -8,14 +8,20 @@ from typing import Any
 
 from toolwire.cli.files import read_text
 from toolwire.cli.terminal import print_json
-from toolwire.errors import StreamError, UsageError
+from toolwire.core.errors import StreamError, UsageError
+from toolwire.core.protocols.base import error_text
+from toolwire.core.protocols.parser import parse_stream
+from toolwire.core.protocols.saved import (
+    DONE,
+    find_completion,
+    is_event_stream,
+    read_chunks,
+    without_http_head,
+)
+from toolwire.core.reply import Reply
 from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
-from toolwire.protocols.base import error_text
-from toolwire.protocols.parser import parse_stream
-from toolwire.protocols.saved import DONE, find_completion, is_event_stream, read_chunks, without_http_head
 from toolwire.recording.file import Recorded, is_recording, read_recording
-from toolwire.reply import Reply
 
 # JSON that is a server's, and not a call that a model wrote as bare JSON.
 _SERVER_JSON = re.compile(

@@ -8,17 +8,17 @@ from typing import Any
 from langchain_core.exceptions import ContextOverflowError, ModelAPIError, ModelInvalidRequestError
 from langchain_core.messages import AIMessage, ToolMessage
 
-from toolwire.assembly.assembler import LEAKED
 from toolwire.cli.options import ModelChoice
 from toolwire.client.endpoint import Endpoint
 from toolwire.client.ollama import listed_context
 from toolwire.client.target import locate
+from toolwire.core.assembly.assembler import LEAKED
+from toolwire.core.history.reading import read_message
+from toolwire.core.providers import for_model
+from toolwire.core.providers.profiles import profile_of
 from toolwire.formats import format_for
 from toolwire.formats.detection import detect_format
-from toolwire.history.reading import read_message
 from toolwire.langchain.settings import core_of
-from toolwire.providers import for_model
-from toolwire.providers.profiles import profile_of
 
 _TOOL: dict[str, Any] = {
     "name": "get_weather",

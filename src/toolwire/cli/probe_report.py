@@ -11,8 +11,8 @@ from toolwire.cli.options import ModelChoice
 from toolwire.cli.probe import Probe
 from toolwire.cli.terminal import console, one_line, print_json, safe
 from toolwire.client.target import without_secrets
-from toolwire.errors import UsageError
-from toolwire.providers import PROVIDERS, for_model
+from toolwire.core.errors import UsageError
+from toolwire.core.providers import PROVIDERS, for_model
 
 _ROWS = {
     "native calls": "native_calls",

@@ -12,8 +12,8 @@ from toolwire.cli.files import read_text
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.terminal import console, print_json, safe, stdout_to_stderr
 from toolwire.cli.transcript import Transcript, shown_text
-from toolwire.errors import ToolwireError, UsageError
-from toolwire.finish import ended_normally
+from toolwire.core.errors import ToolwireError, UsageError
+from toolwire.core.finish import ended_normally
 
 
 def run_once(choice: AgentChoice, question: str | None, decision: str | None, *, as_json: bool) -> bool:

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from toolwire.cli.options import ModelChoice
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 if TYPE_CHECKING:
     from starlette.applications import Starlette

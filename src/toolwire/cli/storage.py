@@ -14,7 +14,7 @@ from langgraph.types import Interrupt
 
 from toolwire.cli.savers import LatestCheckpoint, PruningSaver, summarize
 from toolwire.cli.thread_settings import ThreadSettings
-from toolwire.errors import ToolwireError
+from toolwire.core.errors import ToolwireError
 from toolwire.hooks import LongThreadState
 from toolwire.hooks.run_saver import RunSaver
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.console import Console
 
-from toolwire.errors import ToolwireError, UsageError
+from toolwire.core.errors import ToolwireError, UsageError
 
 # Control characters but tab and newline, halves of surrogate pairs, and marks that reorder text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")

@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.tools import BaseTool
 
 from toolwire.cli.options import AgentChoice
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 _KEY = "toolwire_settings_v1"  # in the metadata of each checkpoint
 ALIASES = "toolwire_aliases"

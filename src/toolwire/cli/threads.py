@@ -13,7 +13,7 @@ from toolwire.cli.database import Database
 from toolwire.cli.storage import StoredThread, list_threads, read_thread
 from toolwire.cli.terminal import console, one_line, print_json
 from toolwire.cli.transcript import Transcript
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 
 def run_threads(name: str | None, location: str | None, *, as_json: bool, delete: bool) -> None:

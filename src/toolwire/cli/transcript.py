@@ -9,8 +9,8 @@ from rich.status import Status
 from rich.text import Text
 
 from toolwire.cli.terminal import as_json, one_line, safe
-from toolwire.events import CallProgress
-from toolwire.history.reading import invalid_calls
+from toolwire.core.events import CallProgress
+from toolwire.core.history.reading import invalid_calls
 
 _STYLES = {"thinking": "dim italic", "call": "cyan", "result": "green", "invalid": "red", "answer": "bold"}
 _PROGRESS_CHARS = 60

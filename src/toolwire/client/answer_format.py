@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from toolwire.arguments.validation import validate
-from toolwire.conversation import (
+from toolwire.core.arguments.validation import validate
+from toolwire.core.conversation import (
     Call,
     InvalidToolCall,
     Json,
@@ -19,10 +19,10 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.history.calls import read_call
-from toolwire.history.repair import Repair, Report, with_instruction
-from toolwire.rules.asking import Flaw
-from toolwire.rules.calls import fitted
+from toolwire.core.history.calls import read_call
+from toolwire.core.history.repair import Repair, Report, with_instruction
+from toolwire.core.rules.asking import Flaw
+from toolwire.core.rules.calls import fitted
 
 _FENCED = re.compile(r"```(?:json5?|JSON)?(.*)```", re.DOTALL)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from toolwire.assembly.assembler import Assembler
 from toolwire.client.answer_format import (
     misfit_answer,
     take_answer_from_fence,
@@ -16,7 +15,8 @@ from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
 from toolwire.client.model import Setup
 from toolwire.client.source import Source, remember
-from toolwire.conversation import (
+from toolwire.core.assembly.assembler import Assembler
+from toolwire.core.conversation import (
     InvalidToolCall,
     Message,
     Opaque,
@@ -27,21 +27,21 @@ from toolwire.conversation import (
     ToolChoice,
     Tracking,
 )
-from toolwire.deltas import Delta, Ending, ModelName, NativePart, TextFormat, TurnEvent
-from toolwire.errors import StreamError
-from toolwire.events import ReasoningDelta, TextDelta
-from toolwire.finish import ended_normally, finish_meaning
+from toolwire.core.deltas import Delta, Ending, ModelName, NativePart, TextFormat, TurnEvent
+from toolwire.core.errors import StreamError
+from toolwire.core.events import ReasoningDelta, TextDelta
+from toolwire.core.finish import ended_normally, finish_meaning
+from toolwire.core.history.repair import Report
+from toolwire.core.protocols.base import token_cap
+from toolwire.core.providers.argument_names import message_with
+from toolwire.core.providers.catalog import closed_maker_at
+from toolwire.core.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, has_output
+from toolwire.core.rules.calls import check_calls
 from toolwire.formats import Format
 from toolwire.formats.catalog import AS_WRITTEN
 from toolwire.formats.defusing import restore_markers
 from toolwire.formats.opened_thinking import as_asked, opening
 from toolwire.formats.stray_markup import own_format
-from toolwire.history.repair import Report
-from toolwire.protocols.base import token_cap
-from toolwire.providers.argument_names import message_with
-from toolwire.providers.catalog import closed_maker_at
-from toolwire.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, has_output
-from toolwire.rules.calls import check_calls
 
 # Older builds of llama-server give every model this name. OpenAI's own replies add a date to it.
 _STAND_IN_NAME = "gpt-3.5-turbo"

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from toolwire.conversation import Request, ToolChoice
+from toolwire.core.conversation import Request, ToolChoice
+from toolwire.core.history.repair import with_instruction
 from toolwire.formats.prompts import demand_for_a_call
-from toolwire.history.repair import with_instruction
 
 
 def honoured_by(request: Request, tool_choices: tuple[str, ...]) -> Request:

@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 import httpx2
 
-from toolwire.conversation import Json
+from toolwire.core.conversation import Json
 
 Environment = tuple[str | None, ...]
 """The variables that a client reads when it is made."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from toolwire.client.answer_format import read_json, unfenced
-from toolwire.conversation import (
+from toolwire.core.conversation import (
     InvalidToolCall,
     Json,
     Message,
@@ -16,13 +16,13 @@ from toolwire.conversation import (
     says,
     to_json,
 )
-from toolwire.history.calls import read_call
-from toolwire.history.ids import fresh_id
-from toolwire.providers import UNKNOWN, Provider
-from toolwire.providers.catalog import closed_maker_at
-from toolwire.providers.description import ConstraintKind
-from toolwire.providers.schemas import closed_schema, grammar_schema, is_all_required
-from toolwire.rules.second_try import SecondTry
+from toolwire.core.history.calls import read_call
+from toolwire.core.history.ids import fresh_id
+from toolwire.core.providers import UNKNOWN, Provider
+from toolwire.core.providers.catalog import closed_maker_at
+from toolwire.core.providers.description import ConstraintKind
+from toolwire.core.providers.schemas import closed_schema, grammar_schema, is_all_required
+from toolwire.core.rules.second_try import SecondTry
 
 _CALL_OR_WORDS = (
     'Write the call as JSON: {"name": ..., "arguments": {...}}. '

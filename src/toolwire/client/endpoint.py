@@ -20,10 +20,10 @@ from toolwire.client.ollama import ModelContext, ServerFacts, Sizing, check_read
 from toolwire.client.source import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.target import Target, public, without_secrets
 from toolwire.client.transport import BREAKS, HttpRequest, Transport, is_sdk
-from toolwire.conversation import Api, Json, Request, to_json
-from toolwire.deltas import Delta, Ending
-from toolwire.protocols import PROTOCOLS
-from toolwire.providers import UNKNOWN, Provider, is_home, provider_behind
+from toolwire.core.conversation import Api, Json, Request, to_json
+from toolwire.core.deltas import Delta, Ending
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.providers import UNKNOWN, Provider, is_home, provider_behind
 
 # How long the end of a body may take after its last event, before its connection is given up.
 _GRACE_SECONDS = 0.1

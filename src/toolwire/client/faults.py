@@ -12,9 +12,9 @@ import httpx2
 
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest
-from toolwire.conversation import Json
-from toolwire.errors import LimitError, StreamError, ToolwireError
-from toolwire.protocols.base import ReportedError, error_text
+from toolwire.core.conversation import Json
+from toolwire.core.errors import LimitError, StreamError, ToolwireError
+from toolwire.core.protocols.base import ReportedError, error_text
 
 FaultKind = Literal[
     "authentication",

@@ -8,21 +8,21 @@ from toolwire.client.constraint import by_choice, by_schema, kind_for, with_way_
 from toolwire.client.model import Setup
 from toolwire.client.options import fit_options
 from toolwire.client.source import Source
-from toolwire.conversation import Json, Request, Tool, to_json
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Json, Request, Tool, to_json
+from toolwire.core.errors import UsageError
+from toolwire.core.history.ends import with_ends
+from toolwire.core.history.repair import Repair, Report, repair_history
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.protocols.base import token_cap
+from toolwire.core.protocols.events import MISSHAPEN
+from toolwire.core.providers import Provider
+from toolwire.core.providers.argument_names import legal_argument_names, message_with, tool_with
+from toolwire.core.providers.catalog import closed_maker_at
+from toolwire.core.providers.description import ConstraintKind
+from toolwire.core.providers.thinking import thinking_fields, with_budget_below
+from toolwire.core.providers.tools import fit_tools
+from toolwire.core.rules.second_try import second_try
 from toolwire.formats.prompts import write_prompt
-from toolwire.history.ends import with_ends
-from toolwire.history.repair import Repair, Report, repair_history
-from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.base import token_cap
-from toolwire.protocols.events import MISSHAPEN
-from toolwire.providers import Provider
-from toolwire.providers.argument_names import legal_argument_names, message_with, tool_with
-from toolwire.providers.catalog import closed_maker_at
-from toolwire.providers.description import ConstraintKind
-from toolwire.providers.thinking import thinking_fields, with_budget_below
-from toolwire.providers.tools import fit_tools
-from toolwire.rules.second_try import second_try
 
 _NOT_IN_BODY = ("extra_headers", "extra_query", "timeout", "extra_body")
 

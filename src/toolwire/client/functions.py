@@ -11,11 +11,11 @@ from toolwire.client.bridge import in_loop, in_own_thread, in_thread
 from toolwire.client.fingerprint import fingerprint
 from toolwire.client.fitting import request_body
 from toolwire.client.source import AsyncDeltas, ChatRequest, Deltas, Source
-from toolwire.conversation import Json, Request
-from toolwire.errors import UsageError
-from toolwire.protocols.events import AnyDecoder, as_chunks
-from toolwire.providers import UNKNOWN, Provider
-from toolwire.providers.description import FUNCTION
+from toolwire.core.conversation import Json, Request
+from toolwire.core.errors import UsageError
+from toolwire.core.protocols.events import AnyDecoder, as_chunks
+from toolwire.core.providers import UNKNOWN, Provider
+from toolwire.core.providers.description import FUNCTION
 
 _PROVIDER = replace(UNKNOWN, name=FUNCTION, schema_rules=(), unsigned_thinking=True, constraint=None)
 # Settings that change the answer's meaning, so a function that would drop one is refused.

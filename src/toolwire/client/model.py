@@ -3,20 +3,20 @@
 from dataclasses import dataclass, field, replace
 
 from toolwire.client.source import Source, Workaround, remember
-from toolwire.conversation import Api, Json, Request
-from toolwire.deltas import TextFormat
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Api, Json, Request
+from toolwire.core.deltas import TextFormat
+from toolwire.core.errors import UsageError
+from toolwire.core.history.repair import unsigned
+from toolwire.core.limits import DEFAULT_LIMITS, Limits
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.protocols.base import for_protocol
+from toolwire.core.providers import Provider
+from toolwire.core.providers.profiles import profile_of, rules_from
+from toolwire.core.providers.thinking import EFFORTS, thinking_fields, with_thinking
 from toolwire.formats import Format
 from toolwire.formats.catalog import AUTO
 from toolwire.formats.opened_thinking import as_opened_by
 from toolwire.formats.registry import leak_format
-from toolwire.history.repair import unsigned
-from toolwire.limits import DEFAULT_LIMITS, Limits
-from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.base import for_protocol
-from toolwire.providers import Provider
-from toolwire.providers.profiles import profile_of, rules_from
-from toolwire.providers.thinking import EFFORTS, thinking_fields, with_thinking
 
 NO_WORKAROUND = Workaround()
 

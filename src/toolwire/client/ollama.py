@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolwire.client.faults import Fault, is_out_of_memory
-from toolwire.conversation import Json, Request
-from toolwire.deltas import Ending
-from toolwire.finish import finish_meaning
-from toolwire.history.tokens import estimate, fewest_tokens
+from toolwire.core.conversation import Json, Request
+from toolwire.core.deltas import Ending
+from toolwire.core.finish import finish_meaning
+from toolwire.core.history.tokens import estimate, fewest_tokens
 
 Fetch = Callable[[str, Json | None], Any]
 """Takes a path and a body to post, if any. Returns JSON, `{}` for a 404, or None."""

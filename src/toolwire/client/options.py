@@ -1,10 +1,10 @@
 """A request's settings as its provider takes them. Each change is reported."""
 
-from toolwire.conversation import Json
-from toolwire.history.repair import Repair, Report
-from toolwire.protocols.base import TOKEN_CAPS
-from toolwire.providers import Provider
-from toolwire.providers.thinking import with_budget_below
+from toolwire.core.conversation import Json
+from toolwire.core.history.repair import Repair, Report
+from toolwire.core.protocols.base import TOKEN_CAPS
+from toolwire.core.providers import Provider
+from toolwire.core.providers.thinking import with_budget_below
 
 
 def fit_options(given: Json, provider: Provider, report: Report) -> Json:

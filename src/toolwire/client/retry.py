@@ -11,17 +11,17 @@ from toolwire.client.attempt import Attempt
 from toolwire.client.constraint import is_unknown, next_kind
 from toolwire.client.faults import ABOUT_THE_REQUEST, Fault
 from toolwire.client.source import Source, Workaround
-from toolwire.conversation import Json, Media, Message, Request, Text
-from toolwire.errors import UsageError
-from toolwire.finish import was_truncated
+from toolwire.core.conversation import Json, Media, Message, Request, Text
+from toolwire.core.errors import UsageError
+from toolwire.core.finish import was_truncated
+from toolwire.core.history.repair import Repair, Report
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.protocols.base import error_text, token_cap
+from toolwire.core.providers.schemas import rewrite_schema
+from toolwire.core.providers.thinking import EFFORTS, nearest_effort
+from toolwire.core.providers.tools import legal_name
 from toolwire.formats import Format, format_for, format_from_template
 from toolwire.formats.registry import resolve_format
-from toolwire.history.repair import Repair, Report
-from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.base import error_text, token_cap
-from toolwire.providers.schemas import rewrite_schema
-from toolwire.providers.thinking import EFFORTS, nearest_effort
-from toolwire.providers.tools import legal_name
 
 
 def _words(*patterns: str) -> re.Pattern[str]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from toolwire.client.bridge import in_thread
-from toolwire.conversation import Api, Json, Request
-from toolwire.deltas import Delta
+from toolwire.core.conversation import Api, Json, Request
+from toolwire.core.deltas import Delta
+from toolwire.core.protocols.chat import encode_messages
+from toolwire.core.providers import UNKNOWN, Provider
+from toolwire.core.tools import choice_dict, tool_dict
 from toolwire.formats import Format
-from toolwire.protocols.chat import encode_messages
-from toolwire.providers import UNKNOWN, Provider
-from toolwire.tools import choice_dict, tool_dict
 
 Deltas = Generator[list[Delta], None, None]
 AsyncDeltas = AsyncGenerator[list[Delta], None]

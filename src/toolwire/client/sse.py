@@ -7,7 +7,7 @@ builds an object for each event. Here the bytes go to the JSON decoder as they c
 import codecs
 import re
 
-from toolwire.limits import Limits
+from toolwire.core.limits import Limits
 
 _CR, _LF = b"\r\n"
 _ONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch

@@ -8,11 +8,11 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from toolwire.client.faults import Fault
 from toolwire.client.secrets import names_a_secret
-from toolwire.conversation import Api
-from toolwire.errors import UsageError
-from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.base import for_protocol
-from toolwire.providers import PROVIDERS, UNKNOWN, Provider, for_model, is_home, provider_at
+from toolwire.core.conversation import Api
+from toolwire.core.errors import UsageError
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.protocols.base import for_protocol
+from toolwire.core.providers import PROVIDERS, UNKNOWN, Provider, for_model, is_home, provider_at
 
 _VERSIONED = re.compile(r"/v\d\w*$")
 _BELOW_ROOT = re.compile(r"/(v1|api)$")

@@ -16,8 +16,8 @@ import msgspec
 
 from toolwire.client.bridge import wait_for
 from toolwire.client.connections import current_environment, send_in_loop, shared_client
-from toolwire.conversation import Json, Tracking
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Json, Tracking
+from toolwire.core.errors import UsageError
 
 TRACKING = "toolwire_tracking"
 """The extension of an HTTP request under which `record` and `replay` find its `Tracking`."""

@@ -14,12 +14,12 @@ from toolwire.client.faults import Fault, as_fault
 from toolwire.client.model import NO_WORKAROUND, Model
 from toolwire.client.retry import adapted, after_reply, lasting, wait_after, work_around
 from toolwire.client.source import remember
-from toolwire.conversation import Json, Message, Request, Text, Thinking, ToolChoice
-from toolwire.deltas import CallPiece, Delta, EarlierTry, TextPiece, TurnEvent
-from toolwire.errors import LimitError, StreamError
-from toolwire.events import ReasoningDelta, TextDelta
-from toolwire.history.repair import Repair, Report, unreported
-from toolwire.rules.asking import (
+from toolwire.core.conversation import Json, Message, Request, Text, Thinking, ToolChoice
+from toolwire.core.deltas import CallPiece, Delta, EarlierTry, TextPiece, TurnEvent
+from toolwire.core.errors import LimitError, StreamError
+from toolwire.core.events import ReasoningDelta, TextDelta
+from toolwire.core.history.repair import Repair, Report, unreported
+from toolwire.core.rules.asking import (
     ASKED_AGAIN,
     MAY_BE_EMPTY,
     AskingPolicy,

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from toolwire.arguments import Unreadable, bound_name
-from toolwire.errors import LimitError
+from toolwire.core.arguments import Unreadable, bound_name
+from toolwire.core.errors import LimitError
 from toolwire.formats.cursor import Resumable, Tape
 from toolwire.formats.grammars import Parse
 from toolwire.formats.markers import BARS, fill

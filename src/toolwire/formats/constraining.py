@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from toolwire.conversation import Tool
+from toolwire.core.conversation import Tool
 from toolwire.formats.description import Block, CallForm, Format
 from toolwire.formats.grammars import NoArguments
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE as SPACE

@@ -9,9 +9,9 @@ from collections.abc import Callable, Generator, Iterable
 from io import StringIO
 from typing import TypeVar
 
-from toolwire.events import CallProgress, Event
+from toolwire.core.events import CallProgress, Event
+from toolwire.core.limits import Limits
 from toolwire.formats.markers import Hit, Markers
-from toolwire.limits import Limits
 
 T = TypeVar("T")
 # A read that pauses where the text runs out, and resumes when more has come.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from toolwire.conversation import Message, Part, Text, Thinking, ToolCall
+from toolwire.core.conversation import Message, Part, Text, Thinking, ToolCall
 from toolwire.formats.description import Format
 from toolwire.formats.markers import BARS, lead
 

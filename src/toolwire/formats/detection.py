@@ -1,6 +1,6 @@
 """Telling from a reply's text which format its calls are in."""
 
-from toolwire.events import TextDelta
+from toolwire.core.events import TextDelta
 from toolwire.formats.calls import Schemas
 from toolwire.formats.description import Format
 from toolwire.formats.registry import format_names, resolve_format

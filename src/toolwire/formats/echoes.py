@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from toolwire.conversation import Media, Message, Opaque, to_json
+from toolwire.core.conversation import Media, Message, Opaque, to_json
 from toolwire.formats.calls import ScannedCall
 from toolwire.formats.description import Format
 from toolwire.formats.markers import lead

@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from toolwire.core.providers.families import plain_name
 from toolwire.formats.description import Format
-from toolwire.providers.families import plain_name
 
 _ALWAYS = re.compile(r"deepseek.*r1|qwq|(?<!non-)thinking|minimax-?m2|olmo.*think")
 _UNLESS_OFF = re.compile(

@@ -4,14 +4,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from toolwire.conversation import Json, Media, Message, Part, Request, Text, Thinking, Tool, ToolCall, says
-from toolwire.errors import UsageError
+from toolwire.core.conversation import (
+    Json,
+    Media,
+    Message,
+    Part,
+    Request,
+    Text,
+    Thinking,
+    Tool,
+    ToolCall,
+    says,
+)
+from toolwire.core.errors import UsageError
+from toolwire.core.tools import tool_dict
 from toolwire.formats.defusing import defuse, defuse_strings, defuse_text
 from toolwire.formats.description import Format
 from toolwire.formats.grammars import KeyValue
 from toolwire.formats.markers import fill, lead
 from toolwire.formats.writing import PastCall, dump, write_calls, write_tools
-from toolwire.tools import tool_dict
 
 
 def write_prompt(format: Format, request: Request) -> list[Message]:

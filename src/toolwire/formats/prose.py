@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from toolwire.events import Event
+from toolwire.core.events import Event
 
 CLOSING_QUOTES = dict(zip("\"'“‘„«「『", "\"'”’“»」』", strict=True))
 

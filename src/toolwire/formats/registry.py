@@ -5,16 +5,16 @@ from dataclasses import replace
 from functools import lru_cache
 from os import PathLike
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
+from toolwire.core.providers import Provider
+from toolwire.core.providers.catalog import closed_maker_at
+from toolwire.core.providers.families import family_of, plain_name
 from toolwire.formats.catalog import AS_WRITTEN, AUTO, FORMATS, LM_STUDIO_BLOCK, VARIANTS
 from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, Thinking
 from toolwire.formats.grammars import Grammar, JsonArguments, JsonCall, PythonArguments, Tagged
 from toolwire.formats.markers import FIELD, lead
 from toolwire.formats.opened_thinking import as_opened_by, never_thinks
 from toolwire.formats.templates.files import is_on_disk, read_template
-from toolwire.providers import Provider
-from toolwire.providers.catalog import closed_maker_at
-from toolwire.providers.families import family_of, plain_name
 
 _BUILT_IN = {format.name: format for format in FORMATS}
 _SERVER_BLOCKS = {"lmstudio": LM_STUDIO_BLOCK}

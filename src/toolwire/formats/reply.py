@@ -3,8 +3,9 @@
 import re
 from functools import cache
 
-from toolwire.arguments import DeclaredKeys
-from toolwire.events import ReasoningDelta, TextDelta
+from toolwire.core.arguments import DeclaredKeys
+from toolwire.core.events import ReasoningDelta, TextDelta
+from toolwire.core.limits import Limits
 from toolwire.formats.blocks import BlockReader
 from toolwire.formats.calls import MALFORMED, ScannedCall, Schemas
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
@@ -14,7 +15,6 @@ from toolwire.formats.grammars.json_objects import JSON_LEXICON
 from toolwire.formats.markers import Hit, Marker, Markers, is_misspelt
 from toolwire.formats.prose import CLOSING_QUOTES, Prose
 from toolwire.formats.syntax import BlockStart, Meaning, Opener, Sign, compiled
-from toolwire.limits import Limits
 
 _AMBIGUOUS = "an argument holds the tags that end a call, so its end is unclear"
 _BACKTICKS = re.compile("`*")

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from toolwire.conversation import Message
-from toolwire.errors import UsageError
-from toolwire.events import Event
-from toolwire.finish import ended_normally
+from toolwire.core.conversation import Message
+from toolwire.core.errors import UsageError
+from toolwire.core.events import Event
+from toolwire.core.finish import ended_normally
+from toolwire.core.limits import DEFAULT_LIMITS, Limits
 from toolwire.formats.calls import ScannedCall, Schemas
 from toolwire.formats.catalog import THINK_ONLY
 from toolwire.formats.channels import ChannelReader
@@ -13,7 +14,6 @@ from toolwire.formats.cursor import Cursor
 from toolwire.formats.description import Format
 from toolwire.formats.echoes import Echoes
 from toolwire.formats.reply import ReplyReader
-from toolwire.limits import DEFAULT_LIMITS, Limits
 
 # A large chunk is read in slices, so that a limit is noticed early and no pattern runs over much text.
 _SLICE = 16_384

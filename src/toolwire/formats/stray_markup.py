@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from toolwire.arguments import DeclaredKeys, Unreadable
+from toolwire.core.arguments import DeclaredKeys, Unreadable
+from toolwire.core.providers.families import closed_maker
 from toolwire.formats.catalog import CLAUDE
 from toolwire.formats.description import Format
 from toolwire.formats.grammars import KeyValue, Tagged
 from toolwire.formats.markers import BARS, TAG, lead
 from toolwire.formats.registry import format_for
-from toolwire.providers.families import closed_maker
 
 _NEVER = re.compile("(?!)")
 # Before a marker that a text only mentions, as in "it ends with </arg_value>".

@@ -22,8 +22,13 @@ from toolwire.client.connections import ASYNC_TRANSPORT
 from toolwire.client.faults import Fault
 from toolwire.client.model import Model
 from toolwire.client.turn import Turn
-from toolwire.conversation import Api, Json, Message, Request, Tracking
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Api, Json, Message, Request, Tracking
+from toolwire.core.errors import UsageError
+from toolwire.core.history.repair import Repair, unsigned
+from toolwire.core.history.tokens import estimate
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.protocols.events import MISSHAPEN
+from toolwire.core.rules.asking import gave_up, judge
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, parse_body, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
 from toolwire.gateway.delivery import Delivery, send_json, with_request_id
@@ -37,16 +42,11 @@ from toolwire.gateway.tokens import servers_count
 from toolwire.gateway.transport import AiohttpTransport
 from toolwire.gateway.upstreams import Upstream, Upstreams
 from toolwire.gateway.writer import UNNAMED, Writer, new_id
-from toolwire.history.repair import Repair, unsigned
-from toolwire.history.tokens import estimate
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.faults import model_errors
 from toolwire.middleware.model_runs import model_run
-from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.events import MISSHAPEN
 from toolwire.recording.writer import Recorder
-from toolwire.rules.asking import gave_up, judge
 
 _Result = TypeVar("_Result")
 _CLIENT_LEFT = 499

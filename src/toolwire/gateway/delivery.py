@@ -9,7 +9,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
 
-from toolwire.conversation import Json
+from toolwire.core.conversation import Json
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, encode
 

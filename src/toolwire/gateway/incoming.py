@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from toolwire.conversation import Api, Json, Message, Request, Tool
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Api, Json, Message, Request, Tool
+from toolwire.core.errors import UsageError
+from toolwire.core.history.layout import layout_notes
+from toolwire.core.history.reading import apply_notes
+from toolwire.core.protocols.events import MISSHAPEN
+from toolwire.core.tools import read_choice
 from toolwire.gateway.relaying import Relayed
-from toolwire.history.layout import layout_notes
-from toolwire.history.reading import apply_notes
-from toolwire.protocols.events import MISSHAPEN
-from toolwire.tools import read_choice
 
 _Shape = TypeVar("_Shape")
 # A server behind the gateway, such as LiteLLM, may take these for an address or a key.

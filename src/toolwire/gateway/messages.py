@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from toolwire.conversation import (
+from toolwire.core.conversation import (
     Json,
     Media,
     Message,
@@ -17,15 +17,15 @@ from toolwire.conversation import (
     ToolCall,
     to_json,
 )
+from toolwire.core.history.reading import read_history
+from toolwire.core.history.tokens import estimate
+from toolwire.core.protocols.messages import FIELDS_BESIDE_DELTA, FIELDS_IN_DELTA
+from toolwire.core.tools import changed_tools, choice_dict, read_choice, read_tools
 from toolwire.gateway.chat import SettingsShape
 from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.relaying import Relayed
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
-from toolwire.history.reading import read_history
-from toolwire.history.tokens import estimate
-from toolwire.protocols.messages import FIELDS_BESIDE_DELTA, FIELDS_IN_DELTA
-from toolwire.tools import changed_tools, choice_dict, read_choice, read_tools
 
 _HINTS = (
     *("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed", "safeguards"),

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import prometheus_client as prometheus
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from toolwire.assembly.assembler import LEAKED
-from toolwire.conversation import Json, Message
-from toolwire.history.repair import Repair
+from toolwire.core.assembly.assembler import LEAKED
+from toolwire.core.conversation import Json, Message
+from toolwire.core.history.repair import Repair
 
 logger = logging.getLogger("toolwire.gateway")
 _MOST_MODELS = 100

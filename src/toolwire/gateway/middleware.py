@@ -16,10 +16,11 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 
 from toolwire.client.model import Model
-from toolwire.conversation import Message, Request, Thinking, says
-from toolwire.errors import UsageError
-from toolwire.history.content import detail_text, read_part
-from toolwire.history.reading import read_history, read_message
+from toolwire.core.conversation import Message, Request, Thinking, says
+from toolwire.core.errors import UsageError
+from toolwire.core.history.content import detail_text, read_part
+from toolwire.core.history.reading import read_history, read_message
+from toolwire.core.tools import choice_dict, read_choice, read_tools, tool_dict
 from toolwire.hooks import create_agent
 from toolwire.hooks.plan import Hook, Middleware, Plan
 from toolwire.langchain.chat import ChatToolwire
@@ -28,7 +29,6 @@ from toolwire.langchain.settings import core_of
 from toolwire.langchain.tools import bound_dict
 from toolwire.middleware import Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit, WordGuard
 from toolwire.middleware.guard import checks_output
-from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
 Ask = Callable[[Model, Request], Awaitable[Message]]
 _Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]

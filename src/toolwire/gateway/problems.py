@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from langchain.agents.middleware import PIIDetectionError
 
 from toolwire.client.faults import Fault
-from toolwire.conversation import Api, Json, Request
-from toolwire.errors import HistoryError, InvalidToolCallsError, LimitError, ToolwireError, UsageError
+from toolwire.core.conversation import Api, Json, Request
+from toolwire.core.errors import HistoryError, InvalidToolCallsError, LimitError, ToolwireError, UsageError
+from toolwire.core.history.tokens import estimate
+from toolwire.core.protocols.base import error_text
 from toolwire.gateway.overflow import OVERFLOW_CODE, worded
-from toolwire.history.tokens import estimate
-from toolwire.protocols.base import error_text
 
 _STATUS_OF_KIND = {
     **dict.fromkeys(("overflow", "invalid_request", "no_tools"), 400),

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from toolwire.conversation import Api, Handling, Request
-from toolwire.errors import UsageError
-from toolwire.protocols import PROTOCOLS
-from toolwire.providers import UNKNOWN, Provider
-from toolwire.providers.families import family_of
-from toolwire.providers.thinking import EFFORTS, thinking_fields
+from toolwire.core.conversation import Api, Handling, Request
+from toolwire.core.errors import UsageError
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.providers import UNKNOWN, Provider
+from toolwire.core.providers.families import family_of
+from toolwire.core.providers.thinking import EFFORTS, thinking_fields
 
 # With these, a client could get past the operator's cap on llama-server or Ollama, or take all its memory.
 _OPERATORS_OWN = frozenset(

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from toolwire.conversation import Json, Message, ToolCall, to_json
+from toolwire.core.conversation import Json, Message, ToolCall, to_json
 from toolwire.gateway.incoming import picked
 from toolwire.gateway.overflow import OVERFLOW_CODE
 from toolwire.gateway.problems import Problem

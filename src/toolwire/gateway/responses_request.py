@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from toolwire.conversation import (
+from toolwire.core.conversation import (
     Json,
     Message,
     Opaque,
@@ -18,7 +18,9 @@ from toolwire.conversation import (
     ToolCall,
     says,
 )
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
+from toolwire.core.history.content import text_of
+from toolwire.core.history.reading import read_entry, read_message
 from toolwire.gateway.chat import FunctionShape, SettingsShape, TokenCap
 from toolwire.gateway.incoming import (
     Incoming,
@@ -31,8 +33,6 @@ from toolwire.gateway.incoming import (
 )
 from toolwire.gateway.relaying import Relayed
 from toolwire.gateway.writer import OWN_ID_MARK
-from toolwire.history.content import text_of
-from toolwire.history.reading import read_entry, read_message
 
 _HINTS = (
     *("include", "reasoning", "text", "metadata", "truncation", "service_tier", "max_tool_calls"),

@@ -6,8 +6,8 @@ from toolwire.client.endpoint import Endpoint
 from toolwire.client.fitting import fit_request, request_body
 from toolwire.client.model import Model
 from toolwire.client.source import Workaround
-from toolwire.conversation import Request
-from toolwire.history.repair import unreported
+from toolwire.core.conversation import Request
+from toolwire.core.history.repair import unreported
 
 _COUNTING_PATHS = {"messages": "/count_tokens", "responses": "/input_tokens"}
 # They count in Messages, whatever protocol their replies are asked for in.

@@ -7,7 +7,7 @@ from functools import partial
 
 from toolwire.client.bridge import in_own_thread
 from toolwire.client.endpoint import Endpoint
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.gateway.middleware import HookedModel
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import UNNAMED

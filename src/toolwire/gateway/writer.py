@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from toolwire.conversation import Json, Message, Opaque, Text, Thinking, ToolCall
-from toolwire.deltas import NativePart
-from toolwire.events import ReasoningDelta, TextDelta
-from toolwire.finish import finish_meaning
+from toolwire.core.conversation import Json, Message, Opaque, Text, Thinking, ToolCall
+from toolwire.core.deltas import NativePart
+from toolwire.core.events import ReasoningDelta, TextDelta
+from toolwire.core.finish import finish_meaning
+from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.tokens import estimate
 from toolwire.gateway.incoming import Incoming, envelope_of
 from toolwire.gateway.problems import Problem
-from toolwire.history.ids import fresh_id
-from toolwire.history.tokens import estimate
 
 encode = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"

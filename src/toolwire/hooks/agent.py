@@ -37,7 +37,7 @@ from langgraph.typing import ContextT
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from toolwire.errors import HistoryError, UsageError
+from toolwire.core.errors import HistoryError, UsageError
 from toolwire.hooks.approval import ReviewState, ToolTask
 from toolwire.hooks.chain import WrapperChain
 from toolwire.hooks.checks import Checks, as_model_result, with_listed_result

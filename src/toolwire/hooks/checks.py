@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert
 from langgraph.channels import BaseChannel, LastValue
 from langgraph.types import Command
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.nodes import output_items
 from toolwire.hooks.pending_state import Channels, Writes, as_writes, join_messages
 from toolwire.hooks.plan import PHASES, Hook, Plan

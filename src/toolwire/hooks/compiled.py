@@ -16,7 +16,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command, Send, StateSnapshot
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.nodes import (
     SAVER_KEY,
     SCRATCHPAD_KEY,

@@ -13,7 +13,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Send
 from typing_extensions import is_typeddict
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.agent import OwnStep, StandIns
 from toolwire.hooks.attach.rewiring import Rewiring, named_nodes, tool_nodes_of
 from toolwire.hooks.compiled import Agent, layout_of

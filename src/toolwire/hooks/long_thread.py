@@ -12,7 +12,7 @@ from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.graph.message import REMOVE_ALL_MESSAGES, add_messages
 
-from toolwire.errors import HistoryError
+from toolwire.core.errors import HistoryError
 from toolwire.hooks.nodes import list_checkpoints, saver_call
 from toolwire.hooks.pending_state import as_overwrite
 from toolwire.middleware.steps import Steps

@@ -14,7 +14,7 @@ from langgraph.runtime import get_runtime
 from langgraph.types import Command, Send
 from typing_extensions import TypedDict
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.pending_state import Writes, as_writes
 from toolwire.middleware.steps import Steps, adrive, drive
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.middleware.cache import ResponseCache
 from toolwire.middleware.guard import WordGuard, checks_output
 from toolwire.middleware.invalid_calls import AnswerInvalidCalls, default_answerer

@@ -14,7 +14,7 @@ from langgraph.types import Overwrite
 from pydantic import BaseModel
 from typing_extensions import is_typeddict
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.nodes import ROUTE_KEY, Builder, as_list
 from toolwire.hooks.pending_state import Channels, Writes, as_overwrite, as_writes, join_messages
 from toolwire.langchain.messages import to_langchain

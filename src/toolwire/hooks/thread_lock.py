@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from toolwire.errors import ToolwireError, UsageError
+from toolwire.core.errors import ToolwireError, UsageError
 
 _RETRY_SECONDS = 0.05
 # "host=db dbname=app" must not pass for a file name, which would lock only this machine.

@@ -9,9 +9,9 @@ from typing import Any
 from langchain_core.messages import AIMessage
 from langchain_core.messages.block_translators import register_translator
 
-from toolwire.conversation import Json, Message, Opaque, Part, Text, Thinking, ToolCall
-from toolwire.history.layout import NOTES
-from toolwire.history.reading import read_message
+from toolwire.core.conversation import Json, Message, Opaque, Part, Text, Thinking, ToolCall
+from toolwire.core.history.layout import NOTES
+from toolwire.core.history.reading import read_message
 
 MODEL_PROVIDER = "toolwire"
 """The `model_provider` of each reply, by which LangChain finds this module's translator."""

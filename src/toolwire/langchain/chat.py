@@ -24,13 +24,15 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.uuid import uuid7
 
 from toolwire.client.turn import Turn
-from toolwire.conversation import Request, Tracking
-from toolwire.deltas import EarlierTry
-from toolwire.errors import UsageError
-from toolwire.events import CallProgress, ReasoningDelta, TextDelta
+from toolwire.core.conversation import Request, Tracking
+from toolwire.core.deltas import EarlierTry
+from toolwire.core.errors import UsageError
+from toolwire.core.events import CallProgress, ReasoningDelta, TextDelta
+from toolwire.core.history.reading import read_history
+from toolwire.core.history.repair import HISTORY_REPLACED, unreported
+from toolwire.core.providers.catalog import closed_maker_at
+from toolwire.core.tools import choice_dict, read_choice, read_tools, tool_dict
 from toolwire.formats import Format
-from toolwire.history.reading import read_history
-from toolwire.history.repair import HISTORY_REPLACED, unreported
 from toolwire.langchain.chunks import closing_chunks, live_chunk, restore_invalid_calls
 from toolwire.langchain.faults import model_errors
 from toolwire.langchain.messages import convert_history, to_ai_message
@@ -40,8 +42,6 @@ from toolwire.langchain.sources import StreamFunction, WrappedModel
 from toolwire.langchain.structured import default_method, structured_output
 from toolwire.langchain.tools import bound_dict
 from toolwire.langchain.tries import TryReporter, called_with, thread_of_call
-from toolwire.providers.catalog import closed_maker_at
-from toolwire.tools import choice_dict, read_choice, read_tools, tool_dict
 
 DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, cast, overload
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
-from toolwire.conversation import Json
+from toolwire.core.conversation import Json
 from toolwire.langchain.named import SETTINGS, named_model
 
 Fields = Literal["any"] | Sequence[str]

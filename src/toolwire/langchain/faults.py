@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from langchain_core import exceptions as langchain
 
 from toolwire.client.faults import Fault, FaultKind
-from toolwire.errors import LimitError, StreamError
+from toolwire.core.errors import LimitError, StreamError
 
 
 class ModelFault(Fault, langchain.ModelError): ...

@@ -10,18 +10,18 @@ from langchain_core.messages import AIMessage
 from langchain_core.messages import ToolCall as CallDict
 from langchain_core.tools import BaseTool
 
-from toolwire.arguments import no_such_tool
-from toolwire.assembly.doubts import NOT_SENT, reaches_cap, why_doubted
-from toolwire.conversation import InvalidKind, InvalidToolCall, ToolCall, to_json
-from toolwire.finish import finish_meaning, finish_reason_in
+from toolwire.core.arguments import no_such_tool
+from toolwire.core.assembly.doubts import NOT_SENT, reaches_cap, why_doubted
+from toolwire.core.conversation import InvalidKind, InvalidToolCall, ToolCall, to_json
+from toolwire.core.finish import finish_meaning, finish_reason_in
+from toolwire.core.history.calls import invalidated, read_call
+from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.layout import NOTES
+from toolwire.core.providers.families import closed_maker
+from toolwire.core.rules.calls import ONE_AT_A_TIME, fitted
+from toolwire.core.tools import read_tools
 from toolwire.formats.stray_markup import own_format
-from toolwire.history.calls import invalidated, read_call
-from toolwire.history.ids import fresh_id
-from toolwire.history.layout import NOTES
 from toolwire.langchain.tools import bound_dict
-from toolwire.providers.families import closed_maker
-from toolwire.rules.calls import ONE_AT_A_TIME, fitted
-from toolwire.tools import read_tools
 
 CHECKED = "checked"
 """Set in a message's notes if toolwire read its calls itself, and found whole ones in a truncated reply."""

@@ -31,17 +31,16 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
-from toolwire.conversation import Json, Media, Message, Opaque, Text, to_json
-from toolwire.errors import HistoryError
-from toolwire.finish import finish_meaning, was_truncated
-from toolwire.history.calls import VerbatimCall
-from toolwire.history.ids import IdRewriter, fresh_id
-from toolwire.history.layout import NOTES, layout_notes
-from toolwire.history.reading import as_history, message_field, read_message, split_results
+from toolwire.core.conversation import Json, Media, Message, Opaque, Text, to_json
+from toolwire.core.errors import HistoryError
+from toolwire.core.finish import finish_meaning, was_truncated
+from toolwire.core.history.calls import VerbatimCall
+from toolwire.core.history.ids import IdRewriter, fresh_id
+from toolwire.core.history.layout import NOTES, layout_notes
+from toolwire.core.history.reading import as_history, message_field, read_message, split_results
+from toolwire.core.protocols.chat import encode_part
 from toolwire.langchain.blocks import MODEL_PROVIDER
 from toolwire.langchain.guard import CHECKED
-from toolwire.protocols.chat import encode_part
-from toolwire.reply import Reply
 
 
 def to_ai_message(reply: Message) -> AIMessage:
@@ -111,7 +110,7 @@ def convert_history(messages: Any, *, stable_ids: bool) -> list[BaseMessage]:
     for position, original in enumerate(as_history(messages)):
         if isinstance(original, BaseMessage):
             converted.append(original)
-        elif isinstance(original, Reply):
+        elif hasattr(original, "to_message"):  # A `Reply`. Its module needs this one.
             converted.append(original.to_message())
         elif isinstance(original, dict) and "remove" in (original.get("role"), original.get("type")):
             if not (target := message_field(original, "id")):

@@ -7,11 +7,11 @@ from langchain.chat_models import init_chat_model as langchain_model
 from langchain_core.language_models import BaseChatModel
 
 from toolwire.client.target import configured_addresses, is_openai, whole_address
-from toolwire.conversation import Json
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Json
+from toolwire.core.errors import UsageError
+from toolwire.core.providers import PROVIDERS
+from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.langchain.chat import ChatToolwire
-from toolwire.providers import PROVIDERS
-from toolwire.providers.catalog import closed_maker_at
 
 # The providers that both libraries have: LangChain's name for each, and toolwire's.
 _SHARED_PROVIDERS = {

@@ -12,7 +12,7 @@ from langgraph.config import get_stream_writer
 from langgraph.constants import TAG_NOSTREAM
 
 from toolwire.client.bridge import wait_for
-from toolwire.events import CallProgress
+from toolwire.core.events import CallProgress
 
 EVENT_NAME = "call_progress"
 # An event holds all the arguments so far, so one for each delta would make a long call cost quadratic time.

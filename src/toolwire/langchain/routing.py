@@ -9,15 +9,21 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Tool
 from langgraph.graph import add_messages as add_langchain_messages
 from langgraph.graph.message import push_message
 
-from toolwire.conversation import Request, Tool
-from toolwire.errors import UsageError
-from toolwire.history.layout import NOTES
-from toolwire.history.reading import invalid_calls, is_langchain, message_field, read_history, read_message
-from toolwire.history.repair import HISTORY_REPLACED
+from toolwire.core.conversation import Request, Tool
+from toolwire.core.errors import UsageError
+from toolwire.core.history.layout import NOTES
+from toolwire.core.history.reading import (
+    invalid_calls,
+    is_langchain,
+    message_field,
+    read_history,
+    read_message,
+)
+from toolwire.core.history.repair import HISTORY_REPLACED
+from toolwire.core.rules.asking import AskingPolicy, causes_behind, failed_in_a_row, gave_up, judge
 from toolwire.langchain.guard import check_message, invalidate_cut_calls
 from toolwire.langchain.messages import to_langchain
 from toolwire.langchain.progress import is_in_graph
-from toolwire.rules.asking import AskingPolicy, causes_behind, failed_in_a_row, gave_up, judge
 
 _UNSEEN_DICT = (
     "The assistant's message is a plain dict, which ToolNode cannot see. Return `reply.to_message()`, "

@@ -25,18 +25,18 @@ from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.source import Source
 from toolwire.client.target import configured_addresses, locate
 from toolwire.client.transport import is_sdk
-from toolwire.conversation import Api, Request
-from toolwire.errors import UsageError
-from toolwire.events import CallProgress
+from toolwire.core.conversation import Api, Request
+from toolwire.core.errors import UsageError
+from toolwire.core.events import CallProgress
+from toolwire.core.history.repair import Repair
+from toolwire.core.limits import DEFAULT_LIMITS, Limits
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.protocols.base import for_protocol
+from toolwire.core.providers import PROVIDERS, UNKNOWN, Provider
+from toolwire.core.providers.families import closed_maker
+from toolwire.core.providers.profiles import profile_of
 from toolwire.formats import Format
 from toolwire.formats.registry import resolve_format
-from toolwire.history.repair import Repair
-from toolwire.limits import DEFAULT_LIMITS, Limits
-from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.base import for_protocol
-from toolwire.providers import PROVIDERS, UNKNOWN, Provider
-from toolwire.providers.families import closed_maker
-from toolwire.providers.profiles import profile_of
 
 _SAMPLING = (
     "temperature",

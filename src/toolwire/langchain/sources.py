@@ -14,19 +14,19 @@ from langgraph.constants import TAG_NOSTREAM
 from toolwire.client.fingerprint import fingerprint
 from toolwire.client.functions import Function, adecoded, decoded
 from toolwire.client.source import AsyncDeltas, ChatRequest, Deltas, Source
-from toolwire.conversation import Json, Request, Text, Thinking
-from toolwire.deltas import CallPiece, Delta, Ending, FieldPiece
-from toolwire.errors import UsageError
-from toolwire.finish import finish_reason_in
-from toolwire.history.calls import still_invalid
-from toolwire.history.content import CALL_TYPES, read_part
-from toolwire.history.layout import NOTES, layout_of
-from toolwire.history.reading import read_message
+from toolwire.core.conversation import Json, Request, Text, Thinking
+from toolwire.core.deltas import CallPiece, Delta, Ending, FieldPiece
+from toolwire.core.errors import UsageError
+from toolwire.core.finish import finish_reason_in
+from toolwire.core.history.calls import still_invalid
+from toolwire.core.history.content import CALL_TYPES, read_part
+from toolwire.core.history.layout import NOTES, layout_of
+from toolwire.core.history.reading import read_message
+from toolwire.core.protocols.chat import IN_CONTENT
+from toolwire.core.protocols.events import AnyDecoder
+from toolwire.core.providers import Provider
 from toolwire.langchain.guard import GIVE_FINISH_REASONS
 from toolwire.langchain.messages import to_langchain
-from toolwire.protocols.chat import IN_CONTENT
-from toolwire.protocols.events import AnyDecoder
-from toolwire.providers import Provider
 
 # The inner model's raw text, markup and all, must not reach the graph's stream or be counted twice.
 _UNWATCHED: RunnableConfig = {"callbacks": BaseCallbackManager([]), "tags": [TAG_NOSTREAM]}

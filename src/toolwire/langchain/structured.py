@@ -12,15 +12,15 @@ from langchain_core.utils.pydantic import is_basemodel_subclass
 
 from toolwire.client.answer_format import read_answer
 from toolwire.client.model import Setup
-from toolwire.conversation import InvalidToolCall, Json, Tool
-from toolwire.errors import UsageError
-from toolwire.history.reading import invalid_calls
+from toolwire.core.conversation import InvalidToolCall, Json, Tool
+from toolwire.core.errors import UsageError
+from toolwire.core.history.reading import invalid_calls
+from toolwire.core.providers import UNKNOWN
+from toolwire.core.providers.catalog import closed_maker_at
+from toolwire.core.providers.families import plain_name
+from toolwire.core.providers.schemas import strict_schema
+from toolwire.core.tools import read_tools
 from toolwire.langchain.tools import bound_dict
-from toolwire.providers import UNKNOWN
-from toolwire.providers.catalog import closed_maker_at
-from toolwire.providers.families import plain_name
-from toolwire.providers.schemas import strict_schema
-from toolwire.tools import read_tools
 
 _METHODS = ("function_calling", "json_schema", "json_mode")
 # GPT-3.5, the first GPT-4 and its Turbo refuse a schema.

@@ -13,10 +13,10 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel, ValidationError, create_model
 from typing_extensions import is_typeddict
 
-from toolwire.arguments.schema import References
-from toolwire.arguments.validation import Path, without_keys
-from toolwire.conversation import Json
-from toolwire.tools import BoundTool
+from toolwire.core.arguments.schema import References
+from toolwire.core.arguments.validation import Path, without_keys
+from toolwire.core.conversation import Json
+from toolwire.core.tools import BoundTool
 
 _EXTRAS = ("allowed_callers", "cache_control", "eager_input_streaming", "input_examples")
 _MOST_INLINED = 20_000

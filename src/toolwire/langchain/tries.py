@@ -17,7 +17,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 
-from toolwire.conversation import Message
+from toolwire.core.conversation import Message
 from toolwire.langchain.messages import to_ai_message
 
 # LangChain hands `_stream` neither the run's callbacks nor its id.

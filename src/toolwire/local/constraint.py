@@ -9,8 +9,8 @@ import torch
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 
-from toolwire.conversation import Tool
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Tool
+from toolwire.core.errors import UsageError
 from toolwire.formats import Format
 from toolwire.formats.constraining import answer_grammar, call_grammar
 from toolwire.formats.scanner import TextScanner

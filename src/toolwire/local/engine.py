@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, Dyna
 from transformers.utils.logging import set_tqdm_hook
 
 from toolwire.client.faults import Fault
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.local.constraint import Vocabulary
 
 _WIDE_FROM_TOKENS = 16

@@ -8,7 +8,7 @@ from tokenizers.decoders import DecodeStream
 from tqdm.auto import tqdm
 
 from toolwire.client.faults import advised
-from toolwire.conversation import Request
+from toolwire.core.conversation import Request
 from toolwire.local.constraint import Constraint
 from toolwire.local.engine import LoadedModel
 

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from toolwire.client.answer_format import wanted_schema
-from toolwire.conversation import Media, Message, Request, Text, Thinking, ToolCall
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Media, Message, Request, Text, Thinking, ToolCall
+from toolwire.core.errors import UsageError
+from toolwire.core.protocols.chat import encode_messages
+from toolwire.core.providers import Provider
 from toolwire.formats import Format, format_from_template
 from toolwire.formats.defusing import defuse, defuse_strings, defuse_text
 from toolwire.formats.prompts import (
@@ -19,8 +21,6 @@ from toolwire.formats.scanner import TextScanner
 from toolwire.formats.templates.sandbox import UnsafeTemplateError
 from toolwire.formats.writing import dump
 from toolwire.local.template import PROBE_TOOL, ChatTemplate
-from toolwire.protocols.chat import encode_messages
-from toolwire.providers import Provider
 
 
 class Prompter:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from toolwire.client.answer_format import wanted_schema
 from toolwire.client.source import Deltas, Source
-from toolwire.conversation import Request
-from toolwire.deltas import Ending, TextFormat, TextPiece
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Request
+from toolwire.core.deltas import Ending, TextFormat, TextPiece
+from toolwire.core.errors import UsageError
+from toolwire.core.protocols.base import read_usage
+from toolwire.core.providers import UNKNOWN, Provider
 from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
-from toolwire.protocols.base import read_usage
-from toolwire.providers import UNKNOWN, Provider
 
 if TYPE_CHECKING:
     from toolwire.local.constraint import Constraint

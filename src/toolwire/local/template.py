@@ -7,8 +7,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from toolwire.conversation import Json
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Json
+from toolwire.core.errors import UsageError
 
 PROBE_TOOL: Json = {
     "type": "function",

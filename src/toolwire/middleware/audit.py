@@ -14,12 +14,12 @@ from langchain.agents.middleware import ModelRequest, ModelResponse, ToolCallReq
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
+from toolwire.core.rules.asking import ASKED_AGAIN
 from toolwire.middleware.messages import last_reply, stopped_short
 from toolwire.middleware.model_runs import ModelRun, answering_run, watching_model_runs
 from toolwire.middleware.screening import masked_by_screens
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps, adrive, drive
-from toolwire.rules.asking import ASKED_AGAIN
 
 _logger = logging.getLogger(__name__)
 # JSON leaves these as they are, but they end a line, steer a terminal or cannot be encoded.

@@ -14,8 +14,8 @@ from langchain_core.messages import AIMessage, message_to_dict, messages_from_di
 from langgraph.cache.base import BaseCache, FullKey
 from langgraph.cache.redis import RedisCache
 
-from toolwire.errors import UsageError
-from toolwire.history.ids import fresh_id
+from toolwire.core.errors import UsageError
+from toolwire.core.history.ids import fresh_id
 from toolwire.middleware.cache_key import (
     call_ids,
     digest,

@@ -8,7 +8,7 @@ from langchain.agents.middleware import ModelRequest, ModelResponse, hook_config
 from langchain_core.messages import AIMessage, BaseMessage
 from pydantic import TypeAdapter
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.middleware.masking import masked_message
 from toolwire.middleware.messages import ending, has_user_role, is_from_user, last_reply
 from toolwire.middleware.screening import Screen, screened

@@ -10,16 +10,12 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.graph.message import push_message
 
-from toolwire.conversation import Request, Tool
-from toolwire.errors import UsageError
-from toolwire.finish import finish_meaning, finish_reason_in
-from toolwire.history.ids import fresh_id
-from toolwire.history.reading import invalid_calls, read_history, read_message
-from toolwire.langchain.chat import ChatToolwire
-from toolwire.langchain.guard import check_message, invalidate_cut_calls, name_of
-from toolwire.middleware.messages import answered_ids, last_reply, not_run
-from toolwire.middleware.steps import ModelWrapper, Steps
-from toolwire.rules.asking import (
+from toolwire.core.conversation import Request, Tool
+from toolwire.core.errors import UsageError
+from toolwire.core.finish import finish_meaning, finish_reason_in
+from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.reading import invalid_calls, read_history, read_message
+from toolwire.core.rules.asking import (
     ASKED_AGAIN,
     AskingPolicy,
     Flaw,
@@ -28,6 +24,10 @@ from toolwire.rules.asking import (
     gave_up,
     judge,
 )
+from toolwire.langchain.chat import ChatToolwire
+from toolwire.langchain.guard import check_message, invalidate_cut_calls, name_of
+from toolwire.middleware.messages import answered_ids, last_reply, not_run
+from toolwire.middleware.steps import ModelWrapper, Steps
 
 
 class AnswerInvalidCalls(ModelWrapper):

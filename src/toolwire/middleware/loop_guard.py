@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, ToolMessage
 
-from toolwire.errors import ToolwireError, UsageError
+from toolwire.core.errors import ToolwireError, UsageError
 from toolwire.middleware.messages import is_from_user, with_text_added
 from toolwire.middleware.steps import ModelWrapper, Steps
 

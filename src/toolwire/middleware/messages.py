@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
 
-from toolwire.finish import ended_normally, finish_reason_in
-from toolwire.history.reading import read_message
+from toolwire.core.finish import ended_normally, finish_reason_in
+from toolwire.core.history.reading import read_message
 
 _MessageT = TypeVar("_MessageT", bound=BaseMessage)
 

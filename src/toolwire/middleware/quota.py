@@ -5,7 +5,7 @@ from typing import Any
 from langchain.agents.middleware import ModelRequest, ModelResponse, hook_config
 from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.middleware.messages import answered_ids, ending, last_reply, not_run, with_text_added
 from toolwire.middleware.steps import ModelWrapper, Steps
 

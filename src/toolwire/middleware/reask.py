@@ -6,11 +6,11 @@ from typing import Any
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, HumanMessage
 
-from toolwire.conversation import WRITTEN_BY
-from toolwire.errors import UsageError
+from toolwire.core.conversation import WRITTEN_BY
+from toolwire.core.errors import UsageError
+from toolwire.core.rules.asking import AskingPolicy, Flaw
 from toolwire.middleware.messages import last_reply, since_user_spoke
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
-from toolwire.rules.asking import AskingPolicy, Flaw
 
 
 class Reask(ModelWrapper):

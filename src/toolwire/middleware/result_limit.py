@@ -6,7 +6,7 @@ from typing import Any
 from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.messages import ToolMessage
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.middleware.steps import ModelWrapper, Steps
 
 # Half of an image or a file is of no use, and its size in characters says little about its tokens.

@@ -9,8 +9,8 @@ from langchain.agents.middleware import ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import BaseTool
 
-from toolwire.errors import UsageError
-from toolwire.history.ids import fresh_id
+from toolwire.core.errors import UsageError
+from toolwire.core.history.ids import fresh_id
 from toolwire.middleware.messages import is_from_user, last_reply
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 _T = TypeVar("_T")
 Steps: TypeAlias = Generator[Any, Any, _T]

@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 from langchain.agents.middleware import ModelRequest, ModelResponse, ToolCallRequest, hook_config
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 
-from toolwire.conversation import FEEDBACK_OPENING, WRITTEN_BY, Tool, to_json
-from toolwire.errors import InvalidToolCallsError, UsageError
+from toolwire.core.conversation import FEEDBACK_OPENING, WRITTEN_BY, Tool, to_json
+from toolwire.core.errors import InvalidToolCallsError, UsageError
+from toolwire.core.history.reading import invalid_calls, read_history
+from toolwire.core.rules.asking import ASKED_AGAIN, DEMANDED, AskingPolicy, Flaw, causes_behind
+from toolwire.core.rules.known import Evidence, UnknownValue, has_argument
+from toolwire.core.rules.order import ToolOrder
+from toolwire.core.tools import read_tools
 from toolwire.formats.prompts import demand_for_a_call
-from toolwire.history.reading import invalid_calls, read_history
 from toolwire.langchain.guard import invalidate, name_of
 from toolwire.langchain.tools import bound_dict
 from toolwire.middleware.messages import (
@@ -24,10 +28,6 @@ from toolwire.middleware.messages import (
 )
 from toolwire.middleware.model_runs import answering_run, watching_model_runs
 from toolwire.middleware.steps import ModelWrapper, Steps
-from toolwire.rules.asking import ASKED_AGAIN, DEMANDED, AskingPolicy, Flaw, causes_behind
-from toolwire.rules.known import Evidence, UnknownValue, has_argument
-from toolwire.rules.order import ToolOrder
-from toolwire.tools import read_tools
 
 _POLICY = AskingPolicy()
 _MOST_FAILURES = 3

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from ahocorasick import Automaton
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 # Thai, Lao, Myanmar, Khmer, Korean, Japanese and Chinese put no space around a word.
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u11ff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"

@@ -11,8 +11,8 @@ from typing import Any, TextIO, cast
 
 import msgspec
 
-from toolwire.conversation import Json
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Json
+from toolwire.core.errors import UsageError
 
 MARK = "toolwire_recording"
 VERSION = 2

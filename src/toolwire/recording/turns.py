@@ -8,25 +8,25 @@ from typing import Any, Literal
 
 import msgspec
 
-from toolwire.assembly.assembler import Assembler
 from toolwire.client.constraint import is_call_schema, read_json_reply
-from toolwire.conversation import InvalidToolCall, Json, Media, Message, Request, Text, ToolCall, to_json
-from toolwire.deltas import TextFormat
-from toolwire.errors import ToolwireError, UsageError
+from toolwire.core.assembly.assembler import Assembler
+from toolwire.core.conversation import InvalidToolCall, Json, Media, Message, Request, Text, ToolCall, to_json
+from toolwire.core.deltas import TextFormat
+from toolwire.core.errors import ToolwireError, UsageError
+from toolwire.core.history.reading import read_history
+from toolwire.core.history.repair import unsigned
+from toolwire.core.limits import DEFAULT_LIMITS
+from toolwire.core.protocols.base import error_text, token_cap
+from toolwire.core.protocols.events import MISSHAPEN, AnyDecoder
+from toolwire.core.protocols.saved import DONE, read_chunks
+from toolwire.core.providers import PROVIDERS, provider_at
+from toolwire.core.providers.tools import legal_name
+from toolwire.core.rules.asking import is_feedback, judge
+from toolwire.core.rules.calls import check_calls
+from toolwire.core.tools import read_choice, read_tools
 from toolwire.formats.registry import format_names, leak_format, resolve_format
 from toolwire.formats.stray_markup import own_format
-from toolwire.history.reading import read_history
-from toolwire.history.repair import unsigned
-from toolwire.limits import DEFAULT_LIMITS
-from toolwire.protocols.base import error_text, token_cap
-from toolwire.protocols.events import MISSHAPEN, AnyDecoder
-from toolwire.protocols.saved import DONE, read_chunks
-from toolwire.providers import PROVIDERS, provider_at
-from toolwire.providers.tools import legal_name
 from toolwire.recording.file import Recorded
-from toolwire.rules.asking import is_feedback, judge
-from toolwire.rules.calls import check_calls
-from toolwire.tools import read_choice, read_tools
 
 Outcome = Literal["clean", "repaired", "asked_again", "failed"]
 

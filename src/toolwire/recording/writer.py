@@ -18,14 +18,14 @@ import msgspec
 from toolwire.client.secrets import hide, may_hold_any, secrets_among
 from toolwire.client.target import public
 from toolwire.client.transport import as_builtin
-from toolwire.conversation import InvalidToolCall, Json, Message, Request, ToolCall, Tracking
-from toolwire.errors import UsageError
-from toolwire.history.calls import REPLAY_KEY
-from toolwire.history.repair import unsigned
-from toolwire.protocols.chat import encode_messages
-from toolwire.providers import UNKNOWN
+from toolwire.core.conversation import InvalidToolCall, Json, Message, Request, ToolCall, Tracking
+from toolwire.core.errors import UsageError
+from toolwire.core.history.calls import REPLAY_KEY
+from toolwire.core.history.repair import unsigned
+from toolwire.core.protocols.chat import encode_messages
+from toolwire.core.providers import UNKNOWN
+from toolwire.core.tools import choice_dict, tool_dict
 from toolwire.recording.file import MARK, VERSION
-from toolwire.tools import choice_dict, tool_dict
 
 _logger = logging.getLogger("toolwire.recording")
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)

@@ -13,14 +13,14 @@ from typing import Any
 import httpx2
 
 from toolwire.client.transport import TRACKING
-from toolwire.conversation import Request, Tracking
-from toolwire.errors import UsageError
+from toolwire.core.conversation import Request, Tracking
+from toolwire.core.errors import UsageError
+from toolwire.core.protocols import PROTOCOLS
+from toolwire.core.protocols.chat import CHAT
+from toolwire.core.protocols.ollama import OLLAMA
+from toolwire.core.providers import PROVIDERS
 from toolwire.formats.registry import format_names
 from toolwire.langchain.chat import ChatToolwire
-from toolwire.protocols import PROTOCOLS
-from toolwire.protocols.chat import CHAT
-from toolwire.protocols.ollama import OLLAMA
-from toolwire.providers import PROVIDERS
 from toolwire.recording.file import Recorded, read_file
 from toolwire.recording.turns import asked_in, described, key_of, request_in
 from toolwire.recording.writer import Recorder

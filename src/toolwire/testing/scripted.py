@@ -11,13 +11,13 @@ from langchain_core.messages import AIMessage
 from toolwire.client.fingerprint import fingerprint
 from toolwire.client.functions import decoded
 from toolwire.client.source import ChatRequest, Deltas, Source
-from toolwire.conversation import Call, Request, ToolCall, to_json
-from toolwire.errors import UsageError
-from toolwire.history.calls import still_invalid
-from toolwire.history.reading import read_message
+from toolwire.core.conversation import Call, Request, ToolCall, to_json
+from toolwire.core.errors import UsageError
+from toolwire.core.history.calls import still_invalid
+from toolwire.core.history.reading import read_message
+from toolwire.core.protocols.events import AnyDecoder
+from toolwire.core.providers import UNKNOWN, Provider
 from toolwire.langchain.chat import ChatToolwire
-from toolwire.protocols.events import AnyDecoder
-from toolwire.providers import UNKNOWN, Provider
 
 
 def call(name: str, /, **args: Any) -> ToolCall:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar
 
+from toolwire.core.limits import Limits
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
 from toolwire.formats.grammars.base import Grammar, Parse, Parsed, Schema, Surroundings
 from toolwire.formats.markers import Marker, Markers
-from toolwire.limits import Limits
 
 DOUBLE_QUOTED = r'"[^"\\]*+(?:\\.[^"\\]*+)*"'
 _LOOK_BACK = 64

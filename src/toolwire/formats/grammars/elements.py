@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from toolwire.arguments import DeclaredKeys, Unreadable, item_schema, means_not_given, schema_types
-from toolwire.errors import LimitError
+from toolwire.core.arguments import DeclaredKeys, Unreadable, item_schema, means_not_given, schema_types
+from toolwire.core.errors import LimitError
+from toolwire.core.limits import DEFAULT_LIMITS
 from toolwire.formats.cursor import SPACE, Resumable, Tape
 from toolwire.formats.grammars.base import Grammar, Parse, Parsed, PastCall, Schema, Surroundings, dump
 from toolwire.formats.grammars.raw_values import RawValues
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, Rules, literal, resolved
 from toolwire.formats.markers import Marker, Markers, fill, lead
-from toolwire.limits import DEFAULT_LIMITS
 
 _KEY = r"[^<>/\s][^<>\n]{0,255}?"
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from toolwire.arguments import Unreadable, read_arguments
-from toolwire.errors import LimitError
+from toolwire.core.arguments import Unreadable, read_arguments
+from toolwire.core.errors import LimitError
+from toolwire.core.limits import Limits
 from toolwire.formats.cursor import SPACE, Cursor, Resumable
 from toolwire.formats.grammars.base import Parsed, PastCall, Schema, Surroundings, dump
 from toolwire.formats.grammars.brackets import Bracketed, Lexicon
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, Rules, fixed_text, literal
 from toolwire.formats.markers import Marker, Markers, fill
-from toolwire.limits import Limits
 
 NOT_A_CALL = "a call has to be an object with just the tool's name and its arguments"
 ARGUMENT_KEYS = ("arguments", "parameters", "args")

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from toolwire.arguments import read_arguments, schema_types
+from toolwire.core.arguments import read_arguments, schema_types
+from toolwire.core.limits import Limits
 from toolwire.formats.grammars.base import Parsed, PastCall, Schema, dump
 from toolwire.formats.grammars.brackets import DOUBLE_QUOTED, Bracketed, Lexicon
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, PYTHON_WORDS, Rules, literal, resolved
-from toolwire.limits import Limits
 
 _LEXICON = Lexicon(('"""', "'''", '"', "'"), parentheses=True)
 _STRING = r'"""(?:\\.|[^\\])*?"""|' r"'''(?:\\.|[^\\])*?'''|" rf"{DOUBLE_QUOTED}|'[^'\\]*+(?:\\.[^'\\]*+)*'"

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from toolwire.arguments import Unreadable, read_value, schema_types
-from toolwire.limits import Limits
+from toolwire.core.arguments import Unreadable, read_value, schema_types
+from toolwire.core.limits import Limits
 
 JSON_TYPES: dict[type, str] = {
     str: "string",

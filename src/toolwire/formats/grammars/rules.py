@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from toolwire.arguments import schema_types
+from toolwire.core.arguments import schema_types
 
 Schema = Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, Literal
 
-from toolwire.arguments import DeclaredKeys, Unreadable, means_not_given, read_value
+from toolwire.core.arguments import DeclaredKeys, Unreadable, means_not_given, read_value
 from toolwire.formats.cursor import SPACE, Resumable, Tape
 from toolwire.formats.grammars.base import Grammar, Parse, Parsed, PastCall, Schema, Surroundings, dump
 from toolwire.formats.grammars.raw_values import JSON_TYPES, RawValues

@@ -5,7 +5,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from toolwire.events import ReasoningDelta, TextDelta
+from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.formats.calls import ScannedCall
 from toolwire.formats.description import Format
 from toolwire.formats.scanner import TextScanner

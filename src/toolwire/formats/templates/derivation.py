@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.formats.catalog import FAMILIES
 from toolwire.formats.description import THINK, Format, Prompt, Thinking
 from toolwire.formats.grammars import PastCall

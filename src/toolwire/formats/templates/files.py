@@ -4,7 +4,7 @@ import json
 from os import PathLike, fspath
 from pathlib import Path
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 # Where transformers saves a template, the one for tools first.
 _IN_A_FOLDER = (

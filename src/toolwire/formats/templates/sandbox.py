@@ -22,7 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 
 _MOST_TEMPLATE_CHARS = 250_000
 # These three hold for one rendering.

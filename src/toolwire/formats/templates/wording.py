@@ -4,7 +4,7 @@ import json
 import re
 from functools import lru_cache
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.formats.templates.samples import ASKED, QUESTION, SYSTEM
 from toolwire.formats.templates.sandbox import render
 from toolwire.formats.templates.tokens import common_end, common_start

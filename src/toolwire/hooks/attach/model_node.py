@@ -22,7 +22,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.runtime import get_runtime
 from langgraph.types import Command
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.agent import OwnStep
 from toolwire.hooks.attach.model_calls import Changed, RequestChanges, applied, messages_of, tool_name
 from toolwire.hooks.attach.routes import SENT, Detour

@@ -10,7 +10,7 @@ from langchain_core.tools import BaseTool
 from langgraph.graph import END, START
 from langgraph.prebuilt import ToolNode
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.attach.model_node import AttachedModel
 from toolwire.hooks.attach.routes import HOLD, SENT, Detour, Routes
 from toolwire.hooks.attach.tools_node import AttachedTools

@@ -11,7 +11,7 @@ from langgraph.graph import END, START
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.checks import Checks
 from toolwire.hooks.nodes import (
     ROUTE_KEY,

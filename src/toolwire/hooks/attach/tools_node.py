@@ -16,7 +16,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
-from toolwire.errors import UsageError
+from toolwire.core.errors import UsageError
 from toolwire.hooks.approval import ToolTask, saver_of_task
 from toolwire.hooks.attach.routes import SENT
 from toolwire.hooks.checks import Checks

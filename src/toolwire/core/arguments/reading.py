@@ -1,0 +1,261 @@
+"""Text to a value: plain JSON at full speed, else faulty JSON or a Python literal that has one reading.
+
+Nothing is evaluated, and nothing that was cut off is completed.
+"""
+
+import json
+import math
+import re
+from typing import Any
+
+from toolwire.core.errors import ToolwireError
+from toolwire.core.limits import DEFAULT_LIMITS, Limits
+
+PYTHON_LITERAL = "read as a Python literal"
+
+_SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"[^\W\d]\w*")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_UNFINISHED_SCALAR = re.compile(r"[\w.+-]*+\Z")
+_STRING_BODIES = {
+    '"""': re.compile(r'(?:[^"\\]++|\\.|"(?!""))*+', re.DOTALL),
+    "'''": re.compile(r"(?:[^'\\]++|\\.|'(?!''))*+", re.DOTALL),
+    '"': re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL),
+    "'": re.compile(r"(?:[^'\\]++|\\.)*+", re.DOTALL),
+}
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)", re.DOTALL)
+_ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", '"': '"', "'": "'", "\\": "\\"}
+_PYTHON_ONLY_ESCAPES = "01234567avNxuU\n"
+_CONTROL = re.compile(r"[\x00-\x1f]")
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_FENCE_OPENER = re.compile(r"```[a-zA-Z0-9]*")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_KINDS = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+_MOST_ENCODINGS = 3
+
+
+class Unreadable(ToolwireError):
+    """The text has no single reading. Its message is the reason, worded for the model."""
+
+
+class CutOff(Unreadable):
+    """The text is the start of a value, and stops short."""
+
+    def __init__(self, reason: str = "the arguments are cut off") -> None:
+        super().__init__(reason)
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An object from its pairs; a key with two different values has two readings."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        for key, value in pairs:
+            if repr(found[key]) != repr(value):  # repr tells 1 from True
+                raise Unreadable(f"the key {key[:80]!r} is given twice, with different values")
+    return found
+
+
+_STRICT = json.JSONDecoder(object_pairs_hook=unique_keys)
+
+
+def read_value(text: str, limits: Limits = DEFAULT_LIMITS) -> tuple[Any, list[str]]:
+    """The one JSON or Python value in `text`, and the repairs that reading it took.
+
+    Raises:
+        Unreadable: The text is truncated, ambiguous or no value at all.
+        LimitError: It nests deeper than `limits.nesting`.
+    """
+    repairs: list[str] = []
+    try:
+        try:
+            value = _STRICT.decode(text)
+        except ValueError:
+            value, repairs = _read_with_slips(text, limits)
+    except RecursionError:
+        raise limits.passed("nesting") from None
+    _check(value, limits)
+    return value, repairs
+
+
+def read_arguments(text: str, limits: Limits = DEFAULT_LIMITS) -> tuple[dict[str, Any], list[str]]:
+    """As `read_value`, for the object that a call's arguments have to be."""
+    value, repairs = read_value(text, limits)
+    for _ in range(_MOST_ENCODINGS):
+        if not isinstance(value, str) or not value.lstrip().startswith(("{", '"', "```")):
+            break
+        value, inner = read_value(value, limits)
+        repairs += ["decoded arguments that were encoded twice", *inner]
+    if not isinstance(value, dict):
+        raise Unreadable(f"the arguments are {_KINDS.get(type(value), 'a number')}, not a JSON object")
+    return value, repairs
+
+
+def _read_with_slips(text: str, limits: Limits) -> tuple[Any, list[str]]:
+    text = text.strip().removeprefix("\ufeff")
+    repairs = []
+    if opener := _FENCE_OPENER.match(text):
+        text = text[opener.end() :]
+        if not text.endswith("```"):
+            raise CutOff
+        text = text[:-3]
+        repairs.append("removed a code fence")
+    reader = LiteralReader(text, limits)
+    value = reader.value()
+    while isinstance(value, dict) and reader.peek() == "{":
+        following = reader.value()
+        if value and repr(following) != repr(value):
+            raise Unreadable("the arguments are several different JSON objects, not one")
+        reader.repairs["dropped a repeat of the arguments" if value else "dropped a leading {}"] = None
+        value = following
+    if reader.peek():
+        raise reader.unexpected()
+    return value, [*repairs, *reader.repairs]
+
+
+def _check(value: Any, limits: Limits) -> None:
+    """Refuse what could not be stored or sent back as JSON."""
+    level = [value]
+    for _ in range(limits.nesting + 1):
+        deeper: list[Any] = []
+        nested = False
+        for item in level:
+            if isinstance(item, str):
+                if not item.isascii() and _SURROGATE.search(item):
+                    raise Unreadable("a string holds half of a surrogate pair")
+            elif isinstance(item, dict):
+                nested = True
+                deeper += item
+                deeper += item.values()
+            elif isinstance(item, list):
+                nested = True
+                deeper += item
+            elif isinstance(item, float) and not math.isfinite(item):
+                raise Unreadable("a number is infinite or NaN")
+        if not nested:
+            return
+        level = deeper
+    raise limits.passed("nesting")
+
+
+class LiteralReader:
+    """Reads values from `text`, one after another, noting each mistake in `repairs`."""
+
+    def __init__(self, text: str, limits: Limits) -> None:
+        self._text = text
+        self._limits = limits
+        self._at = 0
+        self.repairs: dict[str, None] = {}
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end."""
+        space = _SPACE.match(self._text, self._at)
+        self._at = space.end() if space else self._at
+        return self._text[self._at : self._at + 1]
+
+    def unexpected(self) -> Unreadable:
+        if not self.peek():
+            return CutOff()
+        found = self._text[self._at : self._at + 20]
+        return Unreadable(f"the arguments are not valid JSON at character {self._at}: {found!r}")
+
+    def value(self, depth: int = 0) -> Any:
+        first = self.peek()
+        if first in ('"', "'"):
+            return self._string()
+        if first not in ("{", "[", "("):
+            return self._scalar(depth)
+        if depth >= self._limits.nesting:
+            raise self._limits.passed("nesting")
+        self._at += 1
+        if first == "{":
+            return unique_keys(self._items("}", depth + 1))
+        if first == "[":
+            return self._items("]", depth + 1)
+        self.repairs[PYTHON_LITERAL] = None
+        return self._items(")", depth + 1)
+
+    def _items(self, closer: str, depth: int) -> Any:
+        items: list[Any] = []
+        while self.peek() != closer:
+            items.append((self._key(), self.value(depth)) if closer == "}" else self.value(depth))
+            if self.peek() == ",":
+                self._at += 1
+                if self.peek() == closer:
+                    self.repairs["removed a trailing comma"] = None
+            elif self.peek() != closer:
+                raise self.unexpected()
+            elif closer == ")" and len(items) == 1:
+                self._at += 1
+                return items[0]  # Without a comma, parentheses make no tuple.
+        self._at += 1
+        return items
+
+    def _key(self) -> str:
+        if self.peek() in ('"', "'"):
+            key = self._string()
+        elif word := _WORD.match(self._text, self._at) or _NUMBER.match(self._text, self._at):
+            key, self._at = word[0], word.end()
+            self.repairs["quoted a bare key"] = None
+        else:
+            raise self.unexpected()
+        if self.peek() != ":":
+            raise self.unexpected()
+        self._at += 1
+        return key
+
+    def _scalar(self, depth: int) -> Any:
+        if depth and _UNFINISHED_SCALAR.match(self._text, self._at):
+            raise CutOff
+        if number := _NUMBER.match(self._text, self._at):
+            self._at = number.end()
+            try:
+                return float(number[0]) if number.lastindex else int(number[0])
+            except ValueError:
+                raise Unreadable("a number has too many digits") from None
+        word = _WORD.match(self._text, self._at)
+        if not word or (word[0] not in _JSON_WORDS and word[0] not in _PYTHON_WORDS):
+            raise self.unexpected()
+        self._at = word.end()
+        if word[0] in _JSON_WORDS:
+            return _JSON_WORDS[word[0]]
+        self.repairs[PYTHON_LITERAL] = None
+        return _PYTHON_WORDS[word[0]]
+
+    def _string(self) -> str:
+        quote = next(quote for quote in _STRING_BODIES if self._text.startswith(quote, self._at))
+        body = _STRING_BODIES[quote].match(self._text, self._at + len(quote))
+        if not body or not self._text.startswith(quote, body.end()):
+            raise CutOff
+        self._at = body.end() + len(quote)
+        if quote != '"':
+            self.repairs[PYTHON_LITERAL] = None
+        elif _CONTROL.search(body[0]):
+            self.repairs["escaped a raw newline or control character in a string"] = None
+        if "\\" in body[0]:
+            self._check_backslashes(set(_ESCAPE.findall(body[0])), json=quote == '"')
+        text = _ESCAPE.sub(lambda escape: self._unescape(escape[1], json=quote == '"'), body[0])
+        # Joins the halves that two \u escapes leave.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+    def _check_backslashes(self, codes: set[str], *, json: bool) -> None:
+        """In a Windows path that was not escaped, some backslashes happen to spell escapes."""
+        is_python = not json or PYTHON_LITERAL in self.repairs
+        if not is_python and any(len(code) > 1 and code[0] != "u" for code in codes):
+            raise Unreadable("a string holds a backslash before 'x' or 'U', which is no JSON escape")
+        literal = {code for code in codes if len(code) == 1 and code not in _ESCAPED}
+        if not json and literal and any(code in "ntrbf" or len(code) > 1 for code in codes):
+            raise Unreadable("a string holds both escapes and bare backslashes; write each of those twice")
+
+    def _unescape(self, code: str, *, json: bool) -> str:
+        if code == "'" or (len(code) > 1 and code[0] != "u"):
+            self.repairs[PYTHON_LITERAL] = None
+        if len(code) > 1:
+            return chr(int(code[1:], 16))
+        if code in _ESCAPED:
+            return _ESCAPED[code]
+        if json and code == "/":
+            return code
+        if json or code in _PYTHON_ONLY_ESCAPES:
+            raise Unreadable(f"a string holds a backslash before {code!r}, which is no JSON escape")
+        return "\\" + code  # As Python reads '\d'.

@@ -1,0 +1,227 @@
+"""Repairs of a call's name and arguments, for the mistakes that have one reading."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from toolwire.core.arguments.reading import Unreadable, read_arguments, read_value
+from toolwire.core.arguments.schema import TYPE_NAMES, DeclaredKeys, Schema, branches_of, own_types, types_of
+from toolwire.core.errors import LimitError
+
+_LONGEST_NAME = 512
+_TOOLS_SHOWN = 40
+_MARKER = (
+    r'<\|[\w/"]{1,40}\|?>|<\w{1,40}\|>|</?[|｜][\w▁|｜ ]{1,40}>|\[(?:ARGS|CALL_ID|TOOL_CALLS)\]'
+    r"|\]<\]minimax\[>\["
+    r"|</?(?:\w+:)?(?:tool_calls?|function(?:_calls?)?|invoke|parameter|arg_key|arg_value|think)\b>?"
+)
+_LEADING_MARKERS = re.compile(rf"\A(?:(?:{_MARKER})[\s=]*)+")
+# Only the words of a Harmony header may follow a marker, as in "stock<|channel|>commentary json".
+# Any other text, as in "stock<arg_key>item</arg_key>", may be arguments that the server lost.
+_HEADER_WORD = "commentary|analysis|final|assistant|json"
+_TRAILING_MARKERS = re.compile(rf'(?:"?>|\s*(?:{_MARKER}))(?:\s|{_MARKER}|{_HEADER_WORD})*+\Z')
+# Kimi numbers its calls: "functions.stock:0".
+_NAMESPACE = re.compile(r"functions\.(.+?)(?::\d+)?", re.IGNORECASE)
+# Keys under which models and servers are known to nest a call's arguments.
+_WRAPPERS = frozenset({"arguments", "args", "parameters", "params", "input", "kwargs", "properties"})
+_MOST_WRAPPERS = 4
+
+
+def bound_name(name: str, schemas: Mapping[str, Any]) -> str:
+    """The one tool in `schemas` that `name` means, or else `name` unchanged. Similar names never count.
+
+    White space, `functions.`, the markers of a format and letter case are ignored.
+    """
+    if name in schemas or len(name) > _LONGEST_NAME:
+        return name
+    spellings = list(_without_wrappers(name))
+    if exact := next((spelling for spelling in spellings if spelling in schemas), None):
+        return exact
+    lowered = {spelling.lower() for spelling in spellings}
+    matches = [bound for bound in schemas if bound.lower() in lowered]
+    return matches[0] if len(matches) == 1 else name
+
+
+def no_such_tool(name: str, tools: Iterable[str]) -> str:
+    """The reason for refusing a call to a tool that is not bound."""
+    listed = ", ".join(list(tools)[:_TOOLS_SHOWN])
+    return f"there is no tool called {name[:_LONGEST_NAME]!r}; " + (
+        f"the tools are {listed}" if listed else "no tool is on offer"
+    )
+
+
+def _without_wrappers(name: str) -> Iterator[str]:
+    """The name as each wrapper comes off, since a tool may really be called "functions.list"."""
+    yield (name := name.strip())
+    yield (name := _TRAILING_MARKERS.sub("", _LEADING_MARKERS.sub("", name)))
+    if inner := _NAMESPACE.fullmatch(name):
+        yield name.partition(".")[2]
+        yield inner[1]
+
+
+def fit_arguments(tool: str, args: dict[str, Any], schema: Any) -> tuple[dict[str, Any], list[str]]:
+    """A copy of the arguments after every repair that has one reading, and those repairs.
+
+    Raises:
+        Unreadable: One argument has two values, or nested arguments are cut off.
+    """
+    repairs: list[str] = []
+    declared = DeclaredKeys(schema, schema)
+    if declared.names and not args.keys() <= declared.names.keys():
+        args = _unwrap(tool, args, declared, repairs)
+        _check_keys(args, declared)
+    args, retyped = fit_to_schema(args, schema)
+    return args, repairs + retyped
+
+
+def _unwrap(tool: str, args: dict[str, Any], declared: DeclaredKeys, repairs: list[str]) -> dict[str, Any]:
+    """Lift arguments out of an undeclared key, as in {"arguments": {"folder": "thumbs"}}."""
+    if declared.allows_others and declared.required <= args.keys():
+        return args  # The call is valid as it stands.
+    nested = {
+        key: inner
+        for key, value in args.items()
+        if not declared.matching(key) and (inner := _nested_arguments(key, value, declared)) is not None
+    }
+    if len(nested) != 1:
+        return args
+    [(wrapper, inner)] = nested.items()
+    outer = {key: value for key, value in args.items() if key != wrapper}
+    if wrapper in _WRAPPERS and outer.get("name") == tool:
+        del outer["name"]  # The whole call was sent as its own arguments.
+    if clash := next((key for key in inner if key in outer and repr(outer[key]) != repr(inner[key])), None):
+        if wrapper in _WRAPPERS:
+            raise _given_twice(clash)
+        return args
+    repairs.append(f"unwrapped the arguments from {wrapper!r}")
+    return outer | inner
+
+
+def _nested_arguments(key: str, value: Any, declared: DeclaredKeys) -> dict[str, Any] | None:
+    """The tool's arguments, if `value` holds them."""
+    for _ in range(_MOST_WRAPPERS):
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            try:
+                value, _ = read_arguments(value)
+            except (Unreadable, LimitError) as reason:
+                if key in _WRAPPERS:  # Such as {"arguments": '{"folder": "thu', "dry_run": false}.
+                    raise Unreadable(f"the arguments under {key!r} cannot be read: {reason}") from None
+                return None
+        if not isinstance(value, dict):
+            return None
+        known = sum(bool(declared.matching(inner)) for inner in value)
+        if (known or not value) if key in _WRAPPERS else 0 < known == len(value):
+            return value
+        if len(value) != 1:
+            return None
+        [(key, value)] = value.items()
+    return None
+
+
+def _check_keys(args: dict[str, Any], declared: DeclaredKeys) -> None:
+    meant: dict[str, str] = {}
+    for key, value in args.items():
+        if (own := declared.meant_by(key)) and meant.setdefault(own, repr(value)) != repr(value):
+            raise _given_twice(own)
+
+
+def _given_twice(key: str) -> Unreadable:
+    return Unreadable(f"the argument {key[:80]!r} is given twice, with different values")
+
+
+def fit_to_schema(args: dict[str, Any], parameters: Any) -> tuple[dict[str, Any], list[str]]:
+    """`args` after repairs such as "3" to 3 and "dryRun" to "dry_run", and a list of those repairs."""
+    fitter = _Fitter(parameters)
+    return fitter.fit(args, parameters, ""), fitter.repairs
+
+
+class _Shape:
+    """What one subschema says of a value. It is worked out once, however many items an array has."""
+
+    def __init__(self, schema: Any, root: Any) -> None:
+        self._schema, self._root = schema, root
+        branches = branches_of(schema, root)
+        self.types = types_of(branches)
+        self.array = _only_branch(branches, "array")
+        self.object = _only_branch(branches, "object")
+
+    @cached_property
+    def keys(self) -> DeclaredKeys:
+        return DeclaredKeys(self.object or self._schema, self._root)
+
+
+def _only_branch(branches: list[Schema], kind: str) -> Schema | None:
+    fitting = [branch for branch in branches if kind in (own_types(branch) or {kind})]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+class _Fitter:
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._shapes: dict[int, _Shape] = {}
+        self.repairs: list[str] = []
+
+    def fit(self, value: Any, schema: Any, path: str) -> Any:
+        if id(schema) not in self._shapes:
+            self._shapes[id(schema)] = _Shape(schema, self._root)
+        shape = self._shapes[id(schema)]
+        if shape.types and not _is_allowed(value, shape.types):
+            retyped = _retype(value, shape.types)
+            if retyped is not value:
+                self.repairs.append(f"read {path} as {TYPE_NAMES[type(retyped)]}, as its schema says")
+                value = retyped
+        if isinstance(value, dict):
+            return self._fit_object(value, shape, path)
+        if isinstance(value, list) and shape.array and "prefixItems" not in shape.array:
+            items = shape.array.get("items")
+            return [self.fit(item, items, f"{path}[{at}]") for at, item in enumerate(value)]
+        return value
+
+    def _fit_object(self, value: dict[str, Any], shape: _Shape, path: str) -> dict[str, Any]:
+        if shape.object is None:  # Of several branches, it is not known which one is meant.
+            return value if path else _respell_keys(value, shape.keys, "", self.repairs)
+        known = shape.object.get("properties")
+        known = known if isinstance(known, Mapping) else {}
+        other = shape.object.get("additionalProperties")
+        prefix = f"{path}." if path else ""
+        if not value.keys() <= known.keys():
+            value = _respell_keys(value, shape.keys, prefix, self.repairs)
+        return {key: self.fit(item, known.get(key, other), prefix + key) for key, item in value.items()}
+
+
+def _respell_keys(
+    value: dict[str, Any], declared: DeclaredKeys, prefix: str, repairs: list[str]
+) -> dict[str, Any]:
+    meant = {key: declared.meant_by(key) or key for key in value}
+    values: dict[str, set[str]] = {}
+    for key, own in meant.items():
+        values.setdefault(own, set()).add(repr(value[key]))
+    respelt = {}
+    for key, own in meant.items():
+        if own != key and len(values[own]) == 1:
+            repairs.append(f"read the key {prefix + key!r} as {own!r}")
+            respelt[own] = value[key]
+        else:
+            respelt[key] = value[key]
+    return respelt
+
+
+def _is_allowed(value: Any, allowed: frozenset[str]) -> bool:
+    kind = TYPE_NAMES.get(type(value))
+    return kind in allowed or (kind == "integer" and "number" in allowed)
+
+
+def _retype(value: Any, allowed: frozenset[str]) -> Any:
+    candidate = value
+    if isinstance(value, str):
+        try:
+            candidate, _ = read_value(value)
+        except (Unreadable, LimitError):
+            return value
+    elif type(value) is int and "string" in allowed and "boolean" not in allowed:
+        return str(value)  # Not floats: 1.10 and 1.1 are one number and two strings.
+    exact = isinstance(candidate, float) and candidate.is_integer() and abs(candidate) < 2**53
+    if exact and "number" not in allowed:
+        candidate = int(candidate)
+    return candidate if _is_allowed(candidate, allowed) else value

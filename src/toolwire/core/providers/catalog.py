@@ -1,0 +1,344 @@
+"""The built-in providers. docs/providers.md lists what each rule rests on."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from toolwire.core.providers.description import ALL_CHOICES, FUNCTION, PROVIDERS, Provider
+from toolwire.core.providers.families import closed_maker, family_of
+
+# Serves a conversation with a server that toolwire knows nothing about.
+UNKNOWN = Provider(
+    name="openai-compatible",
+    self_hosted=True,
+    developer_role=True,
+    schema_rules=("object_root",),
+    constraint="strict",
+)
+
+_NAMED = Provider(opaque_fields=(), reasoning_field="reasoning_content", media_in_results=False)
+_HOSTED = replace(_NAMED, id_rule="short", strict_names=True, schema_rules=("object_root", "plain_root"))
+# Their Responses and Messages endpoints put reasoning into the prompt, and check no signature.
+_OPEN_WEIGHTS = replace(_HOSTED, unsigned_thinking=True, thinking_words="switch")
+_LOCAL = replace(
+    _NAMED,
+    self_hosted=True,
+    system_rule="first",  # Qwen's newer chat templates refuse a second one, on any server (vllm#41114).
+    empty_content="",
+    unsigned_thinking=True,
+    schema_rules=("object_root",),  # LM Studio refuses a schema without `properties` (crawl4ai#2207).
+    thinking_words="template",
+    schema_beside_tools=False,  # The schema's grammar leaves no way to write a call (vllm#39929).
+)
+_OPENAI = replace(
+    _HOSTED,
+    reasoning_field=None,
+    developer_role=True,
+    token_cap_field="max_completion_tokens",
+    schema_rules=(*_HOSTED.schema_rules, "plain_patterns", "typed_items"),
+    api_rules={"responses": {"media_in_results": True}},
+    own_tools_api="responses",
+    schema_beside_tools=True,
+    constraint="strict",
+)
+
+_CATALOG = (
+    replace(
+        _OPENAI,
+        name="openai",
+        base_url="https://api.openai.com/v1",
+        hosts=(".api.openai.com",),
+        address_variables=("OPENAI_API_BASE", "OPENAI_BASE_URL"),
+        key_variables=("OPENAI_API_KEY",),
+    ),
+    replace(
+        _HOSTED,
+        name="anthropic",
+        base_url="https://api.anthropic.com/v1",
+        address_variables=("ANTHROPIC_API_URL", "ANTHROPIC_BASE_URL"),
+        key_variables=("ANTHROPIC_API_KEY",),
+        api="messages",
+        api_rules={"messages": {"takes_bearer": False}},  # There it is for OAuth tokens.
+        schema_beside_tools=True,
+        constraint="strict",
+        strict_arguments=True,
+        refused_while_thinking=("temperature",),  # It then takes only 1.
+        reasoning_field=None,
+    ),
+    replace(
+        _OPENAI,
+        name="azure",
+        hosts=(".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com"),
+        key_variables=("AZURE_OPENAI_API_KEY",),
+        key_header="api-key",
+        tool_choices=("none", "required"),  # Its DeepSeek models take only strings.
+        api_paths={"messages": "/anthropic/v1"},
+        refused_while_thinking=("temperature",),
+    ),
+    replace(
+        _OPEN_WEIGHTS,
+        name="deepseek",
+        base_url="https://api.deepseek.com/v1",
+        address_variables=("DEEPSEEK_API_BASE",),
+        key_variables=("DEEPSEEK_API_KEY",),
+        reasoning_filler=" ",  # With tools, any assistant turn without the field is a 400 (kimi-cli#2141).
+        tool_choices=("none",),  # Forcing is a 400 while it thinks, which it does by default.
+        choices_unthinking=ALL_CHOICES,
+        api_paths={"messages": "/anthropic/v1", "responses": ""},
+        text_parts="nowhere",  # A list is a 400 (qwen-code#2320).
+        api_rules={"chat": {"takes_schema": False}},  # It has only a JSON mode (presenton#676).
+    ),
+    replace(
+        _OPEN_WEIGHTS,
+        name="dashscope",
+        profile_id="alibaba",
+        base_url="https://dashscope.aliyuncs.com/compatible-mode/v1",
+        hosts=(
+            "dashscope-intl.aliyuncs.com",
+            "dashscope-us.aliyuncs.com",
+            ".dashscope.aliyuncs.com",
+            ".maas.aliyuncs.com",
+        ),
+        key_variables=("DASHSCOPE_API_KEY",),
+        empty_content="",
+        system_rule="first",
+        tool_choices=("none",),  # Forcing is a 400 while it thinks (cloudwego/eino#994).
+        choices_unthinking=("none", "named"),
+        api_paths={"messages": "/apps/anthropic/v1"},
+        schema_rules=("no_refs", *_HOSTED.schema_rules),
+        thinking_words="enable_thinking",
+    ),
+    replace(
+        _OPEN_WEIGHTS,
+        name="moonshot",
+        profile_id="moonshotai",
+        base_url="https://api.moonshot.ai/v1",
+        hosts=("api.moonshot.cn", "api.kimi.com"),
+        key_variables=("MOONSHOT_API_KEY", "MOONSHOTAI_API_KEY"),
+        reasoning_filler=" ",  # As DeepSeek; LiteLLM pads the same way.
+        id_rule="kimi",
+        tool_choices=("none",),  # "required" only from K3 on; a named choice is a 400 while it thinks.
+        choices_unthinking=("none", "named"),
+        api_paths={"messages": "/anthropic/v1"},
+        schema_rules=("local_refs", *_HOSTED.schema_rules, "draft_2020", "typed_branches"),  # vercel/ai#18921
+    ),
+    replace(
+        _OPEN_WEIGHTS,
+        name="zhipu",
+        profile_id="zai",
+        base_url="https://api.z.ai/api/paas/v4",
+        hosts=("open.bigmodel.cn",),
+        key_variables=("ZAI_API_KEY", "ZHIPUAI_API_KEY"),
+        ask_for_usage=False,  # Its SDK has no stream_options.
+        tool_choices=(),  # Documented as "auto" only.
+        user_rule="somewhere",
+        api_paths={"messages": "/api/anthropic/v1", "responses": "/api/v1"},
+        # Otherwise it forgets earlier reasoning, and is silent while it writes a call (zai-sdk).
+        body_fields={"thinking": {"type": "enabled", "clear_thinking": False}, "tool_stream": True},
+    ),
+    replace(
+        _OPEN_WEIGHTS,
+        name="minimax",
+        base_url="https://api.minimax.io/v1",
+        hosts=("api.minimaxi.com", "api.minimax.cn"),
+        key_variables=("MINIMAX_API_KEY",),
+        opaque_fields=("reasoning_details",),
+        system_rule="first",  # MiniMax-M2#51
+        token_cap_field="max_completion_tokens",
+        tool_choices=("none",),
+        api_paths={"messages": "/anthropic/v1"},
+        body_fields={"reasoning_split": True},  # Only then does reasoning come in a field that it reads back.
+        thinking_words="adaptive",
+    ),
+    replace(
+        _HOSTED,
+        name="gemini",
+        profile_id="google",
+        user_rule="somewhere",
+        schema_beside_tools=True,
+        base_url="https://generativelanguage.googleapis.com/v1beta/openai",
+        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        reasoning_field=None,
+        opaque_fields=("extra_content",),
+        signature_filler="skip_thought_signature_validator",  # Google's value for calls of other models.
+        schema_rules=("no_refs", *_HOSTED.schema_rules, "enums", "no_meta", "gemini_keywords"),
+    ),
+    replace(
+        _HOSTED,
+        name="mistral",
+        base_url="https://api.mistral.ai/v1",
+        hosts=("codestral.mistral.ai",),
+        address_variables=("MISTRAL_BASE_URL",),
+        key_variables=("MISTRAL_API_KEY",),
+        reasoning_field="content",  # Any unknown field is a 422.
+        id_rule="nine",
+        system_rule="first",  # mistral-common refuses one after an assistant or tool turn.
+        user_after_tool=False,  # mistral-common#169
+        ask_for_usage=False,  # Its SDK has no stream_options.
+        message_names=False,
+        assistant_last=False,  # A 400, unless the turn is marked as a prefix (AiNiee#641).
+        renamed_options={"seed": "random_seed"},
+        schema_rules=(*_HOSTED.schema_rules, "no_meta"),
+        thinking_effort="high",  # It has only "none" and "high".
+    ),
+    replace(
+        _HOSTED,
+        name="openrouter",
+        base_url="https://openrouter.ai/api/v1",
+        address_variables=("OPENROUTER_API_BASE",),
+        key_variables=("OPENROUTER_API_KEY",),
+        reasoning_field="reasoning",
+        opaque_fields=("reasoning_details",),  # They hold Gemini's signatures.
+        thinking_words="reasoning",
+    ),
+    replace(
+        _HOSTED,
+        name="groq",
+        base_url="https://api.groq.com/openai/v1",
+        address_variables=("GROQ_API_BASE", "GROQ_BASE_URL"),
+        key_variables=("GROQ_API_KEY",),
+        reasoning_field=None,  # reasoning_content is a 400 (janhq/jan#8136), and reasoning has been.
+        ask_for_usage=False,  # It comes unasked, in x_groq.
+        message_names=False,
+        token_cap_field="max_completion_tokens",
+        schema_beside_tools=False,
+    ),
+    replace(
+        _LOCAL,
+        name="vllm",
+        base_url="http://localhost:8000/v1",
+        key_variables=("VLLM_API_KEY",),
+        reasoning_field="reasoning",  # Some releases drop reasoning_content silently (vllm#38488).
+        constraint="strict",
+    ),
+    replace(
+        _LOCAL,
+        name="sglang",
+        base_url="http://localhost:30000/v1",
+        key_variables=("SGLANG_API_KEY",),
+        schema_rules=("object_root", "draft_2020"),
+        constraint="strict",
+    ),
+    replace(
+        _LOCAL,
+        name="llamacpp",
+        base_url="http://127.0.0.1:9931/v1",
+        former_url="http://127.0.0.1:8080/v1",  # Older builds, and the Docker examples (llama.cpp#26508).
+        reply_mark="llama.cpp",
+        may_ignore_tools=True,
+        key_variables=("LLAMA_API_KEY",),
+        tool_choices=("none", "required"),  # A named choice silently becomes "auto" (llama.cpp#26535).
+    ),
+    replace(
+        _LOCAL,
+        name="ollama",
+        base_url="http://localhost:11434/v1",
+        hosts=("ollama.com",),
+        address_variables=("OLLAMA_HOST",),
+        key_variables=("OLLAMA_API_KEY",),
+        api="ollama",
+        reply_mark="fp_ollama",
+        truncates=True,
+        constraint="schema",
+        reasoning_field="reasoning",
+        tool_choices=(),  # Its request type has no tool_choice.
+        # It refuses a malformed keyword, and drops most others.
+        schema_rules=("no_refs", "well_formed", *_HOSTED.schema_rules, "enums", "ollama_keywords"),
+        thinking_words="effort",
+    ),
+    replace(
+        _LOCAL,
+        name="lmstudio",
+        base_url="http://localhost:1234/v1",
+        key_variables=("LM_STUDIO_API_KEY", "LM_API_TOKEN"),
+        tool_choices=("none", "required"),  # A named choice is a 400 (lmstudio-bug-tracker#670).
+        thinking_words=None,
+        constraint="schema",  # Only one of its engines enforces a forced choice.
+        answers_in_reasoning=True,  # lmstudio-bug-tracker#1773
+    ),
+)
+PROVIDERS.update({provider.name: provider for provider in _CATALOG})
+
+_TEMPLATE = "a self-hosted server, where the model's chat template sets rules"
+_MAKER = "any hosted provider"
+_MISTRAL_TEMPLATE = {
+    "id_rule": "nine",
+    "strict_names": True,
+    "system_rule": "first",
+    "user_after_tool": False,
+}
+_KIMI_IDS = {"id_rule": "kimi"}  # Other ids make it return empty turns (kimchi#1066).
+_NEEDS_USER = {"user_rule": "somewhere"}
+_UNFORCED = {"tool_choices": ("none",)}
+_RESPONSES = {"api": "responses"}  # It refuses tools with reasoning on chat completions (litellm#34569).
+# What a lineage of `families` changes, and where: at a provider by its name, or at a kind of provider.
+LINEAGE_RULES: dict[str, dict[str, dict[str, Any]]] = {
+    "kimi-k2": dict.fromkeys((_TEMPLATE, "openrouter", "groq", "dashscope"), _KIMI_IDS),
+    "kimi-k3": {"moonshot": {"tool_choices": ("none", "required")}},
+    "kimi-fixed": {"moonshot": {"renamed_options": {"temperature": None, "top_p": None}}},
+    "mistral": {_TEMPLATE: _MISTRAL_TEMPLATE, "azure": {"token_cap_field": "max_tokens"}},  # mlx-lm#1375
+    "gemma": {_TEMPLATE: {"system_rule": "first", "user_rule": "first", "alternating_roles": True}},
+    "qwen": {_TEMPLATE: {"system_rule": "first"}, "groq": {"thinking_effort": "default"}},
+    # Its template raises "No user query found" (lmstudio-bug-tracker#1586).
+    "qwen-3.5": dict.fromkeys((_TEMPLATE, _MAKER), _NEEDS_USER),
+    "gpt-oss": {
+        # vLLM does not enforce "required" for it, and its template has efforts and no switch.
+        _TEMPLATE: {"tool_choices": ("none",), "thinking_words": "effort", "always_thinks": True},
+        _MAKER: {"always_thinks": True},
+    },
+    "gpt-5.4": {"openai": _RESPONSES, "azure": _RESPONSES},
+    "gpt-4": {"openai": {"thinking_words": None}, "azure": {"thinking_words": None}},
+    "claude": {_MAKER: {"strict_arguments": True}, "azure": {"api": "messages", "tool_choices": ALL_CHOICES}},
+    "claude-4.1": {_MAKER: {"exclusive_options": ("temperature", "top_p")}},  # ChatterUI#564
+    "claude-4.6": {_MAKER: {"assistant_last": False}},  # It takes no prefill (CLIProxyAPI#5319).
+    "claude-opus-5": {"anthropic": {"system_rule": "after_user"}},
+    "claude-unforced": dict.fromkeys((_MAKER, "azure"), _UNFORCED),  # celeste-python#393
+    "gemini": {"openrouter": {"schema_rules": PROVIDERS["gemini"].schema_rules}},
+    "always-thinks": {_MAKER: {"always_thinks": True}},
+}
+_BY_MARK = {provider.reply_mark: provider for provider in _CATALOG if provider.reply_mark}
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+@lru_cache(maxsize=64)
+def provider_at(base_url: str) -> Provider:
+    """The provider that an address belongs to, or `UNKNOWN`."""
+    return next((provider for provider in _CATALOG if is_home(provider, base_url)), UNKNOWN)
+
+
+def is_home(provider: Provider, base_url: str) -> bool:
+    """Whether an address is one of the provider's own."""
+    address, usual = urlsplit(base_url), urlsplit(provider.base_url or "")
+    host = address.hostname or ""
+    if usual.hostname in _LOOPBACK and host in _LOOPBACK:
+        return address.port in (usual.port, urlsplit(provider.former_url or provider.base_url or "").port)
+    hosts = (*provider.hosts, usual.hostname) if usual.hostname else provider.hosts
+    return any(host.endswith(known) if known.startswith(".") else host == known for known in hosts)
+
+
+def for_model(provider: Provider, model: str) -> Provider:
+    """A built-in provider with the rules of the model's family added. A changed one is left as it is."""
+    if provider not in (UNKNOWN, PROVIDERS.get(provider.name)):
+        return provider
+    kind = _TEMPLATE if provider.self_hosted else _MAKER
+    rules: dict[str, Any] = {}
+    for lineage in family_of(model).lineage:
+        places = LINEAGE_RULES.get(lineage, {})
+        rules |= places.get(kind, {}) | places.get(provider.name, {})
+    if kind == _TEMPLATE and "tool_choices" in rules:  # A template cannot add a choice that the server lacks.
+        rules["tool_choices"] = tuple(
+            choice for choice in rules["tool_choices"] if choice in provider.tool_choices
+        )
+    return replace(provider, **rules) if rules else provider
+
+
+def closed_maker_at(provider: Provider, model: str) -> str:
+    """`closed_maker` for a model at this provider. On vLLM and its like, "gpt-4" is only an alias."""
+    serves_aliases = provider.self_hosted and provider.name not in (UNKNOWN.name, FUNCTION)
+    return "" if serves_aliases else closed_maker(model)
+
+
+def provider_behind(mark: object) -> Provider | None:
+    """The provider that a reply's `Server` header or fingerprint gives away."""
+    return _BY_MARK.get(str(mark))

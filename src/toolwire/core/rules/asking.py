@@ -1,0 +1,237 @@
+"""The one verdict on a reply, and the one policy for asking again."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from toolwire.core.conversation import (
+    FEEDBACK_OPENING,
+    WRITTEN_BY,
+    InvalidToolCall,
+    Json,
+    Media,
+    Message,
+    Opaque,
+    Part,
+    Request,
+    says,
+)
+from toolwire.core.errors import InvalidToolCallsError
+from toolwire.core.finish import finish_meaning
+from toolwire.core.providers.families import closed_maker
+from toolwire.formats.prompts import demand_for_a_call
+
+Cause = Literal[
+    "invalid_calls",
+    "no_call",
+    "empty",
+    "stopped",
+    "broken",
+    "paused",
+    "unformatted",
+    "invalid_answer",
+    "broken_rule",
+    "failed_check",
+]
+
+ASKED_AGAIN = "asked_again"
+"""The key of a reply's metadata that lists each new try that led to it, with its `cause` and `reason`.
+A model adds the `input_tokens` and `output_tokens` of the reply that it discarded."""
+DEMANDED = "demanded_tools"
+"""The key of a user turn's metadata that marks it as a demand for a call. It may list the tools."""
+MAY_BE_EMPTY = "empty_reply"
+"""The key of a reply's metadata that says that it is empty for a good reason."""
+SILENT_MAKERS = ("openai", "anthropic")
+"""GPT and Claude say nothing when they have nothing to say. From other models that is usually a fault."""
+
+_MOST_PAUSES = 8
+_SHOWN_CALLS = 3
+_NOT_RUN = f"{FEEDBACK_OPENING} it is valid, but another call of the reply is not. Send it again."
+# It names no tool: told to "call a tool", a model that has just sent a mail sends it again.
+_EMPTY_FEEDBACK = (
+    "Your last reply was empty. Give your reply now. Do not repeat anything that is already done."
+)
+_ASKS_AGAIN = re.compile(
+    r"Your last reply was empty\.|Write the call as JSON|Give your answer as JSON|Your answer cannot be used"
+    r"|(The task .{0,500})?Your next reply has to be a call to "
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Flaw:
+    """Why a run cannot go on with a reply.
+
+    Attributes:
+        reason: For people.
+        feedback: For the model, as a user's turn. An invalid call is answered with its own feedback.
+        written: The start of what the model wrote. It is shown in an error, and never recorded.
+        may_stand: Once the tries are spent, the reply is accepted and raises nothing.
+    """
+
+    cause: Cause
+    reason: str
+    feedback: str = ""
+    written: str = ""
+    may_stand: bool = False
+
+    def record(self) -> Json:
+        return {"cause": self.cause, "reason": self.reason}
+
+
+@dataclass(frozen=True, slots=True)
+class AskingPolicy:
+    """How often a model is asked again.
+
+    Attributes:
+        reasks: The new tries after unusable replies in a row. At most one is for an empty reply.
+        raise_on_failure: If False, the last reply stands once the tries are spent, whatever its flaw.
+        raise_if_stopped: An empty reply that a token cap or a content filter ended is an error. That is so
+            in an agent, whose caller does not look at finish reasons.
+    """
+
+    reasks: int = 2
+    raise_on_failure: bool = True
+    raise_if_stopped: bool = True
+
+    def next_step(self, flaw: Flaw | None, earlier: Sequence[str]) -> Literal["accept", "ask", "give_up"]:
+        """What follows a reply with this flaw. `earlier` has the cause of each new try so far."""
+        if flaw is None:
+            return "accept"
+        pauses = earlier.count("paused")
+        if flaw.cause == "paused":  # A server that runs its own tools needs its reply back.
+            return "ask" if pauses < _MOST_PAUSES else "accept"
+        if flaw.cause == "unformatted":  # No fault of the model's: it had not been given the format.
+            return "ask"
+        if flaw.cause == "stopped":  # The same request would be stopped again, and cost as much.
+            return "give_up" if self.raise_if_stopped else "accept"
+        has_tries_left = len(earlier) - pauses - earlier.count("unformatted") < self.reasks
+        if has_tries_left and not (flaw.cause == "empty" and "empty" in earlier):
+            return "ask"
+        return "give_up" if self.raise_on_failure and not flaw.may_stand else "accept"
+
+
+def judge(reply: Message, request: Request | None = None) -> Flaw | None:
+    """None for an answer, a refusal, a reply that is rightly empty, or at least one call that can run."""
+    if reply.tool_calls and not (request and request.handling.needs_all_calls_valid and reply.invalid_calls):
+        return None
+    if invalid := reply.invalid_calls:
+        return Flaw(
+            "invalid_calls", "; ".join(map(_described, invalid[:_SHOWN_CALLS])), written=invalid[0].raw[:200]
+        )
+    finish_reason = reply.finish_reason
+    if finish_reason == "pause_turn":
+        return Flaw("paused", "the server paused while it ran its own tools")
+    if reply.provider_fields.get("refusal"):
+        return None
+    is_empty = not has_output(reply)
+    reason = f"it has neither text nor a tool call (finish reason {finish_reason})"
+    if is_empty and finish_meaning(finish_reason) in ("length", "content_filter"):
+        return None if MAY_BE_EMPTY in reply.metadata else Flaw("stopped", reason)
+    # A server's own tool, such as a web search, satisfies a forced choice too.
+    if request and request.must_call and not any(isinstance(part, Opaque) for part in reply.parts):
+        demand = demand_for_a_call(request.allowed_tools)
+        return Flaw("no_call", "it made no call where one is forced", demand, reply.text[:200])
+    if not is_empty or _is_rightly_empty(reply, request):
+        return None
+    had_work_to_do = request is None or (
+        bool(request.allowed_tools) and not _has_run_a_tool(request.messages)
+    )
+    return Flaw("empty", reason, _EMPTY_FEEDBACK, may_stand=not had_work_to_do)
+
+
+def _is_rightly_empty(reply: Message, request: Request | None) -> bool:
+    # A fake model in a test gives no finish reason.
+    if reply.finish_reason in (None, "stop_sequence") or MAY_BE_EMPTY in reply.metadata:
+        return True
+    # toolwire marks such a reply itself, since it knows where a name is only an alias, as on Ollama.
+    if reply.metadata.get("model_provider") not in (None, "toolwire", "ollama"):
+        name = reply.metadata.get("model_name") or reply.metadata.get("model")
+        if closed_maker(str(name)) in SILENT_MAKERS:
+            return True
+    if request is None:
+        return False
+    # Only Messages tells a stop sequence from the model's own stop.
+    if request.options.get("stop") and reply.finish_reason == "stop":
+        return True
+    return bool(request.messages) and is_prefill(request.messages[-1])
+
+
+def _has_run_a_tool(history: Sequence[Message]) -> bool:
+    """Since the user last spoke."""
+    for message in reversed(history):
+        if message.is_from_user:
+            return False
+        if message.role in ("tool", "function") and not message.text.startswith(FEEDBACK_OPENING):
+            return True
+    return False
+
+
+def is_prefill(last: Message) -> bool:
+    """Whether a history ends in the start of an answer, to which a model may have nothing to add."""
+    return last.role == "assistant" and not (last.finish_reason or last.calls)
+
+
+def follow_up(reply: Message, flaw: Flaw) -> list[Message]:
+    """What joins the history for the next try. History repair answers each invalid call."""
+    results = [says("tool", _NOT_RUN, call_id=call.id, is_error=True) for call in reply.tool_calls]
+    return [reply, *results, feedback_turn(flaw)] if flaw.feedback else [reply, *results]
+
+
+def feedback_turn(flaw: Flaw) -> Message:
+    marks: Json = {WRITTEN_BY: "toolwire", **({DEMANDED: []} if flaw.cause == "no_call" else {})}
+    return says("user", flaw.feedback, metadata=marks)
+
+
+def is_feedback(message: Message) -> bool:
+    """Whether toolwire wrote this to ask again. In a recording, only its words can show that."""
+    if message.role == "tool":
+        return message.text.startswith(FEEDBACK_OPENING)
+    return message.role == "user" and bool(_ASKS_AGAIN.match(message.text))
+
+
+def failed_in_a_row(newest_first: Iterable[Message]) -> list[Flaw]:
+    """The flaws of the unusable replies that a history ends in, newest first."""
+    flaws = []
+    for message in newest_first:
+        if message.role == "tool":
+            continue
+        if message.role != "assistant" or not (flaw := judge(message)):
+            break
+        flaws.append(flaw)
+    return flaws
+
+
+def causes_behind(metadata: Json) -> list[str]:
+    """The new tries that the model itself has made for a reply, so that an outer loop does not start anew."""
+    return [attempt["cause"] for attempt in metadata.get(ASKED_AGAIN, ())]
+
+
+def gave_up(flaw: Flaw, earlier: Sequence[str]) -> InvalidToolCallsError:
+    if flaw.cause == "stopped":
+        return InvalidToolCallsError(
+            f"The model's reply was stopped: {flaw.reason}. "
+            "If it reached its token cap, raise max_tokens or turn the thinking down."
+        )
+    count = len(earlier) - earlier.count("paused") + 1
+    replies = "a reply" if count == 1 else f"{count} replies in a row"
+    last = f"The last, {flaw.written!r}" if flaw.written else "The last"
+    return InvalidToolCallsError(
+        f"The model sent {replies} that cannot be used. {last}: {flaw.reason}. "
+        "If replies are cut off, raise max_tokens. Otherwise simplify the request, or use a stronger model."
+    )
+
+
+def _described(call: InvalidToolCall) -> str:
+    return f"the call to {call.name[:80]!r} is invalid: {call.reason}"
+
+
+def has_output(reply: Message) -> bool:
+    """A generated image or sound is an answer too, and a legacy `function_call` is a call."""
+    has_field = any(map(reply.provider_fields.get, ("audio", "images", "function_call")))
+    return bool(reply.text.strip()) or has_field or any(map(_is_picture, reply.parts))
+
+
+def _is_picture(part: Part) -> bool:
+    """The other items of a server's own tools, such as a web search, are work and no answer."""
+    return isinstance(part, Media) or (isinstance(part, Opaque) and "image" in str(part.value.get("type")))

@@ -1,3 +1,0 @@
-from toolwire.conversation import InvalidToolCall, ToolCall
-
-__all__ = ["InvalidToolCall", "ToolCall"]

@@ -1,3 +1,0 @@
-from toolwire.history.repair import Repair
-
-__all__ = ["Repair"]

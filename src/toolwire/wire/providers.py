@@ -1,3 +1,0 @@
-from toolwire.providers import Provider
-
-__all__ = ["Provider"]

@@ -1,3 +1,0 @@
-from toolwire.reply import Reply
-
-__all__ = ["Reply"]
