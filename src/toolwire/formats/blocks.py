@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 
-from toolwire.core.arguments import MISSING, DeclaredKeys, bound_name, no_such_tool
+from toolwire.core.arguments import MISSING, DeclaredKeys
+from toolwire.core.tools import bound_name, no_such_tool
 from toolwire.formats.calls import (
     CUT_OFF,
     MALFORMED,

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from toolwire.core.arguments import Unreadable, bound_name
+from toolwire.core.arguments import Unreadable
 from toolwire.core.errors import LimitError
+from toolwire.core.tools import bound_name
 from toolwire.formats.cursor import Resumable, Tape
 from toolwire.formats.grammars import Parse
 from toolwire.formats.markers import BARS, fill

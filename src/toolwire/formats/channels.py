@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from toolwire.core.arguments import no_such_tool
+from toolwire.core.tools import no_such_tool
 from toolwire.formats.calls import CUT_OFF, MALFORMED, CallReader, ScannedCall, is_bound
 from toolwire.formats.cursor import SPACE, Resumable, Tape
 from toolwire.formats.description import Block, CallForm

@@ -10,7 +10,6 @@ from langchain_core.messages import AIMessage
 from langchain_core.messages import ToolCall as CallDict
 from langchain_core.tools import BaseTool
 
-from toolwire.core.arguments import no_such_tool
 from toolwire.core.assembly.doubts import NOT_SENT, reaches_cap, why_doubted
 from toolwire.core.conversation import InvalidKind, InvalidToolCall, ToolCall, to_json
 from toolwire.core.finish import finish_meaning, finish_reason_in
@@ -19,7 +18,7 @@ from toolwire.core.history.ids import fresh_id
 from toolwire.core.history.layout import NOTES
 from toolwire.core.providers.families import closed_maker
 from toolwire.core.rules.calls import ONE_AT_A_TIME, fitted
-from toolwire.core.tools import read_tools
+from toolwire.core.tools import no_such_tool, read_tools
 from toolwire.formats.stray_markup import own_format
 from toolwire.langchain.tools import bound_dict
 

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.streams import call_reply, made, schema
 from toolwire import parse_stream
-from toolwire.core.arguments import Unreadable, bound_name, fit_arguments
+from toolwire.core.arguments import Unreadable, fit_arguments
+from toolwire.core.tools import bound_name
 
 STRING, BOOLEAN = {"type": "string"}, {"type": "boolean"}
 PURGE = {"type": "object", "properties": {"folder": STRING, "dry_run": BOOLEAN}}

@@ -1,7 +1,7 @@
 """Reading a call's arguments: repair what has one reading, refuse the rest."""
 
 from toolwire.core.arguments.reading import CutOff, Unreadable, read_arguments, read_value
-from toolwire.core.arguments.repair import bound_name, fit_arguments, fit_to_schema, no_such_tool
+from toolwire.core.arguments.repair import fit_arguments, fit_to_schema
 from toolwire.core.arguments.schema import MISSING, DeclaredKeys, item_schema, means_not_given, schema_types
 
 __all__ = [
@@ -9,12 +9,10 @@ __all__ = [
     "CutOff",
     "DeclaredKeys",
     "Unreadable",
-    "bound_name",
     "fit_arguments",
     "fit_to_schema",
     "item_schema",
     "means_not_given",
-    "no_such_tool",
     "read_arguments",
     "read_value",
     "schema_types",

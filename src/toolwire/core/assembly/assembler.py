@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from toolwire.core.arguments import bound_name
 from toolwire.core.assembly.calls import CallSorter
 from toolwire.core.assembly.doubts import NOT_SENT, reaches_cap
 from toolwire.core.assembly.fields import FieldDeltas, keep_field, merged_fields
@@ -30,6 +29,7 @@ from toolwire.core.history.calls import checked, invalidated
 from toolwire.core.history.ids import fresh_id
 from toolwire.core.history.layout import parts_in_order
 from toolwire.core.limits import Limits
+from toolwire.core.tools import bound_name
 from toolwire.formats import Format
 from toolwire.formats.scanner import TextScanner
 

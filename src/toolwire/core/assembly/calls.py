@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from toolwire.core.arguments import bound_name
 from toolwire.core.assembly.doubts import why_doubted
 from toolwire.core.assembly.fields import keep_field
 from toolwire.core.assembly.names import take_arguments_from_name
@@ -14,6 +13,7 @@ from toolwire.core.deltas import CallEnd, CallPiece
 from toolwire.core.errors import StreamError
 from toolwire.core.history.calls import invalidated
 from toolwire.core.limits import Limits
+from toolwire.core.tools import bound_name
 
 _LONGEST_NAME = 1024
 _TWO_WAYS = "the call came more than once under one id, with different arguments"
