@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from toolwire.client.secrets import is_placeholder
 
-UNKNOWN = "unknown "
+UNKNOWN_CALLER = "unknown "
 """Starts the digest of a caller whose credentials come from a function. It differs every time."""
 
 _CREDENTIAL = re.compile(r"(key|token|secret|password|credentials?|auth)(_provider)?$")
@@ -23,8 +23,8 @@ _CLIENT_SETTINGS = ("default_headers", "default_query", "headers", "params", "au
 def caller_digest(settings: Iterable[tuple[str, Any]]) -> str:
     """From named values, such as a model's fields. It is empty if none of them identifies a caller."""
     found = {own for name, value in settings for own in _marks(name, value)}
-    if UNKNOWN in found:
-        return UNKNOWN + uuid4().hex
+    if UNKNOWN_CALLER in found:
+        return UNKNOWN_CALLER + uuid4().hex
     return hashlib.sha256(json.dumps(sorted(found)).encode()).hexdigest()[:32] if found else ""
 
 
@@ -51,13 +51,13 @@ def _credential(name: str, value: Any) -> Iterator[str]:
     elif type(value).__name__ == "BasicAuth":
         yield from map(str, vars(value).values())
     elif not isinstance(value, int):
-        yield UNKNOWN
+        yield UNKNOWN_CALLER
 
 
 def _client_marks(client: Any) -> Iterator[str]:
     """An SDK's client or an HTTP client. An SDK keeps its HTTP client, and a key's function, privately."""
     if getattr(client, "event_hooks", {}).get("request"):  # Such a hook may add a header.
-        yield UNKNOWN
+        yield UNKNOWN_CALLER
     for cookie in getattr(getattr(client, "cookies", None), "jar", ()):
         yield f"cookie {cookie.name}: {cookie.value}"
     public = {name: getattr(client, name, None) for name in _CLIENT_SETTINGS}

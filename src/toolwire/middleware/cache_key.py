@@ -19,7 +19,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.runtime import get_runtime
 from pydantic import BaseModel
 
-from toolwire.client.caller import UNKNOWN, caller_digest
+from toolwire.client.caller import UNKNOWN_CALLER, caller_digest
 from toolwire.client.functions import Function
 from toolwire.langchain.settings import Settings
 
@@ -111,7 +111,7 @@ def _model(model: object) -> object:
         return _instance_token(model)
     # ChatToolwire names its caller itself. Other models leave their keys out of both forms.
     caller = identifying.get("caller", "") if isinstance(model, Settings) else caller_digest(model)
-    if caller.startswith(UNKNOWN):
+    if caller.startswith(UNKNOWN_CALLER):
         raise TypeError("the model's credentials come from a function, which may serve several callers")
     module = _MODULES_IN_KEYS.get(type(model).__module__, type(model).__module__)
     return [module, type(model).__qualname__, identifying, serialised, *filter(None, [caller])]

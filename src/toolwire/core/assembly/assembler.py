@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from toolwire.core.assembly.calls import CallSorter
-from toolwire.core.assembly.doubts import NOT_SENT, reaches_cap
 from toolwire.core.assembly.fields import FieldDeltas, keep_field, merged_fields
 from toolwire.core.assembly.surrogates import HalfHolder, has_surrogate, join_halves, join_halves_within
 from toolwire.core.conversation import Call, InvalidToolCall, Message, Text, Thinking, Tool, ToolCall
@@ -24,7 +23,7 @@ from toolwire.core.deltas import (
     TurnEvent,
 )
 from toolwire.core.events import CallProgress, Event, ReasoningDelta, TextDelta
-from toolwire.core.finish import disowns_calls, finish_meaning
+from toolwire.core.finish import NOT_SENT, disowns_calls, finish_meaning, reaches_cap
 from toolwire.core.history.calls import checked, invalidated
 from toolwire.core.history.ids import fresh_id
 from toolwire.core.history.layout import parts_in_order

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from toolwire.core.arguments import Unreadable, read_arguments
+from toolwire.core.arguments.reading import Unreadable, read_arguments
 from toolwire.core.conversation import Call, InvalidKind, InvalidToolCall, ToolCall, to_json
 from toolwire.core.limits import DEFAULT_LIMITS, Limits
 

@@ -9,8 +9,8 @@ from typing import Any
 from toolwire.core.conversation import Message, Tool, ToolCall
 from toolwire.core.providers.schemas import property_names, with_keys_renamed
 
-_LEGAL = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
-_ILLEGAL_CHARACTER = re.compile(r"[^a-zA-Z0-9_.-]")
+_LEGAL_ARGUMENT = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
+_ILLEGAL_IN_ARGUMENT = re.compile(r"[^a-zA-Z0-9_.-]")
 
 
 def legal_argument_names(tools: list[Tool]) -> dict[str, str]:
@@ -21,7 +21,11 @@ def legal_argument_names(tools: list[Tool]) -> dict[str, str]:
         if isinstance(tool.parameters, dict)
         for name in property_names(tool.parameters)
     )
-    return {name: _legal(name) for name in names if isinstance(name, str) and not _LEGAL.fullmatch(name)}
+    return {
+        name: _legal_argument_name(name)
+        for name in names
+        if isinstance(name, str) and not _LEGAL_ARGUMENT.fullmatch(name)
+    }
 
 
 def tool_with(names: Mapping[str, str], tool: Tool) -> Tool:
@@ -47,6 +51,6 @@ def _renamed(value: Any, names: Mapping[str, str]) -> Any:
     return [_renamed(item, names) for item in value] if isinstance(value, list) else value
 
 
-def _legal(name: str) -> str:
+def _legal_argument_name(name: str) -> str:
     digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:6]
-    return f"{_ILLEGAL_CHARACTER.sub('_', name)[:57]}_{digest}"
+    return f"{_ILLEGAL_IN_ARGUMENT.sub('_', name)[:57]}_{digest}"

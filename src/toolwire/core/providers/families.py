@@ -117,7 +117,7 @@ _CLOSED_MODELS = {
     "google_genai": re.compile(r"gemini"),
 }
 # An open model may be named after the model that it was trained to imitate: "claude-distill-8b".
-_OPEN_WEIGHTS = re.compile(r"distill|gguf|(?<!flash)[-:][\d.]+b\b")
+_OPEN_MODEL_NAME = re.compile(r"distill|gguf|(?<!flash)[-:][\d.]+b\b")
 
 
 def plain_name(model: str) -> str:
@@ -139,6 +139,6 @@ def family_of(model: str) -> Family:
 def closed_maker(model: str) -> str:
     """Who makes this model, if its name is that of GPT, the o-series, Claude or Gemini. Otherwise ""."""
     name = plain_name(model).rpartition("/")[2]
-    if family_of(model).format or _OPEN_WEIGHTS.search(name):
+    if family_of(model).format or _OPEN_MODEL_NAME.search(name):
         return ""
     return next((maker for maker, pattern in _CLOSED_MODELS.items() if pattern.search(name)), "")
