@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from toolwire.core.arguments.reading import read_call
 from toolwire.core.arguments.validation import validate
 from toolwire.core.conversation import (
     Call,
@@ -19,7 +20,6 @@ from toolwire.core.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.core.history.calls import read_call
 from toolwire.core.history.repair import Repair, Report, with_instruction
 from toolwire.core.rules.asking import Flaw
 from toolwire.core.rules.calls import fitted

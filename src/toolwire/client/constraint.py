@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from toolwire.client.answer_format import read_json, unfenced
+from toolwire.core.arguments.reading import read_call
 from toolwire.core.conversation import (
     InvalidToolCall,
     Json,
@@ -16,7 +17,6 @@ from toolwire.core.conversation import (
     says,
     to_json,
 )
-from toolwire.core.history.calls import read_call
 from toolwire.core.history.ids import fresh_id
 from toolwire.core.providers import UNKNOWN, Provider
 from toolwire.core.providers.catalog import closed_maker_at

@@ -6,9 +6,9 @@ from langchain_core.messages import AIMessage, AIMessageChunk, ToolCall
 from langchain_core.messages.tool import ToolCallChunk, tool_call_chunk
 from langchain_core.outputs import ChatGenerationChunk, LLMResult
 
+from toolwire.core.arguments.reading import UNRUNNABLE_PREFIX
 from toolwire.core.conversation import to_json
 from toolwire.core.events import ReasoningDelta, TextDelta
-from toolwire.core.history.calls import UNRUNNABLE_PREFIX
 from toolwire.core.history.reading import invalid_calls
 from toolwire.langchain.progress import is_in_graph
 

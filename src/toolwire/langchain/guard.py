@@ -10,9 +10,9 @@ from langchain_core.messages import AIMessage
 from langchain_core.messages import ToolCall as CallDict
 from langchain_core.tools import BaseTool
 
+from toolwire.core.arguments.reading import invalidated, read_call
 from toolwire.core.conversation import InvalidKind, InvalidToolCall, ToolCall, to_json
 from toolwire.core.finish import NOT_SENT, finish_meaning, finish_reason_in, reaches_cap, why_doubted
-from toolwire.core.history.calls import invalidated, read_call
 from toolwire.core.history.ids import fresh_id
 from toolwire.core.history.layout import NOTES
 from toolwire.core.providers.families import closed_maker

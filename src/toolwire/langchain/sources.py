@@ -14,11 +14,11 @@ from langgraph.constants import TAG_NOSTREAM
 from toolwire.client.fingerprint import fingerprint
 from toolwire.client.functions import Function, adecoded, decoded
 from toolwire.client.source import AsyncDeltas, ChatRequest, Deltas, Source
+from toolwire.core.arguments.reading import still_invalid
 from toolwire.core.conversation import Json, Request, Text, Thinking
 from toolwire.core.deltas import CallPiece, Delta, Ending, FieldPiece
 from toolwire.core.errors import UsageError
 from toolwire.core.finish import finish_reason_in
-from toolwire.core.history.calls import still_invalid
 from toolwire.core.history.content import CALL_TYPES, read_part
 from toolwire.core.history.layout import NOTES, layout_of
 from toolwire.core.history.reading import read_message

@@ -18,9 +18,9 @@ import msgspec
 from toolwire.client.secrets import hide, may_hold_any, secrets_among
 from toolwire.client.target import public
 from toolwire.client.transport import as_builtin
+from toolwire.core.arguments.reading import REPLAY_KEY
 from toolwire.core.conversation import InvalidToolCall, Json, Message, Request, ToolCall, Tracking
 from toolwire.core.errors import UsageError
-from toolwire.core.history.calls import REPLAY_KEY
 from toolwire.core.history.repair import unsigned
 from toolwire.core.protocols.chat import encode_messages
 from toolwire.core.providers import UNKNOWN

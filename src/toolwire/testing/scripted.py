@@ -11,9 +11,9 @@ from langchain_core.messages import AIMessage
 from toolwire.client.fingerprint import fingerprint
 from toolwire.client.functions import decoded
 from toolwire.client.source import ChatRequest, Deltas, Source
+from toolwire.core.arguments.reading import still_invalid
 from toolwire.core.conversation import Call, Request, ToolCall, to_json
 from toolwire.core.errors import UsageError
-from toolwire.core.history.calls import still_invalid
 from toolwire.core.history.reading import read_message
 from toolwire.core.protocols.events import AnyDecoder
 from toolwire.core.providers import UNKNOWN, Provider

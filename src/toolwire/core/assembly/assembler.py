@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from toolwire.core.arguments.reading import checked, invalidated
 from toolwire.core.assembly.calls import CallSorter
 from toolwire.core.assembly.fields import FieldDeltas, keep_field, merged_fields
 from toolwire.core.assembly.surrogates import HalfHolder, has_surrogate, join_halves, join_halves_within
@@ -24,7 +25,6 @@ from toolwire.core.deltas import (
 )
 from toolwire.core.events import CallProgress, Event, ReasoningDelta, TextDelta
 from toolwire.core.finish import NOT_SENT, disowns_calls, finish_meaning, reaches_cap
-from toolwire.core.history.calls import checked, invalidated
 from toolwire.core.history.ids import fresh_id
 from toolwire.core.history.layout import parts_in_order
 from toolwire.core.limits import Limits

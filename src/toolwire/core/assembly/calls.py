@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from toolwire.core.arguments.reading import invalidated
 from toolwire.core.assembly.fields import keep_field
 from toolwire.core.assembly.names import take_arguments_from_name
 from toolwire.core.assembly.pending import PendingCall, takes_none
@@ -11,7 +12,6 @@ from toolwire.core.conversation import Call, InvalidToolCall, ToolCall
 from toolwire.core.deltas import CallEnd, CallPiece
 from toolwire.core.errors import StreamError
 from toolwire.core.finish import why_doubted
-from toolwire.core.history.calls import invalidated
 from toolwire.core.limits import Limits
 from toolwire.core.tools import bound_name
 

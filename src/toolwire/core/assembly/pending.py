@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolwire.core.arguments import CutOff, Unreadable, read_value, schema_types
+from toolwire.core.arguments.reading import checked, invalidated, read_call
 from toolwire.core.assembly.fields import FieldDeltas, merged_fields
 from toolwire.core.assembly.surrogates import join_halves
 from toolwire.core.conversation import Call, InvalidToolCall, ToolCall
 from toolwire.core.finish import ended_normally
-from toolwire.core.history.calls import checked, invalidated, read_call
 from toolwire.core.limits import Limits
 
 _STRUCTURE = re.compile(r'[{}"\\]')

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
+from toolwire.core.arguments.reading import UNRUNNABLE_PREFIX, VerbatimCall, checked, read_call
 from toolwire.core.conversation import (
     WRITTEN_BY,
     Call,
@@ -19,7 +20,6 @@ from toolwire.core.conversation import (
     to_json,
 )
 from toolwire.core.errors import HistoryError, LimitError
-from toolwire.core.history.calls import UNRUNNABLE_PREFIX, VerbatimCall, checked, read_call
 from toolwire.core.history.content import (
     CALL_TYPES,
     detail_text,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from toolwire.core.arguments.reading import REPLAY_KEY
 from toolwire.core.conversation import (
     FEEDBACK_OPENING,
     Call,
@@ -22,7 +23,6 @@ from toolwire.core.conversation import (
     to_json,
 )
 from toolwire.core.errors import UsageError
-from toolwire.core.history.calls import REPLAY_KEY
 from toolwire.core.history.ids import IdRewriter
 from toolwire.core.history.reading import read_entry
 from toolwire.core.providers.description import FUNCTION, Provider

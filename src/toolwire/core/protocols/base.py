@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from toolwire.core.arguments.reading import VerbatimCall
 from toolwire.core.conversation import Api, Json, Request, ToolCall, to_json
 from toolwire.core.deltas import Delta, Ending
 from toolwire.core.errors import HistoryError, StreamError
-from toolwire.core.history.calls import VerbatimCall
 from toolwire.core.providers import Provider
 
 TOKEN_CAPS = ("max_output_tokens", "max_completion_tokens", "max_tokens")

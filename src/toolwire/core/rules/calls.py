@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from toolwire.core.arguments import Unreadable
+from toolwire.core.arguments.reading import invalidated
 from toolwire.core.arguments.validation import WrongArguments, checked_arguments
 from toolwire.core.conversation import Call, InvalidToolCall, Message, Request, Tool, ToolCall
-from toolwire.core.history.calls import invalidated
 from toolwire.core.tools import bound_name, changed_tools, no_such_tool
 from toolwire.formats import Format
 from toolwire.formats.stray_markup import without_stray_markup
