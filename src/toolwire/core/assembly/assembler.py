@@ -6,9 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from toolwire.core.arguments.reading import checked, invalidated
-from toolwire.core.assembly.calls import CallSorter
-from toolwire.core.assembly.fields import FieldDeltas, keep_field, merged_fields
-from toolwire.core.assembly.surrogates import HalfHolder, has_surrogate, join_halves, join_halves_within
+from toolwire.core.assembly.calls import (
+    CallSorter,
+    FieldDeltas,
+    HalfHolder,
+    has_surrogate,
+    join_halves,
+    join_halves_within,
+    keep_field,
+    merged_fields,
+)
 from toolwire.core.conversation import Call, InvalidToolCall, Message, Text, Thinking, Tool, ToolCall
 from toolwire.core.deltas import (
     CallEnd,
