@@ -13,7 +13,7 @@ from toolwire.core.conversation import (
     ToolCall,
     to_json,
 )
-from toolwire.core.history.layout import NOTES, layout_notes, parts_in_order, with_thinking_part
+from toolwire.core.history.content import NOTES, layout_notes, parts_in_order, with_thinking_part
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage

@@ -10,7 +10,7 @@ import msgspec
 
 from toolwire.core.conversation import Api, Json, Message, Request, Tool
 from toolwire.core.errors import UsageError
-from toolwire.core.history.layout import layout_notes
+from toolwire.core.history.content import layout_notes
 from toolwire.core.history.reading import apply_notes
 from toolwire.core.protocols.events import MISSHAPEN
 from toolwire.core.tools import read_choice

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.messages.block_translators import register_translator
 
 from toolwire.core.conversation import Json, Message, Opaque, Part, Text, Thinking, ToolCall
-from toolwire.core.history.layout import NOTES
+from toolwire.core.history.content import NOTES
 from toolwire.core.history.reading import read_message
 
 MODEL_PROVIDER = "toolwire"

@@ -11,7 +11,7 @@ from langgraph.graph.message import push_message
 
 from toolwire.core.conversation import Request, Tool
 from toolwire.core.errors import UsageError
-from toolwire.core.history.layout import NOTES
+from toolwire.core.history.content import NOTES
 from toolwire.core.history.reading import (
     invalid_calls,
     is_langchain,

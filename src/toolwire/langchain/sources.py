@@ -19,8 +19,7 @@ from toolwire.core.conversation import Json, Request, Text, Thinking
 from toolwire.core.deltas import CallPiece, Delta, Ending, FieldPiece
 from toolwire.core.errors import UsageError
 from toolwire.core.finish import finish_reason_in
-from toolwire.core.history.content import CALL_TYPES, read_part
-from toolwire.core.history.layout import NOTES, layout_of
+from toolwire.core.history.content import CALL_TYPES, NOTES, layout_of, read_part
 from toolwire.core.history.reading import read_message
 from toolwire.core.protocols.chat import IN_CONTENT
 from toolwire.core.protocols.events import AnyDecoder

@@ -22,14 +22,15 @@ from toolwire.core.conversation import (
 from toolwire.core.errors import HistoryError, LimitError
 from toolwire.core.history.content import (
     CALL_TYPES,
+    NOTES,
     detail_text,
     is_part,
     native_api,
+    parts_in_order,
     read_part,
     text_of,
     without_stream_keys,
 )
-from toolwire.core.history.layout import NOTES, parts_in_order
 
 _ROLES = {
     "user": ("user", "human", "HumanMessageChunk"),

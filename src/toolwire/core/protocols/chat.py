@@ -18,8 +18,14 @@ from toolwire.core.conversation import (
 from toolwire.core.deltas import CallEnd, CallPiece, Delta, FieldPiece, KeptSize, TextPiece, ThinkingPiece
 from toolwire.core.errors import UsageError
 from toolwire.core.finish import ended_normally, finish_meaning, was_truncated
-from toolwire.core.history.content import CALL_TYPES, DOCUMENT_DETAILS, detail_text, read_part, text_of
-from toolwire.core.history.layout import with_thinking_part
+from toolwire.core.history.content import (
+    CALL_TYPES,
+    DOCUMENT_DETAILS,
+    detail_text,
+    read_part,
+    text_of,
+    with_thinking_part,
+)
 from toolwire.core.history.reading import read_history
 from toolwire.core.history.repair import Report, repair_history, unreported
 from toolwire.core.protocols.base import (
