@@ -17,7 +17,7 @@ from toolwire.core.conversation import (
     says,
     to_json,
 )
-from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.repair import fresh_id
 from toolwire.core.providers import UNKNOWN, Provider
 from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.core.providers.description import ConstraintKind

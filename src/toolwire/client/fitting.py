@@ -10,8 +10,7 @@ from toolwire.client.options import fit_options
 from toolwire.client.source import Source
 from toolwire.core.conversation import Json, Request, Tool, to_json
 from toolwire.core.errors import UsageError
-from toolwire.core.history.ends import with_ends
-from toolwire.core.history.repair import Repair, Report, repair_history
+from toolwire.core.history.repair import Repair, Report, repair_history, with_ends
 from toolwire.core.protocols import PROTOCOLS
 from toolwire.core.protocols.base import token_cap
 from toolwire.core.protocols.events import MISSHAPEN

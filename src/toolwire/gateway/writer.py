@@ -12,7 +12,7 @@ from toolwire.core.conversation import Json, Message, Opaque, Text, Thinking, To
 from toolwire.core.deltas import NativePart
 from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.core.finish import finish_meaning
-from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.repair import fresh_id
 from toolwire.core.history.tokens import estimate
 from toolwire.gateway.incoming import Incoming, envelope_of
 from toolwire.gateway.problems import Problem

@@ -14,7 +14,7 @@ from toolwire.core.arguments.reading import invalidated, read_call
 from toolwire.core.conversation import InvalidKind, InvalidToolCall, ToolCall, to_json
 from toolwire.core.finish import NOT_SENT, finish_meaning, finish_reason_in, reaches_cap, why_doubted
 from toolwire.core.history.content import NOTES
-from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.repair import fresh_id
 from toolwire.core.providers.families import closed_maker
 from toolwire.core.rules.calls import ONE_AT_A_TIME, fitted
 from toolwire.core.tools import no_such_tool, read_tools

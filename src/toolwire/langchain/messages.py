@@ -36,8 +36,8 @@ from toolwire.core.conversation import Json, Media, Message, Opaque, Text, to_js
 from toolwire.core.errors import HistoryError
 from toolwire.core.finish import finish_meaning, was_truncated
 from toolwire.core.history.content import NOTES, layout_notes
-from toolwire.core.history.ids import IdRewriter, fresh_id
 from toolwire.core.history.reading import as_history, message_field, read_message, split_results
+from toolwire.core.history.repair import IdRewriter, fresh_id
 from toolwire.core.protocols.chat import encode_part
 from toolwire.langchain.blocks import MODEL_PROVIDER
 from toolwire.langchain.guard import CHECKED

@@ -15,7 +15,7 @@ from langgraph.cache.base import BaseCache, FullKey
 from langgraph.cache.redis import RedisCache
 
 from toolwire.core.errors import UsageError
-from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.repair import fresh_id
 from toolwire.middleware.cache_key import (
     call_ids,
     digest,

@@ -13,8 +13,8 @@ from langgraph.graph.message import push_message
 from toolwire.core.conversation import Request, Tool
 from toolwire.core.errors import UsageError
 from toolwire.core.finish import finish_meaning, finish_reason_in
-from toolwire.core.history.ids import fresh_id
 from toolwire.core.history.reading import invalid_calls, read_history, read_message
+from toolwire.core.history.repair import fresh_id
 from toolwire.core.rules.asking import (
     ASKED_AGAIN,
     AskingPolicy,

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import BaseTool
 
 from toolwire.core.errors import UsageError
-from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.repair import fresh_id
 from toolwire.middleware.messages import is_from_user, last_reply
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps
 

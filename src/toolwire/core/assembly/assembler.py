@@ -33,7 +33,7 @@ from toolwire.core.deltas import (
 from toolwire.core.events import CallProgress, Event, ReasoningDelta, TextDelta
 from toolwire.core.finish import NOT_SENT, disowns_calls, finish_meaning, reaches_cap
 from toolwire.core.history.content import parts_in_order
-from toolwire.core.history.ids import fresh_id
+from toolwire.core.history.repair import fresh_id
 from toolwire.core.limits import Limits
 from toolwire.core.tools import bound_name
 from toolwire.formats import Format

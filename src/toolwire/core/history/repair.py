@@ -3,6 +3,9 @@
 Nothing here changes the messages that it is given, since a turn may send them several times.
 """
 
+import hashlib
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -23,10 +26,50 @@ from toolwire.core.conversation import (
     to_json,
 )
 from toolwire.core.errors import UsageError
-from toolwire.core.history.ids import IdRewriter
 from toolwire.core.history.reading import read_entry
-from toolwire.core.providers.description import FUNCTION, Provider
+from toolwire.core.providers.description import FUNCTION, IdRule, Provider
 from toolwire.core.providers.tools import legal_name
+
+# Call ids: made up where a server gives none, and rewritten where a provider would refuse them.
+
+_ALPHABET = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+_SHAPES = {
+    "any": re.compile(r"[^\ud800-\udfff]+"),
+    # OpenAI's length, and the characters that Anthropic's models take behind a gateway.
+    "short": re.compile(r"[a-zA-Z0-9_-]{1,40}"),
+    "nine": re.compile(r"[a-zA-Z0-9]{9}"),
+}
+
+
+def fresh_id() -> str:
+    """Nine letters or digits, which every rule but Kimi's accepts."""
+    return _nine(os.urandom(9))
+
+
+class IdRewriter:
+    """Gives a history's calls, taken in order, distinct ids that obey a rule.
+
+    An id depends only on the calls before it, so a longer history starts as the shorter one did.
+    """
+
+    def __init__(self, rule: IdRule) -> None:
+        self._shape = _SHAPES.get(rule)
+        self._used: set[str] = set()
+
+    def rewrite(self, call_id: str, name: str) -> str:
+        if self._shape is None:
+            call_id = f"functions.{name}:{len(self._used)}"
+        else:
+            while call_id in self._used or not self._shape.fullmatch(call_id):
+                seed = f"{len(self._used)}:{call_id}".encode(errors="surrogatepass")
+                call_id = _nine(hashlib.sha256(seed).digest())
+        self._used.add(call_id)
+        return call_id
+
+
+def _nine(random: bytes) -> str:
+    return "".join(_ALPHABET[byte % len(_ALPHABET)] for byte in random[:9])
+
 
 NO_RESULT = "No result was recorded for this call: it was interrupted, and may or may not have run."
 HISTORY_REPLACED = (
@@ -424,3 +467,31 @@ def _result_for(call: Call, result: Message | None, position: int, report: Repor
         report(Repair("unanswered_call", position, f"call {call.id!r} answered as interrupted"))
         return says("tool", NO_RESULT, is_error=True)
     return result
+
+
+# The turns that a provider needs at the start and at the end of a history.
+
+_GO_ON = "Go on."
+
+
+def with_ends(messages: list[Message], provider: Provider, report: Report) -> list[Message]:
+    if provider.user_rule != "optional":
+        roles = [message.role for message in messages]
+        start = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+        if "user" not in (roles[start : start + 1] if provider.user_rule == "first" else roles):
+            report(Repair("role_order", 0, "put a user turn at the start, since the model needs one"))
+            messages = [*messages[:start], says("user", _GO_ON), *messages[start:]]
+    if (
+        provider.assistant_last
+        or not messages
+        or messages[-1].role != "assistant"
+        or _is_paused(messages[-1])
+    ):
+        return messages
+    report(Repair("role_order", messages[-1].position, "put a user turn behind it, since it came last"))
+    return [*messages, says("user", _GO_ON)]
+
+
+def _is_paused(reply: Message) -> bool:
+    """A server wants its paused turn back as it is. One from a gateway's client has no finish reason."""
+    return reply.finish_reason == "pause_turn" or bool(reply.parts and isinstance(reply.parts[-1], Opaque))
