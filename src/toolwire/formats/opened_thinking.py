@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from toolwire.core.providers.families import plain_name
+from toolwire.core.providers.catalog import plain_name
 from toolwire.formats.description import Format
 
 _ALWAYS = re.compile(r"deepseek.*r1|qwq|(?<!non-)thinking|minimax-?m2|olmo.*think")

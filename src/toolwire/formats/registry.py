@@ -7,8 +7,7 @@ from os import PathLike
 
 from toolwire.core.errors import UsageError
 from toolwire.core.providers import Provider
-from toolwire.core.providers.catalog import closed_maker_at
-from toolwire.core.providers.families import family_of, plain_name
+from toolwire.core.providers.catalog import closed_maker_at, family_of, plain_name
 from toolwire.formats.catalog import AS_WRITTEN, AUTO, FORMATS, LM_STUDIO_BLOCK, VARIANTS
 from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, Thinking
 from toolwire.formats.grammars import Grammar, JsonArguments, JsonCall, PythonArguments, Tagged

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from toolwire.core.arguments import DeclaredKeys, Unreadable
-from toolwire.core.providers.families import closed_maker
+from toolwire.core.providers.catalog import closed_maker
 from toolwire.formats.catalog import CLAUDE
 from toolwire.formats.description import Format
 from toolwire.formats.grammars import KeyValue, Tagged

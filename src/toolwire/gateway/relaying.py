@@ -7,7 +7,7 @@ from toolwire.core.conversation import Api, Handling, Request
 from toolwire.core.errors import UsageError
 from toolwire.core.protocols import PROTOCOLS
 from toolwire.core.providers import UNKNOWN, Provider
-from toolwire.core.providers.families import family_of
+from toolwire.core.providers.catalog import family_of
 from toolwire.core.providers.thinking import EFFORTS, thinking_fields
 
 # With these, a client could get past the operator's cap on llama-server or Ollama, or take all its memory.

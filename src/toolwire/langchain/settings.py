@@ -33,7 +33,7 @@ from toolwire.core.limits import DEFAULT_LIMITS, Limits
 from toolwire.core.protocols import PROTOCOLS
 from toolwire.core.protocols.base import for_protocol
 from toolwire.core.providers import PROVIDERS, UNKNOWN, Provider
-from toolwire.core.providers.families import closed_maker
+from toolwire.core.providers.catalog import closed_maker
 from toolwire.core.providers.profiles import profile_of
 from toolwire.formats import Format
 from toolwire.formats.registry import resolve_format

@@ -16,8 +16,7 @@ from toolwire.core.conversation import InvalidToolCall, Json, Tool
 from toolwire.core.errors import UsageError
 from toolwire.core.history.reading import invalid_calls
 from toolwire.core.providers import UNKNOWN
-from toolwire.core.providers.catalog import closed_maker_at
-from toolwire.core.providers.families import plain_name
+from toolwire.core.providers.catalog import closed_maker_at, plain_name
 from toolwire.core.providers.schemas import strict_schema
 from toolwire.core.tools import read_tools
 from toolwire.langchain.tools import bound_dict

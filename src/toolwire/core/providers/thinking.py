@@ -6,8 +6,8 @@ from typing import Any
 
 from toolwire.core.conversation import Json
 from toolwire.core.errors import UsageError
+from toolwire.core.providers.catalog import family_of
 from toolwire.core.providers.description import Provider
-from toolwire.core.providers.families import family_of
 
 # For servers that take a number of tokens and no effort. Anthropic's least is 1,024.
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 30720}

@@ -19,7 +19,7 @@ from toolwire.core.conversation import (
 )
 from toolwire.core.errors import InvalidToolCallsError
 from toolwire.core.finish import finish_meaning
-from toolwire.core.providers.families import closed_maker
+from toolwire.core.providers.catalog import closed_maker
 from toolwire.formats.prompts import demand_for_a_call
 
 Cause = Literal[
