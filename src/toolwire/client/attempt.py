@@ -33,8 +33,8 @@ from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.core.finish import ended_normally, finish_meaning
 from toolwire.core.history.repair import Report
 from toolwire.core.protocols.base import token_cap
-from toolwire.core.providers.argument_names import message_with
 from toolwire.core.providers.catalog import closed_maker_at
+from toolwire.core.providers.tools import message_with
 from toolwire.core.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, has_output
 from toolwire.core.rules.calls import check_calls
 from toolwire.formats import Format

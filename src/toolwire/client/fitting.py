@@ -15,11 +15,10 @@ from toolwire.core.protocols import PROTOCOLS
 from toolwire.core.protocols.base import token_cap
 from toolwire.core.protocols.events import MISSHAPEN
 from toolwire.core.providers import Provider
-from toolwire.core.providers.argument_names import legal_argument_names, message_with, tool_with
 from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.core.providers.description import ConstraintKind
 from toolwire.core.providers.thinking import thinking_fields, with_budget_below
-from toolwire.core.providers.tools import fit_tools
+from toolwire.core.providers.tools import fit_tools, legal_argument_names, message_with, tool_with
 from toolwire.core.rules.second_try import second_try
 from toolwire.formats.prompts import write_prompt
 
