@@ -21,8 +21,7 @@ from toolwire.core.conversation import (
     to_json,
 )
 from toolwire.core.history.repair import Repair, Report, with_instruction
-from toolwire.core.rules.asking import Flaw
-from toolwire.core.rules.calls import fitted
+from toolwire.core.rules.asking import Flaw, fitted
 
 _FENCED = re.compile(r"```(?:json5?|JSON)?(.*)```", re.DOTALL)
 

@@ -35,8 +35,7 @@ from toolwire.core.history.repair import Report
 from toolwire.core.protocols.base import token_cap
 from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.core.providers.tools import message_with
-from toolwire.core.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, has_output
-from toolwire.core.rules.calls import check_calls
+from toolwire.core.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, check_calls, has_output
 from toolwire.formats import Format
 from toolwire.formats.catalog import AS_WRITTEN
 from toolwire.formats.defusing import restore_markers

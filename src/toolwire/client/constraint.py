@@ -22,7 +22,7 @@ from toolwire.core.providers import UNKNOWN, Provider
 from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.core.providers.description import ConstraintKind
 from toolwire.core.providers.schemas import closed_schema, grammar_schema, is_all_required
-from toolwire.core.rules.second_try import SecondTry
+from toolwire.core.rules.asking import SecondTry
 
 _CALL_OR_WORDS = (
     'Write the call as JSON: {"name": ..., "arguments": {...}}. '

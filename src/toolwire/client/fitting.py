@@ -19,7 +19,7 @@ from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.core.providers.description import ConstraintKind
 from toolwire.core.providers.thinking import thinking_fields, with_budget_below
 from toolwire.core.providers.tools import fit_tools, legal_argument_names, message_with, tool_with
-from toolwire.core.rules.second_try import second_try
+from toolwire.core.rules.asking import second_try
 from toolwire.formats.prompts import write_prompt
 
 _NOT_IN_BODY = ("extra_headers", "extra_query", "timeout", "extra_body")

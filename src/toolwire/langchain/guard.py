@@ -16,7 +16,7 @@ from toolwire.core.finish import NOT_SENT, finish_meaning, finish_reason_in, rea
 from toolwire.core.history.content import NOTES
 from toolwire.core.history.repair import fresh_id
 from toolwire.core.providers.catalog import closed_maker
-from toolwire.core.rules.calls import ONE_AT_A_TIME, fitted
+from toolwire.core.rules.asking import ONE_AT_A_TIME, fitted
 from toolwire.core.tools import no_such_tool, read_tools
 from toolwire.formats.stray_markup import own_format
 from toolwire.langchain.tools import bound_dict

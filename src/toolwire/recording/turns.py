@@ -21,8 +21,7 @@ from toolwire.core.protocols.events import MISSHAPEN, AnyDecoder
 from toolwire.core.protocols.saved import DONE, read_chunks
 from toolwire.core.providers import PROVIDERS, provider_at
 from toolwire.core.providers.tools import legal_name
-from toolwire.core.rules.asking import is_feedback, judge
-from toolwire.core.rules.calls import check_calls
+from toolwire.core.rules.asking import check_calls, is_feedback, judge
 from toolwire.core.tools import read_choice, read_tools
 from toolwire.formats.registry import format_names, leak_format, resolve_format
 from toolwire.formats.stray_markup import own_format

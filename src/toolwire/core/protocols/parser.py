@@ -72,7 +72,7 @@ class StreamParser:
         """End the reply and return the last events. `finish_reason` counts if the chunks gave none."""
         events = self._add(lambda reason: self._decoder.end(finish_reason=reason), finish_reason)
         if self._assembler.reply.calls:
-            from toolwire.core.rules.calls import check_calls  # The validator is slow to import.
+            from toolwire.core.rules.asking import check_calls  # The validator is slow to import.
 
             check_calls(self._assembler.reply, self._tools, self._format)
         self._reply = as_reply(self._assembler.reply)

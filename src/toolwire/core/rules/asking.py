@@ -1,13 +1,17 @@
-"""The one verdict on a reply, and the one policy for asking again."""
+"""The one verdict on a reply and its calls, and the one policy for asking the model again."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from toolwire.core.arguments import Unreadable
+from toolwire.core.arguments.reading import invalidated
+from toolwire.core.arguments.validation import WrongArguments, checked_arguments
 from toolwire.core.conversation import (
     FEEDBACK_OPENING,
     WRITTEN_BY,
+    Call,
     InvalidToolCall,
     Json,
     Media,
@@ -15,12 +19,95 @@ from toolwire.core.conversation import (
     Opaque,
     Part,
     Request,
+    Tool,
+    ToolCall,
     says,
 )
 from toolwire.core.errors import InvalidToolCallsError
 from toolwire.core.finish import finish_meaning
 from toolwire.core.providers.catalog import closed_maker
+from toolwire.core.tools import bound_name, changed_tools, no_such_tool
+from toolwire.formats import Format
 from toolwire.formats.prompts import demand_for_a_call
+from toolwire.formats.stray_markup import without_stray_markup
+
+# Why a call that arrived whole may not run.
+
+ONE_AT_A_TIME = "only one call may be made in a reply"
+
+_NO_REQUEST = Request([])
+
+
+def check_calls(
+    reply: Message, tools: Mapping[str, Tool], format: Format | None, request: Request = _NO_REQUEST
+) -> None:
+    """Mend the reply's calls, and make those invalid that may not run.
+
+    With no tools, a program may have described its own in the prompt, so any name passes.
+
+    Args:
+        tools: The bound functions, under each name that the model may use for them.
+        format: The model's own format, whose markers a server's parser may have left in a call.
+    """
+    mode, chosen = request.tool_choice or ("auto", None)
+    # Such as Anthropic's "bash", which the caller runs and whose schema only the server has.
+    built_in = [(tool.fields or {}).get("name", tool.name) for tool in request.tools if not tool.is_function]
+    takes_any = not (tools or request.tools or request.handling.needs_offered_tool)
+    has_call = False
+    for at, call in enumerate(reply.parts):
+        if not isinstance(call, ToolCall | InvalidToolCall):
+            continue
+        tool = tools.get(name := bound_name(call.name, tools)) or _defined_later(name, request)
+        if isinstance(call, ToolCall) and name != call.name:
+            call.repairs += (f"read the name {call.name!r} as {name!r}",)
+        call.name = tool.name if tool else call.name
+        if isinstance(call, InvalidToolCall):
+            if call.name and not (tool or takes_any or call.name in built_in):
+                call.kind = "unknown_tool"
+            continue
+        if mode == "none":
+            reply.parts[at] = invalidated(call, "no tool may be called now", "not_allowed")
+        elif chosen not in (None, call.name):
+            reply.parts[at] = invalidated(call, f"only {chosen} may be called now", "not_allowed")
+        elif has_call and request.options.get("parallel_tool_calls") is False:
+            reply.parts[at] = invalidated(call, ONE_AT_A_TIME, "not_allowed")
+        elif tool:
+            reply.parts[at] = fitted(call, tool, format)
+        elif not (takes_any or call.name in built_in):
+            reply.parts[at] = invalidated(call, no_such_tool(call.name, _names(tools)), "unknown_tool")
+        has_call |= isinstance(reply.parts[at], ToolCall)
+
+
+def fitted(call: ToolCall, tool: Tool, format: Format | None = None) -> Call:
+    """The call with arguments that fit its tool, mended if need be, or else an invalid call."""
+    repairs: list[str] = []
+    try:
+        args = without_stray_markup(call.args, tool.parameters, format, repairs) if format else call.args
+        args, made = checked_arguments(tool, args)
+    except WrongArguments as reason:
+        return invalidated(
+            call, str(reason), "missing_argument" if reason.lacks_argument else "wrong_argument"
+        )
+    except Unreadable as reason:
+        return invalidated(call, str(reason))
+    call.args = args
+    call.repairs += (*repairs, *made)
+    return call
+
+
+def _defined_later(name: str, request: Request) -> Tool | None:
+    return next((tool for tool in changed_tools(request) if tool.is_function and tool.name == name), None)
+
+
+def _names(tools: Mapping[str, Tool]) -> list[str]:
+    """Each tool's name as the model was given it, which comes first."""
+    given: dict[str, str] = {}
+    for name, tool in tools.items():
+        given.setdefault(tool.name, name)
+    return list(given.values())
+
+
+# The one verdict on a reply, and the one policy for asking again.
 
 Cause = Literal[
     "invalid_calls",
@@ -235,3 +322,63 @@ def has_output(reply: Message) -> bool:
 def _is_picture(part: Part) -> bool:
     """The other items of a server's own tools, such as a web search, are work and no answer."""
     return isinstance(part, Media) or (isinstance(part, Opaque) and "image" in str(part.value.get("type")))
+
+
+# Whether a request is a second try, and what the model may reply to it. Only the history says so.
+
+
+@dataclass(frozen=True, slots=True)
+class SecondTry:
+    """What a constraint has to leave open.
+
+    Attributes:
+        names: The tools that are wanted now.
+        may_answer: The model may answer in words. Forced to call, it would make up a value, or book two
+            seats where it was asked for five.
+    """
+
+    names: tuple[str, ...]
+    may_answer: bool
+
+
+def second_try(request: Request) -> SecondTry | None:
+    """None for a first request, which is never constrained."""
+    failed = _failed_end(request.messages)
+    if not failed or not (tools := request.allowed_tools) or not all(tool.is_function for tool in tools):
+        return None
+    names = [tool.name for tool in tools]
+    for message in failed:
+        names = [name for name in names if name in message.metadata.get(DEMANDED, ())] or names
+    invalid: list[InvalidToolCall] = next((m.invalid_calls for m in failed if m.role == "assistant"), [])
+    if any(call.kind == "missing_argument" for call in invalid):
+        # A forced call that is bound to its schema would get a made-up value.
+        return None if request.must_call else SecondTry(tuple(names), may_answer=True)
+    is_demanded = request.must_call or any(DEMANDED in message.metadata for message in failed)
+    could_be_read = any(call.kind != "unreadable" for call in invalid)
+    return SecondTry(tuple(names), may_answer=could_be_read and not is_demanded)
+
+
+def _failed_end(history: list[Message]) -> list[Message]:
+    """The discarded replies and the demands for a call that the history ends in, newest first."""
+    failed: list[Message] = []
+    results: list[Message] = []
+    for message in reversed(history):
+        if message.role == "tool":
+            results.append(message)
+        elif DEMANDED in message.metadata or _was_discarded(message, results, failed):
+            failed.append(message)
+            results = []
+        else:
+            break
+    return failed
+
+
+def _was_discarded(message: Message, results: list[Message], later: list[Message]) -> bool:
+    if message.role != "assistant":
+        return False
+    if later and DEMANDED in later[-1].metadata and not message.calls:
+        return True
+    if not message.invalid_calls:
+        return False
+    ran = {result.call_id for result in results if not result.text.startswith(FEEDBACK_OPENING)}
+    return not any(call.id in ran for call in message.tool_calls)
