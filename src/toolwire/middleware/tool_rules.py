@@ -12,8 +12,7 @@ from toolwire.core.conversation import FEEDBACK_OPENING, WRITTEN_BY, Tool, to_js
 from toolwire.core.errors import InvalidToolCallsError, UsageError
 from toolwire.core.history.reading import invalid_calls, read_history
 from toolwire.core.rules.asking import ASKED_AGAIN, DEMANDED, AskingPolicy, Flaw, causes_behind
-from toolwire.core.rules.known import Evidence, UnknownValue, has_argument
-from toolwire.core.rules.order import ToolOrder
+from toolwire.core.rules.tool_rules import Evidence, ToolOrder, UnknownValue, has_argument
 from toolwire.core.tools import read_tools
 from toolwire.formats.prompts import demand_for_a_call
 from toolwire.langchain.guard import invalidate, name_of

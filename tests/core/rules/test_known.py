@@ -5,7 +5,7 @@ import json
 import pytest
 
 from toolwire.core.conversation import Message, ToolCall, says
-from toolwire.core.rules.known import Evidence, has_argument
+from toolwire.core.rules.tool_rules import Evidence, has_argument
 
 
 def is_known(value, said="", result=None, asked="x"):
