@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolwire import LimitError, Limits
-from toolwire.client.sse import EventReader
+from toolwire.core.protocols.events import EventReader
 
 PIECES = [
     "data:",

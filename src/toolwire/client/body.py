@@ -9,13 +9,12 @@ from typing import Any
 import msgspec
 
 from toolwire.client.faults import error_body
-from toolwire.client.sse import EventReader, LineReader
 from toolwire.core.conversation import Json
 from toolwire.core.deltas import CallPiece, Delta, Ending
 from toolwire.core.errors import StreamError
 from toolwire.core.limits import Limits
 from toolwire.core.protocols.base import ReportedError
-from toolwire.core.protocols.events import AnyDecoder
+from toolwire.core.protocols.events import AnyDecoder, EventReader, LineReader
 from toolwire.core.protocols.saved import DONE, is_event_stream, read_chunks
 
 _decode = msgspec.json.Decoder().decode
