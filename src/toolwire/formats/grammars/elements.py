@@ -11,8 +11,16 @@ from toolwire.core.arguments import DeclaredKeys, Unreadable, item_schema, means
 from toolwire.core.errors import LimitError
 from toolwire.core.limits import DEFAULT_LIMITS
 from toolwire.formats.cursor import SPACE, Resumable, Tape
-from toolwire.formats.grammars.base import Grammar, Parse, Parsed, PastCall, Schema, Surroundings, dump
-from toolwire.formats.grammars.raw_values import RawValues
+from toolwire.formats.grammars.base import (
+    Grammar,
+    Parse,
+    Parsed,
+    PastCall,
+    RawValues,
+    Schema,
+    Surroundings,
+    dump,
+)
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, Rules, literal, resolved
 from toolwire.formats.markers import Marker, Markers, fill, lead
 

@@ -10,8 +10,7 @@ from toolwire.core.arguments import Unreadable, read_arguments
 from toolwire.core.errors import LimitError
 from toolwire.core.limits import Limits
 from toolwire.formats.cursor import SPACE, Cursor, Resumable
-from toolwire.formats.grammars.base import Parsed, PastCall, Schema, Surroundings, dump
-from toolwire.formats.grammars.brackets import Bracketed, Lexicon
+from toolwire.formats.grammars.base import Bracketed, Lexicon, Parsed, PastCall, Schema, Surroundings, dump
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, Rules, fixed_text, literal
 from toolwire.formats.markers import Marker, Markers, fill
 

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from toolwire.core.arguments import read_arguments, schema_types
 from toolwire.core.limits import Limits
-from toolwire.formats.grammars.base import Parsed, PastCall, Schema, dump
-from toolwire.formats.grammars.brackets import DOUBLE_QUOTED, Bracketed, Lexicon
+from toolwire.formats.grammars.base import DOUBLE_QUOTED, Bracketed, Lexicon, Parsed, PastCall, Schema, dump
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, PYTHON_WORDS, Rules, literal, resolved
 
 _LEXICON = Lexicon(('"""', "'''", '"', "'"), parentheses=True)

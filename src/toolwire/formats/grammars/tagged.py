@@ -13,8 +13,17 @@ from typing import Any, Literal
 
 from toolwire.core.arguments import DeclaredKeys, Unreadable, means_not_given, read_value
 from toolwire.formats.cursor import SPACE, Resumable, Tape
-from toolwire.formats.grammars.base import Grammar, Parse, Parsed, PastCall, Schema, Surroundings, dump
-from toolwire.formats.grammars.raw_values import JSON_TYPES, RawValues
+from toolwire.formats.grammars.base import (
+    JSON_TYPES,
+    Grammar,
+    Parse,
+    Parsed,
+    PastCall,
+    RawValues,
+    Schema,
+    Surroundings,
+    dump,
+)
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, Rules, fixed_text, literal
 from toolwire.formats.markers import FIELD, TAG, Hit, Marker, Markers, fill, lead
 
