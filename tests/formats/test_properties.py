@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.formats.families import every_format
 from toolwire.formats.grammars import Elements, Tagged
 from toolwire.formats.grammars.base import JSON_TYPES
-from toolwire.formats.grammars.key_value import GEMMA_QUOTE
+from toolwire.formats.grammars.literals import GEMMA_QUOTE
 from toolwire.formats.writing import PastCall, write_calls
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)

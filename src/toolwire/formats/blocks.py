@@ -17,7 +17,7 @@ from toolwire.formats.calls import (
 )
 from toolwire.formats.cursor import SPACE, Resumable, Tape
 from toolwire.formats.grammars import NOT_A_CALL
-from toolwire.formats.grammars.json_objects import ARGUMENT_KEYS
+from toolwire.formats.grammars.literals import ARGUMENT_KEYS
 from toolwire.formats.markers import TAG, Hit, Marker, Markers, is_misspelt, lead
 from toolwire.formats.syntax import BlockSyntax, FormSyntax, Opener
 

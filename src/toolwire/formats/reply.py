@@ -11,7 +11,7 @@ from toolwire.formats.calls import MALFORMED, ScannedCall, Schemas
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
 from toolwire.formats.description import THINK, Format, Thinking
 from toolwire.formats.echoes import Echoes
-from toolwire.formats.grammars.json_objects import JSON_LEXICON
+from toolwire.formats.grammars.literals import JSON_LEXICON
 from toolwire.formats.markers import Hit, Marker, Markers, is_misspelt
 from toolwire.formats.prose import CLOSING_QUOTES, Prose
 from toolwire.formats.syntax import BlockStart, Meaning, Opener, Sign, compiled

@@ -2,9 +2,7 @@
 
 from toolwire.formats.grammars.base import Grammar, NoArguments, Parse, Parsed, PastCall, Surroundings
 from toolwire.formats.grammars.elements import Elements
-from toolwire.formats.grammars.json_objects import NOT_A_CALL, JsonArguments, JsonCall
-from toolwire.formats.grammars.key_value import KeyValue
-from toolwire.formats.grammars.python import PythonArguments
+from toolwire.formats.grammars.literals import NOT_A_CALL, JsonArguments, JsonCall, KeyValue, PythonArguments
 from toolwire.formats.grammars.tagged import Tagged
 
 __all__ = [
