@@ -15,8 +15,17 @@ from toolwire.formats.grammars import (
 )
 from toolwire.formats.grammars.tagged import Escaping
 from toolwire.formats.markers import lead
-from toolwire.formats.templates.samples import IDS, KEYS, NAME, NUMBER, TWO_STRINGS, VALUES, Sampler
-from toolwire.formats.templates.tokens import common_end, common_start
+from toolwire.formats.templates.samples import (
+    IDS,
+    KEYS,
+    NAME,
+    NUMBER,
+    TWO_STRINGS,
+    VALUES,
+    Sampler,
+    common_end,
+    common_start,
+)
 
 _BRACKETS = {"{": "}", "(": ")"}
 # A rendered call is short, so its JSON starts at one of the nearest braces.

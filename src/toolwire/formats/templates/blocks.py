@@ -16,8 +16,19 @@ from toolwire.formats.description import Block, CallForm
 from toolwire.formats.grammars import Elements, Grammar, JsonCall, Tagged
 from toolwire.formats.markers import has_tag, lead
 from toolwire.formats.templates.arguments import find_arguments
-from toolwire.formats.templates.samples import ANSWER, IDS, NAME, TWO_STRINGS, Sampler
-from toolwire.formats.templates.tokens import MARKER, TAG, common_end, common_start, is_marker, tokens
+from toolwire.formats.templates.samples import (
+    ANSWER,
+    IDS,
+    MARKER,
+    NAME,
+    TAG,
+    TWO_STRINGS,
+    Sampler,
+    common_end,
+    common_start,
+    is_marker,
+    tokens,
+)
 
 _ORDINARY_TEXT = re.compile(r"""[\w\s:.=>`"{\[-]*""")
 _EXAMPLE = re.compile(

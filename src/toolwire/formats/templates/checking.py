@@ -12,6 +12,7 @@ from toolwire.formats.scanner import TextScanner
 from toolwire.formats.templates.samples import (
     ANSWER,
     KEYS,
+    MARKER,
     NAME,
     NUMBER,
     PARAMETERS,
@@ -21,7 +22,6 @@ from toolwire.formats.templates.samples import (
     Sample,
     Sampler,
 )
-from toolwire.formats.templates.tokens import MARKER
 
 _TYPED: Arguments = {KEYS[0]: "1042", "count": NUMBER, "flag": True, "list": ["Åsa", "李"]}
 # Some templates write these carelessly. A format may then refuse the call, but must not change it.

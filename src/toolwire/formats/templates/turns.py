@@ -6,16 +6,19 @@ from toolwire.formats.description import Thinking
 from toolwire.formats.templates.samples import (
     ANSWER,
     ASKED,
+    MARKER,
     NAME,
     QUESTION,
     RESULT,
     SYSTEM,
+    TAG,
     THOUGHT,
     TWO_STRINGS,
     Sampler,
+    is_marker,
+    tokens,
 )
 from toolwire.formats.templates.sandbox import RenderingError, render
-from toolwire.formats.templates.tokens import MARKER, TAG, is_marker, tokens
 
 # A marker, perhaps with a word behind it, as in Gemma's "<|channel>thought".
 _LAST_MARKER = re.compile(rf"({MARKER.pattern}\w{{0,20}})\s*\Z")

@@ -5,9 +5,8 @@ import re
 from functools import lru_cache
 
 from toolwire.core.errors import UsageError
-from toolwire.formats.templates.samples import ASKED, QUESTION, SYSTEM
+from toolwire.formats.templates.samples import ASKED, QUESTION, SYSTEM, common_end, common_start
 from toolwire.formats.templates.sandbox import render
-from toolwire.formats.templates.tokens import common_end, common_start
 from toolwire.formats.templates.turns import turn_tags
 
 _ROLE_LINE = re.compile(r"\A\s*(?:system|developer|user)\b")
