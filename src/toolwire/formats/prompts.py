@@ -71,7 +71,7 @@ def _instructions(format: Format, tools: list[Json], demand: str) -> str:
 def _in_templates_words(format: Format, tools: list[Json]) -> str:
     if not format.prompt.template:
         return ""
-    from toolwire.formats.templates.wording import tool_instructions  # Jinja loads only when needed.
+    from toolwire.formats.templates.turns import tool_instructions  # Jinja loads only when needed.
 
     return tool_instructions(format.prompt.template, dump(defuse_strings(format, tools)))
 

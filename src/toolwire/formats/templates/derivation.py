@@ -14,8 +14,13 @@ from toolwire.formats.templates.blocks import Layout, described_layout, layouts
 from toolwire.formats.templates.checking import Checker, Fit
 from toolwire.formats.templates.samples import ASKED, NAME, TOOLS, TWO_STRINGS, Sampler, sampler_of_calls
 from toolwire.formats.templates.sandbox import RenderingError, render
-from toolwire.formats.templates.turns import answer_markers, result_markup, thinking_of, turn_tags
-from toolwire.formats.templates.wording import tool_instructions
+from toolwire.formats.templates.turns import (
+    answer_markers,
+    result_markup,
+    thinking_of,
+    tool_instructions,
+    turn_tags,
+)
 from toolwire.formats.writing import dump, write_calls
 
 _ADVICE = "Name a format instead, or describe one with register_format."
