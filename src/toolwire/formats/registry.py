@@ -13,7 +13,7 @@ from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt,
 from toolwire.formats.grammars import Grammar, JsonArguments, JsonCall, PythonArguments, Tagged
 from toolwire.formats.markers import FIELD, lead
 from toolwire.formats.opened_thinking import as_opened_by, never_thinks
-from toolwire.formats.templates.files import is_on_disk, read_template
+from toolwire.formats.templates.derivation import is_on_disk, read_template
 
 _BUILT_IN = {format.name: format for format in FORMATS}
 _SERVER_BLOCKS = {"lmstudio": LM_STUDIO_BLOCK}
