@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from toolwire.core.tools import no_such_tool
-from toolwire.formats.calls import CUT_OFF, MALFORMED, CallReader, ScannedCall, is_bound
+from toolwire.formats.blocks import CUT_OFF, MALFORMED, CallReader, ScannedCall, is_bound
 from toolwire.formats.cursor import SPACE, Resumable, Tape
 from toolwire.formats.description import Block, CallForm
 from toolwire.formats.grammars import JsonArguments

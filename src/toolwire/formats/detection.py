@@ -1,7 +1,7 @@
 """Telling from a reply's text which format its calls are in."""
 
 from toolwire.core.events import TextDelta
-from toolwire.formats.calls import Schemas
+from toolwire.formats.blocks import Schemas
 from toolwire.formats.description import Format
 from toolwire.formats.registry import format_names, resolve_format
 from toolwire.formats.scanner import TextScanner

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from toolwire.core.conversation import Media, Message, Opaque, to_json
-from toolwire.formats.calls import ScannedCall
+from toolwire.formats.blocks import ScannedCall
 from toolwire.formats.description import Format
 from toolwire.formats.markers import lead
 

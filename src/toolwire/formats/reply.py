@@ -6,8 +6,7 @@ from functools import cache
 from toolwire.core.arguments import DeclaredKeys
 from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.core.limits import Limits
-from toolwire.formats.blocks import BlockReader
-from toolwire.formats.calls import MALFORMED, ScannedCall, Schemas
+from toolwire.formats.blocks import MALFORMED, BlockReader, ScannedCall, Schemas
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
 from toolwire.formats.description import THINK, Format, Thinking
 from toolwire.formats.echoes import Echoes

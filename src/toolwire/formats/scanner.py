@@ -7,7 +7,7 @@ from toolwire.core.errors import UsageError
 from toolwire.core.events import Event
 from toolwire.core.finish import ended_normally
 from toolwire.core.limits import DEFAULT_LIMITS, Limits
-from toolwire.formats.calls import ScannedCall, Schemas
+from toolwire.formats.blocks import ScannedCall, Schemas
 from toolwire.formats.catalog import THINK_ONLY
 from toolwire.formats.channels import ChannelReader
 from toolwire.formats.cursor import Cursor

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from toolwire.core.errors import UsageError
 from toolwire.core.events import ReasoningDelta, TextDelta
-from toolwire.formats.calls import ScannedCall
+from toolwire.formats.blocks import ScannedCall
 from toolwire.formats.catalog import FAMILIES
 from toolwire.formats.description import THINK, Format, Prompt, Thinking
 from toolwire.formats.grammars import PastCall
