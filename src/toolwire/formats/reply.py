@@ -9,10 +9,9 @@ from toolwire.core.limits import Limits
 from toolwire.formats.blocks import MALFORMED, BlockReader, ScannedCall, Schemas
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
 from toolwire.formats.description import THINK, Format, Thinking
-from toolwire.formats.echoes import Echoes
 from toolwire.formats.grammars.literals import JSON_LEXICON
 from toolwire.formats.markers import Hit, Marker, Markers, is_misspelt
-from toolwire.formats.prose import CLOSING_QUOTES, Prose
+from toolwire.formats.prose import CLOSING_QUOTES, Echoes, Prose
 from toolwire.formats.syntax import BlockStart, Meaning, Opener, Sign, compiled
 
 _AMBIGUOUS = "an argument holds the tags that end a call, so its end is unclear"

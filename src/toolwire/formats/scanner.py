@@ -12,7 +12,7 @@ from toolwire.formats.catalog import THINK_ONLY
 from toolwire.formats.channels import ChannelReader
 from toolwire.formats.cursor import Cursor
 from toolwire.formats.description import Format
-from toolwire.formats.echoes import Echoes
+from toolwire.formats.prose import Echoes
 from toolwire.formats.reply import ReplyReader
 
 # A large chunk is read in slices, so that a limit is noticed early and no pattern runs over much text.
