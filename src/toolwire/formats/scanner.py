@@ -1,19 +1,152 @@
 """A model's text in, events and calls out."""
 
+import re
 from collections.abc import Sequence
+from functools import cache
 
 from toolwire.core.conversation import Message
 from toolwire.core.errors import UsageError
 from toolwire.core.events import Event
 from toolwire.core.finish import ended_normally
 from toolwire.core.limits import DEFAULT_LIMITS, Limits
-from toolwire.formats.blocks import ScannedCall, Schemas
+from toolwire.core.tools import no_such_tool
+from toolwire.formats.blocks import CUT_OFF, MALFORMED, CallReader, ScannedCall, Schemas, is_bound
 from toolwire.formats.catalog import THINK_ONLY
-from toolwire.formats.channels import ChannelReader
-from toolwire.formats.cursor import Cursor
-from toolwire.formats.description import Format
+from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
+from toolwire.formats.description import Block, CallForm, Format
+from toolwire.formats.grammars import JsonArguments
+from toolwire.formats.markers import Marker, Markers
 from toolwire.formats.prose import Echoes
 from toolwire.formats.reply import ReplyReader
+from toolwire.formats.syntax import FormSyntax
+
+# Reading a reply that is a run of messages with headers, as in OpenAI's Harmony.
+
+_RECIPIENT = re.compile(r"(?:(?<!\w)to=(?!assistant\b)|(?<![\w>])(?=functions\.))([^\s<{]+)")
+_CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
+_STARTS = ("<|start|>", "<|channel|>")
+_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+
+
+class _Syntax:
+    def __init__(self) -> None:
+        starts, ends = [*map(Marker, _STARTS)], [*map(Marker, _ENDS)]
+        self.body = Marker("<|message|>")
+        self.start = Markers(*starts)
+        self.first_start = Markers(*starts, Marker("to={name} <|"))
+        self.first_start_with_tools = Markers(
+            *starts, *map(Marker, ("to={name} <|", "to=functions.", "commentary to=functions."))
+        )
+        self.end = Markers(*ends)
+        self.header_end = Markers(self.body, *ends)
+        form = CallForm("", JsonArguments())
+        self.arguments = FormSyntax(form, Block("", (form,)))
+
+
+_syntax = cache(_Syntax)
+
+
+class ChannelReader(ReplyReader):
+    """The header of each message says whether it is reasoning, content or a call."""
+
+    def read(self, prompt_tail: str) -> Resumable[None]:
+        cursor, syntax, hit = self._cursor, _syntax(), None
+        if self._format.channels:
+            starts = syntax.first_start_with_tools if self._schemas else syntax.first_start
+            tape, hit = yield from self._peek_past_space(starts)
+            tape.rewind(0)
+        if not hit and prompt_tail.endswith("analysis<|message|>"):
+            yield from self._read_body("analysis")
+        elif not hit:
+            # Text without a header, as when a server has taken the messages apart already.
+            yield from self._continue_prompt(prompt_tail)
+            yield from self._read_start()
+            yield from self._read_content()
+        while (yield from cursor.wait_for(1)):
+            yield from self._read_message()
+        self._finish()
+
+    def latest_block(self) -> tuple[int, str]:
+        number, message = super().latest_block()
+        return (number, message) if "to=functions." in message or not self._format.channels else (0, "")
+
+    def _read_message(self) -> Resumable[None]:
+        cursor, syntax = self._cursor, _syntax()
+        tape = Tape(cursor, self._limits)
+        self._begin_block(tape, is_sure=True)
+        hit = yield from cursor.until(syntax.header_end)
+        header = tape.text()
+        cursor.advance(hit.size if hit else 0)
+        addressed = _RECIPIENT.search(header)
+        has_body = hit is not None and hit.marker is syntax.body
+        if addressed and (brace := header.find("{")) > addressed.start():
+            tape.rewind(brace)
+            yield from self._read_call(tape, addressed[1], "added the missing <|message|>")
+        elif addressed:
+            yield from self._read_call(tape, addressed[1], "" if has_body else None)
+        elif has_body:
+            yield from self._read_body("".join(_CHANNEL.findall(header)[-1:]))
+        elif not cursor.cut or hit or (self._leaked and not self._saw_markup):
+            # A garbled header may well hold the answer.
+            self._say(self._content, tape.text())
+
+    def _read_body(self, channel: str) -> Resumable[None]:
+        self._saw_markup = True
+        if is_reasoning := channel == "analysis":
+            self._begin_thinking()
+        prose = self._reasoning if is_reasoning else self._content
+        while True:
+            self._cursor.send_to(prose.write)
+            if not (hit := (yield from self._cursor.until(_syntax().end))):
+                return
+            tape = Tape(self._cursor, self._limits)
+            self._cursor.advance(hit.size)
+            if (yield from self._next_message_follows()):
+                # Other channels may leave code unclosed before a real call. The answer has no such need.
+                prose.catch_up()
+                if not (channel == "final" and (prose.fence or prose.span) and self._cursor.ahead(1)):
+                    return
+            self._say(prose, tape.text())
+
+    def _next_message_follows(self) -> Resumable[bool]:
+        yield from self._cursor.skip(SPACE)
+        start = _syntax().start
+        return bool((yield from self._cursor.peek(start))) or self._cursor.ends_within(start)
+
+    def _read_call(self, tape: Tape, recipient: str, repair: str | None) -> Resumable[None]:
+        """`repair` is None if the message has no body."""
+        name, schemas = recipient.removeprefix("functions."), self._schemas
+        if repair is None:
+            call = ScannedCall(name, None, tape.text(), reason=CUT_OFF if self._cursor.cut else MALFORMED)
+        else:
+            announces = None if self._leaked else True
+            reader = CallReader(tape, _syntax().arguments, schemas, 0, len(self.calls), announces)
+            call = yield from reader.read({"name": name})
+            call = yield from self._finish_call(tape, call.repaired(repair))
+        if (self._leaked and not schemas) or self.echoes.is_from_data(call, self._format):
+            self._say(self._content, tape.text())
+            return
+        if name == recipient and not is_bound(name, schemas):
+            reason = f"{recipient} is not one of the functions that can be called"
+            call = ScannedCall(name, None, call.raw, reason=reason)
+        elif self._leaked and not is_bound(name, schemas):
+            call = call.invalidated(no_such_tool(name, schemas))
+        if len(self.calls) >= self._limits.calls:
+            raise self._limits.passed("calls")
+        self._saw_markup = True
+        self.calls.append(call)
+
+    def _finish_call(self, tape: Tape, call: ScannedCall) -> Resumable[ScannedCall]:
+        """Pass the rest of the message. Anything in it means that the arguments were not what they seemed."""
+        cursor, syntax, start = self._cursor, _syntax(), tape.mark()
+        if not (yield from self._next_message_follows()) and not cursor.ends_within(syntax.end):
+            hit = yield from cursor.until(syntax.end)
+            if (rest := tape.text(start)).strip():
+                call = call.invalidated(MALFORMED, rest)
+            cursor.advance(hit.size if hit else 0)
+            yield from cursor.skip(SPACE)
+        return call
+
 
 # A large chunk is read in slices, so that a limit is noticed early and no pattern runs over much text.
 _SLICE = 16_384
