@@ -39,7 +39,7 @@ from toolwire.core.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, check_
 from toolwire.formats import Format
 from toolwire.formats.catalog import AS_WRITTEN
 from toolwire.formats.defusing import restore_markers
-from toolwire.formats.opened_thinking import as_asked, opening
+from toolwire.formats.registry import as_asked, opening
 from toolwire.formats.stray_markup import own_format
 
 # Older builds of llama-server give every model this name. OpenAI's own replies add a date to it.

@@ -15,8 +15,7 @@ from toolwire.core.providers.profiles import profile_of, rules_from
 from toolwire.core.providers.thinking import EFFORTS, thinking_fields, with_thinking
 from toolwire.formats import Format
 from toolwire.formats.catalog import AUTO
-from toolwire.formats.opened_thinking import as_opened_by
-from toolwire.formats.registry import leak_format
+from toolwire.formats.registry import as_opened_by, leak_format
 
 NO_WORKAROUND = Workaround()
 
