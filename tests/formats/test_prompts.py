@@ -10,9 +10,8 @@ from toolwire.core.errors import UsageError
 from toolwire.core.history.reading import read_history
 from toolwire.core.protocols.chat import encode_messages
 from toolwire.core.providers import UNKNOWN
-from toolwire.formats.defusing import defuse
 from toolwire.formats.registry import resolve_format
-from toolwire.formats.writing import PastCall, write_calls
+from toolwire.formats.writing import PastCall, defuse, write_calls
 
 TURN_MARKERS = [
     "<|im_end|>",

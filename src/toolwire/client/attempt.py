@@ -38,9 +38,9 @@ from toolwire.core.providers.tools import message_with
 from toolwire.core.rules.asking import MAY_BE_EMPTY, SILENT_MAKERS, Flaw, check_calls, has_output
 from toolwire.formats import Format
 from toolwire.formats.catalog import AS_WRITTEN
-from toolwire.formats.defusing import restore_markers
 from toolwire.formats.registry import as_asked, opening
 from toolwire.formats.stray_markup import own_format
+from toolwire.formats.writing import restore_markers
 
 # Older builds of llama-server give every model this name. OpenAI's own replies add a date to it.
 _STAND_IN_NAME = "gpt-3.5-turbo"

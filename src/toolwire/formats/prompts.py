@@ -18,11 +18,18 @@ from toolwire.core.conversation import (
 )
 from toolwire.core.errors import UsageError
 from toolwire.core.tools import tool_dict
-from toolwire.formats.defusing import defuse, defuse_strings, defuse_text
 from toolwire.formats.description import Format
 from toolwire.formats.grammars import KeyValue
 from toolwire.formats.markers import fill, lead
-from toolwire.formats.writing import PastCall, dump, write_calls, write_tools
+from toolwire.formats.writing import (
+    PastCall,
+    defuse,
+    defuse_strings,
+    defuse_text,
+    dump,
+    write_calls,
+    write_tools,
+)
 
 
 def write_prompt(format: Format, request: Request) -> list[Message]:

@@ -10,7 +10,6 @@ from toolwire.core.errors import UsageError
 from toolwire.core.protocols.chat import encode_messages
 from toolwire.core.providers import Provider
 from toolwire.formats import Format, format_from_template
-from toolwire.formats.defusing import defuse, defuse_strings, defuse_text
 from toolwire.formats.prompts import (
     demand_for_a_call,
     prompted_tools,
@@ -19,7 +18,7 @@ from toolwire.formats.prompts import (
 from toolwire.formats.registry import resolve_format
 from toolwire.formats.scanner import TextScanner
 from toolwire.formats.templates.sandbox import UnsafeTemplateError
-from toolwire.formats.writing import dump
+from toolwire.formats.writing import defuse, defuse_strings, defuse_text, dump
 from toolwire.local.template import PROBE_TOOL, ChatTemplate
 
 
