@@ -115,7 +115,7 @@ def test_a_self_hosted_models_profile_is_reported(toolwire, server, monkeypatch)
         "/api/ps": {"models": [{"name": "m:latest", "context_length": 4096}]},
     }
     monkeypatch.setattr(
-        "toolwire.client.transport.Transport.fetch", lambda _, sent, loop: documents.get(sent.path)
+        "toolwire.client.http.Transport.fetch", lambda _, sent, loop: documents.get(sent.path)
     )
     server.respond = native
     report = toolwire("probe", server.url, "m", "--json").json

@@ -12,14 +12,22 @@ from urllib.parse import parse_qsl, urlsplit
 import httpx2
 
 from toolwire.client.body import Body
-from toolwire.client.bridge import in_loop, in_own_thread, in_thread, run_briefly
 from toolwire.client.caller import caller_digest
 from toolwire.client.faults import Fault, HttpFaults, advised
 from toolwire.client.fitting import is_omitted, request_body
+from toolwire.client.http import (
+    BREAKS,
+    HttpRequest,
+    Transport,
+    in_loop,
+    in_own_thread,
+    in_thread,
+    is_sdk,
+    run_briefly,
+)
 from toolwire.client.ollama import ModelContext, ServerFacts, Sizing, check_read_whole, read_facts
 from toolwire.client.source import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.target import Target, public, without_secrets
-from toolwire.client.transport import BREAKS, HttpRequest, Transport, is_sdk
 from toolwire.core.conversation import Api, Json, Request, to_json
 from toolwire.core.deltas import Delta, Ending
 from toolwire.core.protocols import PROTOCOLS

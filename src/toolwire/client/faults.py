@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import httpx2
 
+from toolwire.client.http import BREAKS, TIMEOUTS, HttpRequest
 from toolwire.client.secrets import hide, secrets_among
-from toolwire.client.transport import BREAKS, TIMEOUTS, HttpRequest
 from toolwire.core.conversation import Json
 from toolwire.core.errors import LimitError, StreamError, ToolwireError
 from toolwire.core.protocols.base import ReportedError, error_text

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from toolwire.client.bridge import in_loop, in_own_thread, in_thread
 from toolwire.client.fingerprint import fingerprint
 from toolwire.client.fitting import request_body
+from toolwire.client.http import in_loop, in_own_thread, in_thread
 from toolwire.client.source import AsyncDeltas, ChatRequest, Deltas, Source
 from toolwire.core.conversation import Json, Request
 from toolwire.core.errors import UsageError

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Generator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from toolwire.client.bridge import in_thread
+from toolwire.client.http import in_thread
 from toolwire.core.conversation import Api, Json, Request
 from toolwire.core.deltas import Delta
 from toolwire.core.protocols.chat import encode_messages

@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 
 from toolwire.client.attempt import Attempt
-from toolwire.client.bridge import in_own_thread
 from toolwire.client.faults import Fault, as_fault
+from toolwire.client.http import in_own_thread
 from toolwire.client.model import NO_WORKAROUND, Model
 from toolwire.client.retry import adapted, after_reply, lasting, wait_after, work_around
 from toolwire.client.source import remember

@@ -17,9 +17,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from toolwire.client.bridge import in_own_thread
-from toolwire.client.connections import ASYNC_TRANSPORT
 from toolwire.client.faults import Fault
+from toolwire.client.http import ASYNC_TRANSPORT, in_own_thread
 from toolwire.client.model import Model
 from toolwire.client.turn import Turn
 from toolwire.core.conversation import Api, Json, Message, Request, Tracking

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
-from toolwire.client.bridge import in_own_thread
 from toolwire.client.endpoint import Endpoint
+from toolwire.client.http import in_own_thread
 from toolwire.core.errors import UsageError
 from toolwire.gateway.middleware import HookedModel
 from toolwire.gateway.problems import Problem

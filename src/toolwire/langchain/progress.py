@@ -11,7 +11,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.config import get_stream_writer
 from langgraph.constants import TAG_NOSTREAM
 
-from toolwire.client.bridge import wait_for
+from toolwire.client.http import wait_for
 from toolwire.core.events import CallProgress
 
 EVENT_NAME = "call_progress"

@@ -20,11 +20,11 @@ from pydantic import (
 )
 
 from toolwire.client.endpoint import Endpoint
+from toolwire.client.http import is_sdk
 from toolwire.client.model import Model
 from toolwire.client.secrets import hide, secrets_among
 from toolwire.client.source import Source
 from toolwire.client.target import configured_addresses, locate
-from toolwire.client.transport import is_sdk
 from toolwire.core.conversation import Api, Request
 from toolwire.core.errors import UsageError
 from toolwire.core.events import CallProgress

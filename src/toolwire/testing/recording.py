@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx2
 
-from toolwire.client.transport import TRACKING
+from toolwire.client.http import TRACKING
 from toolwire.core.conversation import Request, Tracking
 from toolwire.core.errors import UsageError
 from toolwire.core.protocols import PROTOCOLS
