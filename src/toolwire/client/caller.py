@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from uuid import uuid4
 
-from toolwire.client.secrets import is_placeholder
+from toolwire.client.faults import is_placeholder
 
 UNKNOWN_CALLER = "unknown "
 """Starts the digest of a caller whose credentials come from a function. It differs every time."""

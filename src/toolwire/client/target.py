@@ -6,8 +6,7 @@ from base64 import b64encode
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
-from toolwire.client.faults import Fault
-from toolwire.client.secrets import names_a_secret
+from toolwire.client.faults import Fault, names_a_secret
 from toolwire.core.conversation import Api
 from toolwire.core.errors import UsageError
 from toolwire.core.protocols import PROTOCOLS

@@ -15,8 +15,8 @@ import httpx
 import httpx2
 import msgspec
 
+from toolwire.client.faults import hide, may_hold_any, secrets_among
 from toolwire.client.http import as_builtin
-from toolwire.client.secrets import hide, may_hold_any, secrets_among
 from toolwire.client.target import public
 from toolwire.core.arguments.reading import REPLAY_KEY
 from toolwire.core.conversation import InvalidToolCall, Json, Message, Request, ToolCall, Tracking
