@@ -13,8 +13,7 @@ from toolwire.client.answer_format import (
 from toolwire.client.constraint import read_json_reply
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.fitting import fit_request
-from toolwire.client.model import Setup
-from toolwire.client.source import Source, remember
+from toolwire.client.model import Setup, Source, remember
 from toolwire.core.assembly.assembler import Assembler
 from toolwire.core.conversation import (
     InvalidToolCall,

@@ -25,8 +25,8 @@ from toolwire.client.http import (
     is_sdk,
     run_briefly,
 )
+from toolwire.client.model import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.ollama import ModelContext, ServerFacts, Sizing, check_read_whole, read_facts
-from toolwire.client.source import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.target import Target, public, without_secrets
 from toolwire.core.conversation import Api, Json, Request, to_json
 from toolwire.core.deltas import Delta, Ending

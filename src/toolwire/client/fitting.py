@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from toolwire.client.answer_format import in_json_mode, wanted_schema, without_format
 from toolwire.client.choice import honoured_by
 from toolwire.client.constraint import by_choice, by_schema, kind_for, with_way_out
-from toolwire.client.model import Setup
+from toolwire.client.model import Setup, Source
 from toolwire.client.options import fit_options
-from toolwire.client.source import Source
 from toolwire.core.conversation import Json, Request, Tool, to_json
 from toolwire.core.errors import UsageError
 from toolwire.core.history.repair import Repair, Report, repair_history, with_ends

@@ -10,7 +10,7 @@ from typing import Any
 from toolwire.client.attempt import Attempt
 from toolwire.client.constraint import is_unknown, next_kind
 from toolwire.client.faults import ABOUT_THE_REQUEST, Fault
-from toolwire.client.source import Source, Workaround
+from toolwire.client.model import Source, Workaround
 from toolwire.core.conversation import Json, Media, Message, Request, Text
 from toolwire.core.errors import UsageError
 from toolwire.core.finish import was_truncated

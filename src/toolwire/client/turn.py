@@ -11,9 +11,8 @@ from functools import partial
 from toolwire.client.attempt import Attempt
 from toolwire.client.faults import Fault, as_fault
 from toolwire.client.http import in_own_thread
-from toolwire.client.model import NO_WORKAROUND, Model
+from toolwire.client.model import NO_WORKAROUND, Model, remember
 from toolwire.client.retry import adapted, after_reply, lasting, wait_after, work_around
-from toolwire.client.source import remember
 from toolwire.core.conversation import Json, Message, Request, Text, Thinking, ToolChoice
 from toolwire.core.deltas import CallPiece, Delta, EarlierTry, TextPiece, TurnEvent
 from toolwire.core.errors import LimitError, StreamError

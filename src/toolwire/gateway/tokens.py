@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from toolwire.client.endpoint import Endpoint
 from toolwire.client.fitting import fit_request, request_body
-from toolwire.client.model import Model
-from toolwire.client.source import Workaround
+from toolwire.client.model import Model, Workaround
 from toolwire.core.conversation import Request
 from toolwire.core.history.repair import unreported
 

@@ -22,8 +22,7 @@ from pydantic import (
 from toolwire.client.endpoint import Endpoint
 from toolwire.client.faults import hide, secrets_among
 from toolwire.client.http import is_sdk
-from toolwire.client.model import Model
-from toolwire.client.source import Source
+from toolwire.client.model import Model, Source
 from toolwire.client.target import configured_addresses, locate
 from toolwire.core.conversation import Api, Request
 from toolwire.core.errors import UsageError

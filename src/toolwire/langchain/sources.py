@@ -13,7 +13,7 @@ from langgraph.constants import TAG_NOSTREAM
 
 from toolwire.client.fingerprint import fingerprint
 from toolwire.client.functions import Function, adecoded, decoded
-from toolwire.client.source import AsyncDeltas, ChatRequest, Deltas, Source
+from toolwire.client.model import AsyncDeltas, ChatRequest, Deltas, Source
 from toolwire.core.arguments.reading import still_invalid
 from toolwire.core.conversation import Json, Request, Text, Thinking
 from toolwire.core.deltas import CallPiece, Delta, Ending, FieldPiece

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage
 
 from toolwire.client.fingerprint import fingerprint
 from toolwire.client.functions import decoded
-from toolwire.client.source import ChatRequest, Deltas, Source
+from toolwire.client.model import ChatRequest, Deltas, Source
 from toolwire.core.arguments.reading import still_invalid
 from toolwire.core.conversation import Call, Request, ToolCall, to_json
 from toolwire.core.errors import UsageError
