@@ -18,9 +18,9 @@ from fuzz.values import damage, strings
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import Limits, ToolwireError
     from toolwire.client.body import Body
-    from toolwire.client.fitting import fit_request, request_body
     from toolwire.client.functions import Function
     from toolwire.client.model import Setup
+    from toolwire.client.request import fit_request, request_body
     from toolwire.core.assembly.assembler import Assembler
     from toolwire.core.conversation import Request
     from toolwire.core.deltas import TextFormat

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from toolwire.client.answer_format import (
+from toolwire.client.faults import Fault, advised, unparsed_call
+from toolwire.client.model import Setup, Source, remember
+from toolwire.client.request import (
+    fit_request,
     misfit_answer,
+    read_json_reply,
     take_answer_from_fence,
     take_answer_from_reasoning,
     unformatted,
     wanted_schema,
 )
-from toolwire.client.constraint import read_json_reply
-from toolwire.client.faults import Fault, advised, unparsed_call
-from toolwire.client.fitting import fit_request
-from toolwire.client.model import Setup, Source, remember
 from toolwire.core.assembly.assembler import Assembler
 from toolwire.core.conversation import (
     InvalidToolCall,

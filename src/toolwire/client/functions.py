@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from toolwire.client.fingerprint import fingerprint
-from toolwire.client.fitting import request_body
 from toolwire.client.http import in_loop, in_own_thread, in_thread
 from toolwire.client.model import AsyncDeltas, ChatRequest, Deltas, Source
+from toolwire.client.request import request_body
 from toolwire.core.conversation import Json, Request
 from toolwire.core.errors import UsageError
 from toolwire.core.protocols.events import AnyDecoder, as_chunks

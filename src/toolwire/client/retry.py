@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from toolwire.client.attempt import Attempt
-from toolwire.client.constraint import is_unknown, next_kind
 from toolwire.client.faults import ABOUT_THE_REQUEST, Fault
 from toolwire.client.model import Source, Workaround
+from toolwire.client.request import is_unknown, next_kind
 from toolwire.core.conversation import Json, Media, Message, Request, Text
 from toolwire.core.errors import UsageError
 from toolwire.core.finish import was_truncated

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from toolwire.client.endpoint import Endpoint
-from toolwire.client.fitting import fit_request, request_body
 from toolwire.client.model import Model, Workaround
+from toolwire.client.request import fit_request, request_body
 from toolwire.core.conversation import Request
 from toolwire.core.history.repair import unreported
 

@@ -10,8 +10,8 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langchain_core.utils.pydantic import is_basemodel_subclass
 
-from toolwire.client.answer_format import read_answer
 from toolwire.client.model import Setup
+from toolwire.client.request import read_answer
 from toolwire.core.conversation import InvalidToolCall, Json, Tool
 from toolwire.core.errors import UsageError
 from toolwire.core.history.reading import invalid_calls

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from toolwire.client.answer_format import wanted_schema
+from toolwire.client.request import wanted_schema
 from toolwire.core.conversation import Media, Message, Request, Text, Thinking, ToolCall
 from toolwire.core.errors import UsageError
 from toolwire.core.protocols.chat import encode_messages

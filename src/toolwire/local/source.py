@@ -7,8 +7,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from toolwire.client.answer_format import wanted_schema
 from toolwire.client.model import Deltas, Source
+from toolwire.client.request import wanted_schema
 from toolwire.core.conversation import Request
 from toolwire.core.deltas import Ending, TextFormat, TextPiece
 from toolwire.core.errors import UsageError

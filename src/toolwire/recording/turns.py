@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from toolwire.client.constraint import is_call_schema, read_json_reply
+from toolwire.client.request import is_call_schema, read_json_reply
 from toolwire.core.assembly.assembler import Assembler
 from toolwire.core.conversation import InvalidToolCall, Json, Media, Message, Request, Text, ToolCall, to_json
 from toolwire.core.deltas import TextFormat
