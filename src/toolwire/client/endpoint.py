@@ -12,7 +12,6 @@ from urllib.parse import parse_qsl, urlsplit
 import httpx2
 
 from toolwire.client.body import Body
-from toolwire.client.caller import caller_digest
 from toolwire.client.faults import Fault, HttpFaults, advised
 from toolwire.client.http import (
     BREAKS,
@@ -27,7 +26,7 @@ from toolwire.client.http import (
 from toolwire.client.model import AsyncDeltas, Deltas, Source, Workaround, remember
 from toolwire.client.ollama import ModelContext, ServerFacts, Sizing, check_read_whole, read_facts
 from toolwire.client.request import is_omitted, request_body
-from toolwire.client.target import Target, public, without_secrets
+from toolwire.client.target import Target, caller_digest, public, without_secrets
 from toolwire.core.conversation import Api, Json, Request, to_json
 from toolwire.core.deltas import Delta, Ending
 from toolwire.core.protocols import PROTOCOLS
