@@ -18,7 +18,7 @@ from fuzz.values import damage, strings
 with atheris.instrument_imports(include=["toolwire"]):
     from toolwire import Limits, ToolwireError
     from toolwire.client.endpoint import Body
-    from toolwire.client.functions import Function
+    from toolwire.client.function import Function
     from toolwire.client.model import Setup
     from toolwire.client.request import fit_request, request_body
     from toolwire.core.assembly.assembler import Assembler

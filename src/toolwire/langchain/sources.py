@@ -11,8 +11,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 
-from toolwire.client.fingerprint import fingerprint
-from toolwire.client.functions import Function, adecoded, decoded
+from toolwire.client.function import Function, adecoded, decoded, fingerprint
 from toolwire.client.model import AsyncDeltas, ChatRequest, Deltas, Source
 from toolwire.core.arguments.reading import still_invalid
 from toolwire.core.conversation import Json, Request, Text, Thinking

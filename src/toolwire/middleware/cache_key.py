@@ -19,7 +19,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.runtime import get_runtime
 from pydantic import BaseModel
 
-from toolwire.client.functions import Function
+from toolwire.client.function import Function
 from toolwire.client.target import UNKNOWN_CALLER, caller_digest
 from toolwire.langchain.settings import Settings
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from toolwire.client.fingerprint import fingerprint
-from toolwire.client.functions import decoded
+from toolwire.client.function import decoded, fingerprint
 from toolwire.client.model import ChatRequest, Deltas, Source
 from toolwire.core.arguments.reading import still_invalid
 from toolwire.core.conversation import Call, Request, ToolCall, to_json

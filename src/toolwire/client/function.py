@@ -1,13 +1,16 @@
 """The user's own function as a source."""
 
+import hashlib
 import inspect
+import sys
+import uuid
+import weakref
 from collections.abc import AsyncIterable, Callable, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from toolwire.client.fingerprint import fingerprint
 from toolwire.client.http import in_loop, in_own_thread, in_thread
 from toolwire.client.model import AsyncDeltas, ChatRequest, Deltas, Source
 from toolwire.client.request import request_body
@@ -16,6 +19,31 @@ from toolwire.core.errors import UsageError
 from toolwire.core.protocols.events import AnyDecoder, as_chunks
 from toolwire.core.providers import UNKNOWN, Provider
 from toolwire.core.providers.description import FUNCTION
+
+# What tells one of the user's functions or models from every other, in cache keys.
+
+_TOKENS: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+def fingerprint(thing: Any) -> str:
+    """The same in every process for a function defined at the top of a module.
+
+    Closures, methods and objects can differ in state that cannot be seen, so theirs is random.
+    """
+    if not inspect.isfunction(thing):
+        return uuid.uuid4().hex
+    is_top_level = getattr(sys.modules.get(thing.__module__), thing.__qualname__, None) is thing
+    if is_top_level and not thing.__closure__:
+        with suppress(OSError):  # Typed at a prompt, it has no source.
+            described = (
+                inspect.getfile(thing),
+                inspect.getsource(thing),
+                thing.__defaults__,
+                thing.__kwdefaults__,
+            )
+            return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+    return _TOKENS.setdefault(thing, uuid.uuid4().hex)
+
 
 _PROVIDER = replace(UNKNOWN, name=FUNCTION, schema_rules=(), unsigned_thinking=True, constraint=None)
 # Settings that change the answer's meaning, so a function that would drop one is refused.
