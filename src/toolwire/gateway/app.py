@@ -43,7 +43,7 @@ from toolwire.gateway.upstreams import Upstream, Upstreams
 from toolwire.gateway.writer import UNNAMED, Writer, new_id
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
-from toolwire.langchain.faults import model_errors
+from toolwire.langchain.messages import model_errors
 from toolwire.middleware.model_runs import model_run
 from toolwire.recording.writer import Recorder
 

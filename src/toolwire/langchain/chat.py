@@ -34,8 +34,7 @@ from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.core.tools import choice_dict, read_choice, read_tools, tool_dict
 from toolwire.formats import Format
 from toolwire.langchain.chunks import closing_chunks, live_chunk, restore_invalid_calls
-from toolwire.langchain.faults import model_errors
-from toolwire.langchain.messages import convert_history, to_ai_message
+from toolwire.langchain.messages import convert_history, model_errors, to_ai_message
 from toolwire.langchain.progress import ProgressReporter
 from toolwire.langchain.settings import Settings
 from toolwire.langchain.sources import StreamFunction, WrappedModel

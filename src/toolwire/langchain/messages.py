@@ -1,26 +1,10 @@
-"""Replies and histories as LangChain messages.
+"""The core's replies, histories and faults in LangChain's shapes."""
 
-Threads store these keys, so only ever add to them:
-
-    additional_kwargs["reasoning_content"]   the reasoning
-    additional_kwargs["reasoning_details"]   as the provider sent them
-    additional_kwargs["refusal"]             the text of a refusal
-    additional_kwargs["toolwire"]
-        "reasoning_field"   the field that the reasoning came in, unless "reasoning_content"
-        "fields"            other fields of the provider's on the message
-        "call_fields"       {call id: the provider's fields on that call}
-        "reasons"           {call id: why that call is invalid}
-        "kinds"             {call id: the `kind` of that invalid call, unless "unreadable"}
-        "layout", "origin"  the order and signatures of the parts, and who wrote them (see `history.layout`)
-        "arguments"         {call id: the text that a gateway's client wrote its arguments in}
-        "checked"           the reply was truncated, and its `tool_calls` are whole all the same
-    response_metadata["repairs"]             {call id: [each mistake that was repaired]}
-    response_metadata["asked_again"]         [{"cause": ..., "reason": ...} for each new try]
-"""
-
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from langchain_core import exceptions as langchain
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
@@ -30,17 +14,95 @@ from langchain_core.messages import (
     SystemMessage,
     ToolMessage,
 )
+from langchain_core.messages.block_translators import register_translator
 
+from toolwire.client.faults import Fault, FaultKind
 from toolwire.core.arguments.reading import VerbatimCall
-from toolwire.core.conversation import Json, Media, Message, Opaque, Text, to_json
-from toolwire.core.errors import HistoryError
+from toolwire.core.conversation import Json, Media, Message, Opaque, Part, Text, Thinking, ToolCall, to_json
+from toolwire.core.errors import HistoryError, LimitError, StreamError
 from toolwire.core.finish import finish_meaning, was_truncated
 from toolwire.core.history.content import NOTES, layout_notes
 from toolwire.core.history.reading import as_history, message_field, read_message, split_results
 from toolwire.core.history.repair import IdRewriter, fresh_id
 from toolwire.core.protocols.chat import encode_part
-from toolwire.langchain.blocks import MODEL_PROVIDER
 from toolwire.langchain.guard import CHECKED
+
+# A reply's `content_blocks`, in LangChain's standard form.
+#
+# A reply's content is plain text. Its citations, its pictures and the items of a server's own tools are kept
+# in its notes, as the server wrote them, and are translated here when someone reads `content_blocks`.
+
+MODEL_PROVIDER = "toolwire"
+"""The `model_provider` of each reply, by which LangChain finds this module's translator."""
+# Whose translator reads each protocol's blocks.
+_TRANSLATORS = {"messages": "anthropic", "responses": "openai"}
+
+
+def content_blocks(message: AIMessage) -> list[Any]:
+    reply = read_message(message) if NOTES in message.additional_kwargs else None
+    if reply is None or not _has_more_than_text(reply):
+        raise NotImplementedError  # By this, LangChain falls back on its own reading.
+    provider = _TRANSLATORS.get(reply.origin.api if reply.origin else "", "openai")
+    blocks = [block for part in reply.parts for block in _blocks_of(part, provider)]
+    texts = [block for block in blocks if block["type"] == "text"]
+    if texts and (cited := reply.provider_fields.get("annotations")):  # Those of chat completions.
+        flat = [{"type": note.get("type"), **note.get("url_citation", note)} for note in cited]
+        texts[-1].update(
+            _translated({"type": "text", "text": texts[-1]["text"], "annotations": flat}, "openai")[0]
+        )
+    if refusal := reply.provider_fields.get("refusal"):
+        blocks.append({"type": "refusal", "refusal": refusal})
+    return [*blocks, *AIMessage(reply.provider_fields.get("images", [])).content_blocks]
+
+
+def _has_more_than_text(reply: Message) -> bool:
+    if reply.provider_fields.get("annotations") or reply.provider_fields.get("images"):
+        return True
+    return any(isinstance(part, Opaque) or _citations(part) for part in reply.parts)
+
+
+def _citations(part: Part) -> Json:
+    native = part.native or {} if isinstance(part, Text) else {}
+    return {key: native[key] for key in ("citations", "annotations") if native.get(key)}
+
+
+def _blocks_of(part: Part, provider: str) -> list[Any]:
+    if isinstance(part, Text):
+        return _translated({"type": "text", "text": part.text, **_citations(part)}, provider)
+    if isinstance(part, Opaque):
+        return _translated(part.value, provider)
+    if isinstance(part, Thinking) and part.text:
+        return [{"type": "reasoning", "reasoning": part.text}]
+    if isinstance(part, ToolCall):
+        return [{"type": "tool_call", "id": part.id, "name": part.name, "args": part.args}]
+    return []
+
+
+def _translated(block: Json, provider: str) -> list[Any]:
+    return AIMessage([block], response_metadata={"model_provider": provider}).content_blocks
+
+
+register_translator(MODEL_PROVIDER, content_blocks, content_blocks)
+
+
+# Replies and histories as LangChain messages.
+#
+# Threads store these keys, so only ever add to them:
+#
+#     additional_kwargs["reasoning_content"]   the reasoning
+#     additional_kwargs["reasoning_details"]   as the provider sent them
+#     additional_kwargs["refusal"]             the text of a refusal
+#     additional_kwargs["toolwire"]
+#         "reasoning_field"   the field that the reasoning came in, unless "reasoning_content"
+#         "fields"            other fields of the provider's on the message
+#         "call_fields"       {call id: the provider's fields on that call}
+#         "reasons"           {call id: why that call is invalid}
+#         "kinds"             {call id: the `kind` of that invalid call, unless "unreadable"}
+#         "layout", "origin"  the order and signatures of the parts, and who wrote them (see `history.layout`)
+#         "arguments"         {call id: the text that a gateway's client wrote its arguments in}
+#         "checked"           the reply was truncated, and its `tool_calls` are whole all the same
+#     response_metadata["repairs"]             {call id: [each mistake that was repaired]}
+#     response_metadata["asked_again"]         [{"cause": ..., "reason": ...} for each new try]
 
 
 def to_ai_message(reply: Message) -> AIMessage:
@@ -189,3 +251,76 @@ def _content(message: Message, *, has_layout: bool) -> Any:
     return [
         part.written[1] if isinstance(part, Media) and part.written else encode_part(part) for part in shown
     ]
+
+
+# Faults as members of LangChain's `ModelError` family, which its retry and fallback middleware read.
+
+
+class ModelFault(Fault, langchain.ModelError): ...
+
+
+class AuthenticationFault(ModelFault, langchain.ModelAuthenticationError): ...
+
+
+class PermissionFault(ModelFault, langchain.ModelPermissionDeniedError): ...
+
+
+class NotFoundFault(ModelFault, langchain.ModelNotFoundError): ...
+
+
+class InvalidRequestFault(ModelFault, langchain.ModelInvalidRequestError): ...
+
+
+class OverflowFault(ModelFault, langchain.ContextOverflowError): ...
+
+
+class RateLimitFault(ModelFault, langchain.ModelRateLimitError): ...
+
+
+class ServerFault(ModelFault, langchain.ModelAPIError): ...
+
+
+class ConnectionFault(ModelFault, langchain.ModelConnectionError): ...
+
+
+class TimeoutFault(ModelFault, langchain.ModelTimeoutError): ...
+
+
+class MalformedFault(ServerFault, StreamError): ...
+
+
+class IncompleteFault(ModelFault, StreamError, langchain.IncompleteStreamError): ...
+
+
+class LimitFault(ModelFault, LimitError): ...
+
+
+_CLASSES: dict[FaultKind, type[ModelFault]] = {
+    "authentication": AuthenticationFault,
+    "permission": PermissionFault,
+    "credit": PermissionFault,
+    "not_found": NotFoundFault,
+    "invalid_request": InvalidRequestFault,
+    "no_tools": InvalidRequestFault,
+    "too_large": InvalidRequestFault,
+    "overflow": OverflowFault,
+    "rate_limit": RateLimitFault,
+    "server": ServerFault,
+    "connection": ConnectionFault,
+    "timeout": TimeoutFault,
+    "malformed": MalformedFault,
+    "incomplete": IncompleteFault,
+    "limit": LimitFault,
+}
+
+
+@contextmanager
+def model_errors() -> Iterator[None]:
+    try:
+        yield
+    except ModelFault:
+        raise
+    except Fault as fault:
+        error = _CLASSES.get(fault.kind, ModelFault)(str(fault))
+        vars(error).update(vars(fault))
+        raise error from None
