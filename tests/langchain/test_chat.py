@@ -16,7 +16,7 @@ from tests.support.agents import booking_tool
 from tests.support.streams import TOOLS, call_reply, delta, made, mock_model, part, text_reply
 from toolwire import ChatToolwire, ReasoningDelta, TextDelta, UsageError, to_openai
 from toolwire.core.history.reading import invalid_calls
-from toolwire.langchain.chunks import live_chunk
+from toolwire.langchain.listeners import live_chunk
 
 SIGNED = {"google": {"thought_signature": "sig"}}
 MIXED = [

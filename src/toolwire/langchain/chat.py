@@ -33,14 +33,20 @@ from toolwire.core.history.repair import HISTORY_REPLACED, unreported
 from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.core.tools import choice_dict, read_choice, read_tools, tool_dict
 from toolwire.formats import Format
-from toolwire.langchain.chunks import closing_chunks, live_chunk, restore_invalid_calls
+from toolwire.langchain.listeners import (
+    ProgressReporter,
+    TryReporter,
+    called_with,
+    closing_chunks,
+    live_chunk,
+    restore_invalid_calls,
+    thread_of_call,
+)
 from toolwire.langchain.messages import convert_history, model_errors, to_ai_message
-from toolwire.langchain.progress import ProgressReporter
 from toolwire.langchain.settings import Settings
 from toolwire.langchain.sources import StreamFunction, WrappedModel
 from toolwire.langchain.structured import default_method, structured_output
 from toolwire.langchain.tools import bound_dict
-from toolwire.langchain.tries import TryReporter, called_with, thread_of_call
 
 DEFAULT_LOCAL_MODEL = "ibm-granite/granite-4.0-350m"
 

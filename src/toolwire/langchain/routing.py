@@ -22,8 +22,8 @@ from toolwire.core.history.reading import (
 from toolwire.core.history.repair import HISTORY_REPLACED
 from toolwire.core.rules.asking import AskingPolicy, causes_behind, failed_in_a_row, gave_up, judge
 from toolwire.langchain.guard import check_message, invalidate_cut_calls
+from toolwire.langchain.listeners import is_in_graph
 from toolwire.langchain.messages import to_langchain
-from toolwire.langchain.progress import is_in_graph
 
 _UNSEEN_DICT = (
     "The assistant's message is a plain dict, which ToolNode cannot see. Return `reply.to_message()`, "

@@ -15,7 +15,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generati
 from langchain_core.runnables.config import ensure_config, patch_config, var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 
-from toolwire.langchain.progress import EVENT_NAME
+from toolwire.langchain.listeners import EVENT_NAME
 from toolwire.middleware.masking import Mask, masked_value
 
 _MODEL_EVENTS = ("on_llm_new_token", "on_stream_event", "on_llm_end", "on_llm_error")
