@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from toolwire.core.reply import Reply
     from toolwire.formats import format_for
     from toolwire.hooks import Hooks, create_agent
+    from toolwire.langchain.by_name import init_chat_model
     from toolwire.langchain.chat import ChatToolwire
-    from toolwire.langchain.configurable import init_chat_model
     from toolwire.langchain.messages import to_langchain
     from toolwire.langchain.routing import add_messages, route_tools
 
@@ -71,7 +71,7 @@ _MODULES = {
     "hooks": "Hooks create_agent",
     "core.limits": "Limits",
     "langchain.chat": "ChatToolwire",
-    "langchain.configurable": "init_chat_model",
+    "langchain.by_name": "init_chat_model",
     "langchain.routing": "add_messages route_tools",
     "core.conversation": "InvalidToolCall ToolCall",
     "core.protocols.chat": "to_openai",
