@@ -24,7 +24,7 @@ from tests.hooks.support import HELLO, attached, broken_reply, echo, hand_built,
 from tests.support.streams import text_reply
 from toolwire import ChatToolwire, UsageError, create_agent
 from toolwire.middleware import AnswerInvalidCalls, ResponseCache
-from toolwire.middleware.cache_key import request_key
+from toolwire.middleware.cache import request_key
 from toolwire.testing import ScriptedModel, call
 
 

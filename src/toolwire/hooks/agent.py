@@ -46,7 +46,7 @@ from toolwire.hooks.nodes import arun_steps, handled, run_steps
 from toolwire.hooks.phase import Phase
 from toolwire.hooks.plan import WRAPPERS, Hook, Middleware, Plan
 from toolwire.langchain.messages import to_langchain
-from toolwire.middleware.cache_key import run_settings
+from toolwire.middleware.cache import run_settings
 from toolwire.middleware.invalid_calls import with_checked_calls
 from toolwire.middleware.steps import BlockingCall, Steps
 
