@@ -9,11 +9,10 @@ from langchain_core.messages import AIMessage, BaseMessage
 from pydantic import TypeAdapter
 
 from toolwire.core.errors import UsageError
-from toolwire.middleware.masking import masked_message
 from toolwire.middleware.messages import ending, has_user_role, is_from_user, last_reply
 from toolwire.middleware.screening import Screen, screened
 from toolwire.middleware.steps import ModelWrapper, Steps
-from toolwire.middleware.words import WordList
+from toolwire.middleware.words import WordList, masked_message
 
 _WITHHELD = "[This message was withheld.]"
 _ANY: TypeAdapter[Any] = TypeAdapter(Any)

@@ -16,7 +16,7 @@ from langchain_core.runnables.config import ensure_config, patch_config, var_chi
 from langgraph.constants import TAG_NOSTREAM
 
 from toolwire.langchain.listeners import EVENT_NAME
-from toolwire.middleware.masking import Mask, masked_value
+from toolwire.middleware.words import Mask, masked_value
 
 _MODEL_EVENTS = ("on_llm_new_token", "on_stream_event", "on_llm_end", "on_llm_error")
 _SCREENED_EVENTS = (*_MODEL_EVENTS, "on_chain_start", "on_chain_end", "on_custom_event")
