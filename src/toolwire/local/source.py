@@ -54,7 +54,7 @@ class Local(Source):
         return twin
 
     def stream(self, request: Request, provider: Provider) -> Deltas:
-        from toolwire.local.generation import Generation
+        from toolwire.local.engine import Generation
 
         engine, prompter = self._loaded()
         prompt = prompter.write(request, provider)
