@@ -5,8 +5,7 @@ from typing import Any
 
 from toolwire.core.conversation import Json, Message, ToolCall, to_json
 from toolwire.gateway.incoming import picked
-from toolwire.gateway.overflow import OVERFLOW_CODE
-from toolwire.gateway.problems import Problem
+from toolwire.gateway.problems import OVERFLOW_CODE, Problem
 from toolwire.gateway.writer import DONE, Writer, arguments_text, new_id, openai_usage
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
