@@ -37,9 +37,7 @@ from toolwire.gateway.metrics import Metrics, Record, logger
 from toolwire.gateway.problems import Problem, as_problem
 from toolwire.gateway.responses_reply import ResponsesWriter
 from toolwire.gateway.responses_request import read_responses
-from toolwire.gateway.tokens import servers_count
-from toolwire.gateway.transport import AiohttpTransport
-from toolwire.gateway.upstreams import Upstream, Upstreams
+from toolwire.gateway.upstreams import AiohttpTransport, Upstream, Upstreams, servers_count
 from toolwire.gateway.writer import UNNAMED, Writer, new_id
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
