@@ -17,7 +17,7 @@ from tests.support.streams import call_reply, delta, mock_model, text_reply
 from toolwire import ChatToolwire
 from toolwire.client.attempt import Attempt
 from toolwire.gateway import create_app
-from toolwire.gateway.connection import Connection
+from toolwire.gateway.delivery import Connection
 
 
 def client_of(models):

@@ -52,7 +52,7 @@ def run_serve(choice: ServeChoice, port: int, workers: int) -> None:
         )
     import uvicorn
 
-    from toolwire.gateway.connection import Connection
+    from toolwire.gateway.delivery import Connection
 
     app = _build(choice)  # Mistakes show here, and not in each worker.
     if workers == 1:
@@ -81,7 +81,7 @@ def _build(choice: ServeChoice) -> "Starlette":
     from toolwire.cli.loading import load_middleware, load_models
     from toolwire.gateway import create_app
     from toolwire.gateway.access import LOOPBACK
-    from toolwire.gateway.connection import Connection
+    from toolwire.gateway.delivery import Connection
     from toolwire.gateway.metrics import logger
 
     if not logger.handlers:

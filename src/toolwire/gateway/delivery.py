@@ -1,4 +1,4 @@
-"""Sends a writer's reply over one ASGI connection."""
+"""Sends a reply over one connection, and drops a client that has stopped reading."""
 
 import asyncio
 import time
@@ -8,10 +8,13 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Send
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from toolwire.core.conversation import Json
 from toolwire.gateway.problems import Problem
 from toolwire.gateway.writer import Writer, encode
+
+# Sends a writer's reply over one ASGI connection.
 
 _PING_SECONDS = 5.0
 _STREAM_HEADERS = {
@@ -136,3 +139,43 @@ async def send_json(send: Send, status: int, document: Json, headers: dict[str, 
 async def _start(send: Send, status: int, headers: dict[str, str]) -> None:
     encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
     await send({"type": "http.response.start", "status": status, "headers": encoded})
+
+
+# A client's connection on uvicorn, which by itself waits for ever for a client that has stopped reading.
+
+
+class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+    """Is aborted when its client has read nothing for `write_timeout` seconds."""
+
+    write_timeout = 600.0
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # So that any unsent byte leads to `pause_writing`.
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_watching()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_watching()
+
+    def _watch(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        self._timer = self.loop.call_later(self.write_timeout, self._check, unsent)
+
+    def _check(self, unsent_before: int) -> None:
+        if self.transport.get_write_buffer_size() < unsent_before:
+            self._watch()
+        else:
+            self.transport.abort()
+
+    def _stop_watching(self) -> None:
+        if self._timer:
+            self._timer.cancel()
