@@ -9,9 +9,16 @@ from toolwire.core.conversation import Json, Message, ToolCall
 from toolwire.core.errors import UsageError
 from toolwire.core.history.reading import read_history
 from toolwire.core.tools import read_tools
-from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
+from toolwire.gateway.incoming import (
+    Incoming,
+    Relayed,
+    checked,
+    core_request,
+    is_envelope,
+    open_envelope,
+    picked,
+)
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.relaying import Relayed
 from toolwire.gateway.writer import DONE, Writer, arguments_text, encode, new_id, openai_usage
 
 _HINTS = ("store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier", "n")

@@ -22,9 +22,16 @@ from toolwire.core.history.tokens import estimate
 from toolwire.core.protocols.messages import FIELDS_BESIDE_DELTA, FIELDS_IN_DELTA
 from toolwire.core.tools import changed_tools, choice_dict, read_choice, read_tools
 from toolwire.gateway.chat import SettingsShape
-from toolwire.gateway.incoming import Incoming, checked, core_request, is_envelope, open_envelope, picked
+from toolwire.gateway.incoming import (
+    Incoming,
+    Relayed,
+    checked,
+    core_request,
+    is_envelope,
+    open_envelope,
+    picked,
+)
 from toolwire.gateway.problems import Problem
-from toolwire.gateway.relaying import Relayed
 from toolwire.gateway.writer import Writer, counts, new_id, usage_with
 
 _HINTS = (

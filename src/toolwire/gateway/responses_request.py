@@ -24,6 +24,7 @@ from toolwire.core.history.reading import read_entry, read_message
 from toolwire.gateway.chat import FunctionShape, SettingsShape, TokenCap
 from toolwire.gateway.incoming import (
     Incoming,
+    Relayed,
     checked,
     core_request,
     flat_name,
@@ -31,7 +32,6 @@ from toolwire.gateway.incoming import (
     open_envelope,
     picked,
 )
-from toolwire.gateway.relaying import Relayed
 from toolwire.gateway.writer import OWN_ID_MARK
 
 _HINTS = (
