@@ -35,8 +35,7 @@ from toolwire.gateway.incoming import Incoming, checked, picked
 from toolwire.gateway.messages import MessagesWriter, read_messages
 from toolwire.gateway.metrics import Metrics, Record, logger
 from toolwire.gateway.problems import Problem, as_problem
-from toolwire.gateway.responses_reply import ResponsesWriter
-from toolwire.gateway.responses_request import read_responses
+from toolwire.gateway.responses import ResponsesWriter, read_responses
 from toolwire.gateway.upstreams import AiohttpTransport, Upstream, Upstreams, servers_count
 from toolwire.gateway.writer import UNNAMED, Writer, new_id
 from toolwire.hooks.plan import Middleware
