@@ -13,8 +13,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 from langgraph.types import Interrupt
 
-from toolwire.cli.approval import waiting_calls
-from toolwire.cli.approvers import approvers_in, with_approval
+from toolwire.cli.approval import approvers_in, waiting_calls, with_approval
 from toolwire.cli.context_fit import fitting_middleware
 from toolwire.cli.context_size import context_size
 from toolwire.cli.database import Database
