@@ -14,8 +14,7 @@ from langchain_core.tools import BaseTool
 from langgraph.types import Interrupt
 
 from toolwire.cli.approval import approvers_in, waiting_calls, with_approval
-from toolwire.cli.context_fit import fitting_middleware
-from toolwire.cli.context_size import context_size
+from toolwire.cli.context import context_size, fitting_middleware
 from toolwire.cli.database import Database
 from toolwire.cli.loading import load_middleware, load_tools
 from toolwire.cli.options import AgentChoice

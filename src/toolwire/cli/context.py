@@ -11,13 +11,28 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
+from toolwire.client.endpoint import Endpoint
+from toolwire.client.ollama import listed_context
 from toolwire.core.conversation import says
 from toolwire.core.history.reading import read_history
 from toolwire.core.history.tokens import estimate
 from toolwire.core.tools import read_tools
+from toolwire.langchain.chat import ChatToolwire
+from toolwire.langchain.settings import core_of
 from toolwire.middleware.messages import is_from_user
 from toolwire.middleware.result_limit import shortened
 from toolwire.middleware.steps import ModelWrapper, Steps
+
+# Learns how many tokens a model's context holds.
+
+
+def context_size(model: ChatToolwire) -> int | None:
+    """From the model's profile if its provider is hosted, and otherwise from its server."""
+    source = core_of(model).source
+    if (known := (model.profile or {}).get("max_input_tokens")) or not isinstance(source, Endpoint):
+        return known
+    return listed_context(source.listed_models(), model.model) or source.facts(model.model).context
+
 
 # Only where the cutting of long results starts. It goes on until the estimate fits.
 _BYTES_PER_TOKEN = 3.3
