@@ -5,8 +5,7 @@ import re
 import sys
 
 from toolwire import ChatToolwire, ToolwireError
-from toolwire.cli.demo import plain_graph
-from toolwire.cli.shop import Shop
+from toolwire.cli.demo import Shop, plain_graph
 
 # Each answer has to hold the value that its query finds.
 QUESTIONS = {

@@ -14,8 +14,7 @@ import pytest
 from langchain_openai import ChatOpenAI
 
 from toolwire import ChatToolwire, Provider
-from toolwire.cli.demo import plain_graph
-from toolwire.cli.shop import TOOLS, Shop
+from toolwire.cli.demo import TOOLS, Shop, plain_graph
 
 URL = os.environ.get("TOOLWIRE_TEST_LLAMA_URL")
 MODEL = "SmolLM2-1.7B-Instruct"
