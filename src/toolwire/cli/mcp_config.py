@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from toolwire.cli.files import read_text
+from toolwire.cli.terminal import read_text
 from toolwire.core.errors import UsageError
 
 # ${HOME}, ${env:HOME} and ${PORT:-8000}. One such as VS Code's ${input:key} is reported as not set.

@@ -6,8 +6,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
-from toolwire.cli.files import read_text
-from toolwire.cli.terminal import print_json
+from toolwire.cli.terminal import print_json, read_text
 from toolwire.core.errors import StreamError, UsageError
 from toolwire.core.protocols.base import error_text
 from toolwire.core.protocols.parser import parse_stream

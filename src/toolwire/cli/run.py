@@ -8,9 +8,8 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from toolwire.cli.approval import ask, decide_all, waiting_calls
 from toolwire.cli.conversation import Conversation, open_conversation
-from toolwire.cli.files import read_text
 from toolwire.cli.options import AgentChoice
-from toolwire.cli.terminal import console, print_json, safe, stdout_to_stderr
+from toolwire.cli.terminal import console, print_json, read_text, safe, stdout_to_stderr
 from toolwire.cli.transcript import Transcript, shown_text
 from toolwire.core.errors import ToolwireError, UsageError
 from toolwire.core.finish import ended_normally

@@ -1,5 +1,6 @@
-"""Printing. Text from a model, a tool or a server is shown as text, never as markup or escapes."""
+"""Reading and printing text. What a model, a tool or a server wrote is never shown as markup or escapes."""
 
+import io
 import json
 import os
 import re
@@ -12,6 +13,8 @@ from typing import Any
 from rich.console import Console
 
 from toolwire.core.errors import ToolwireError, UsageError
+
+# Printing. Text from a model, a tool or a server is shown as text, never as markup or escapes.
 
 # Control characters but tab and newline, halves of surrogate pairs, and marks that reorder text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -71,3 +74,20 @@ def missing_extra(feature: str, extra: str) -> UsageError:
 def print_error(error: BaseException) -> None:
     kind = "" if isinstance(error, ToolwireError) else f"{type(error).__name__}: "
     console(stderr=True).print(f"error: {kind}{one_line(str(error))}", style="red")
+
+
+# Text from a file or from standard input.
+
+
+def read_text(file: Path | None) -> str:
+    name = "Standard input" if file is None or str(file) == "-" else str(file)
+    try:
+        data = sys.stdin.buffer.read() if file is None or str(file) == "-" else file.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except OSError as error:
+        raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{name} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise UsageError(f"{name} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
+    return text
