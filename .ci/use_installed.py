@@ -71,7 +71,7 @@ def check_local():
 
 
 def check_mcp():
-    import_module("toolwire.cli.mcp_servers")
+    import_module("toolwire.cli.mcp")
 
 
 def check_postgres():

@@ -16,7 +16,7 @@ import pytest
 from tests.support.server import json_answer
 from tests.support.streams import call_reply, text_reply
 
-read_servers = pytest.importorskip("toolwire.cli.mcp_config", reason="needs the extra mcp").read_servers
+read_servers = pytest.importorskip("toolwire.cli.mcp", reason="needs the extra mcp").read_servers
 # Imported now, because the SDK keeps the sys.stderr that it first sees, and a test's own has no descriptor.
 pytest.importorskip("mcp", reason="needs the extra mcp")
 

@@ -52,7 +52,7 @@ def small(server):
 
 @pytest.mark.parametrize("turns", [8, pytest.param(50, marks=pytest.mark.sweep)])
 def test_a_chat_with_64_mcp_tools_lasts(toolwire, small, at, turns):
-    pytest.importorskip("toolwire.cli.mcp_servers", reason="needs the extra mcp")
+    pytest.importorskip("toolwire.cli.mcp", reason="needs the extra mcp")
     Path("mcp.json").write_text(
         json.dumps({"mcpServers": {"depot": {"command": sys.executable, "args": ["-c", MANY_TOOLS]}}})
     )

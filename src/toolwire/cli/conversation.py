@@ -148,7 +148,7 @@ def _mcp_tools(files: list[Path], runner: asyncio.Runner) -> AbstractContextMana
     if not files:
         return nullcontext([])
     try:
-        from toolwire.cli.mcp_servers import mcp_tools
+        from toolwire.cli.mcp import mcp_tools
     except ModuleNotFoundError:
         raise missing_extra("--mcp", "mcp") from None
     return mcp_tools(files, runner)
