@@ -74,7 +74,7 @@ def probe(
     as_json: opt.AsJson = False,
 ) -> None:
     """Find out how an endpoint handles tools, and print the line that works with it."""
-    from toolwire.cli.probe_report import run_probe
+    from toolwire.cli.probe import run_probe
 
     choice = opt.ModelChoice(name or model, address or base_url, provider, None, key_variable, api)
     if not run_probe(choice, as_json=as_json):

@@ -1,24 +1,31 @@
-"""A handful of small requests, and what their replies say about a server."""
+"""`toolwire probe`: a handful of small requests, and what their replies say about a server."""
 
+import json
 import re
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from langchain_core.exceptions import ContextOverflowError, ModelAPIError, ModelInvalidRequestError
 from langchain_core.messages import AIMessage, ToolMessage
+from rich.table import Table
+from rich.text import Text
 
 from toolwire.cli.options import ModelChoice
+from toolwire.cli.terminal import console, one_line, print_json, safe
 from toolwire.client.endpoint import Endpoint
 from toolwire.client.ollama import listed_context
-from toolwire.client.target import locate
+from toolwire.client.target import locate, without_secrets
 from toolwire.core.assembly.assembler import LEAKED
+from toolwire.core.errors import UsageError
 from toolwire.core.history.reading import read_message
-from toolwire.core.providers import for_model
+from toolwire.core.providers import PROVIDERS, for_model
 from toolwire.core.providers.profiles import profile_of
 from toolwire.formats import format_for
 from toolwire.formats.detection import detect_format
 from toolwire.langchain.settings import core_of
+
+# A handful of small requests, and what their replies say about a server.
 
 _TOOL: dict[str, Any] = {
     "name": "get_weather",
@@ -192,3 +199,80 @@ class Probe:
             found.reasoning_field = message.reasoning_field
         repairs = (repair for made in reply.response_metadata.get("repairs", {}).values() for repair in made)
         found.quirks_mended = sorted({*found.quirks_mended, *repairs} - {LEAKED})
+
+
+# `toolwire probe`: the findings as a table or as JSON, and the line that works.
+
+_ROWS = {
+    "native calls": "native_calls",
+    "parallel calls": "parallel_calls",
+    "calls leaked as text": "leaked_format",
+    "calls with prompted tools": "prompted_format",
+    "reasoning field": "reasoning_field",
+    "reasoning accepted back": "reasoning_accepted_back",
+    "forced choice": "forced_choice",
+    "usage": "usage",
+    "quirks repaired": "quirks_mended",
+}
+_MAY_BE_UNTRIED = ("parallel_calls", "prompted_format", "reasoning_accepted_back", "forced_choice")
+
+
+def run_probe(choice: ModelChoice, *, as_json: bool) -> bool:
+    """Probe and report; return whether a way was found."""
+    if not (choice.base_url or choice.provider) or not choice.model:
+        raise UsageError("Give an address and a model: toolwire probe http://localhost:8000/v1 MODEL")
+    probe = Probe(choice)
+    with console(stderr=True).status("Probing"):
+        findings = asdict(probe.run())
+    findings["refusals"] = findings.pop("rejected_requests")  # Its name in the JSON output.
+    line = _line(probe, choice) if findings["works"] else None
+    if as_json:
+        print_json({**findings, "line": line})
+        return line is not None
+    table = Table("check", "finding")
+    for label, name in _ROWS.items():
+        table.add_row(label, Text(_worded(findings[name], name in _MAY_BE_UNTRIED)))
+    out = console()
+    out.print(table, soft_wrap=False)
+    if findings["profile"]:
+        out.print(f"profile={findings['profile']!r}", markup=False)
+    for rejection in findings["refusals"]:
+        out.print(f"refused: {one_line(rejection)}", style="dim")
+    out.print(safe(line or "No way was found to get a tool call and its result through."), style="bold")
+    return line is not None
+
+
+def _worded(finding: Any, may_be_untried: bool) -> str:
+    if isinstance(finding, bool):
+        return "yes" if finding else "no"
+    if finding:
+        return one_line("; ".join(finding) if isinstance(finding, list) else finding)
+    return "not tried" if may_be_untried else "none"
+
+
+def _line(probe: Probe, choice: ModelChoice) -> str:
+    arguments = {"model": _literal(choice.model)}
+    if choice.base_url:
+        arguments["base_url"] = _literal(without_secrets(probe.address))
+    if probe.overrides:
+        arguments["provider"] = _provider(probe, choice.model or "")
+    elif choice.provider:
+        arguments["provider"] = _literal(probe.provider.name)
+    if probe.api:
+        arguments["api"] = _literal(probe.api)
+    if choice.key_variable:
+        arguments["api_key"] = f"os.environ[{_literal(choice.key_variable)}]"
+    arguments |= {name: _literal(value) for name, value in probe.settings.items()}
+    return f"ChatToolwire({', '.join(f'{name}={value}' for name, value in arguments.items())})"
+
+
+def _provider(probe: Probe, model: str) -> str:
+    plain, used = vars(probe.provider), vars(for_model(probe.provider, model)) | probe.overrides
+    changed = [f"{name}={_literal(value)}" for name, value in used.items() if value != plain[name]]
+    if probe.provider.name in PROVIDERS:
+        return f"Provider.named({', '.join([_literal(probe.provider.name), *changed])})"
+    return f"Provider({', '.join(changed)})"
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
