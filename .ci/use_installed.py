@@ -75,7 +75,7 @@ def check_mcp():
 
 
 def check_postgres():
-    import_module("toolwire.cli.savers").postgres_threads()
+    import_module("toolwire.cli.database").postgres_threads()
 
 
 CHECKS = {"serve": check_serve, "mcp": check_mcp, "postgres": check_postgres, "local": check_local}

@@ -15,10 +15,9 @@ from langgraph.types import Interrupt
 
 from toolwire.cli.approval import approvers_in, waiting_calls, with_approval
 from toolwire.cli.context import context_size, fitting_middleware
-from toolwire.cli.database import Database
+from toolwire.cli.database import Database, PruningSaver
 from toolwire.cli.loading import load_middleware, load_tools
 from toolwire.cli.options import AgentChoice
-from toolwire.cli.savers import PruningSaver
 from toolwire.cli.storage import StoredThread, read_thread
 from toolwire.cli.terminal import missing_extra
 from toolwire.cli.thread_settings import ThreadSettings

@@ -12,7 +12,7 @@ from langgraph.checkpoint.base import PendingWrite
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Interrupt
 
-from toolwire.cli.savers import LatestCheckpoint, PruningSaver, summarize
+from toolwire.cli.database import LatestCheckpoint, PruningSaver, summarize
 from toolwire.cli.thread_settings import ThreadSettings
 from toolwire.core.errors import ToolwireError
 from toolwire.hooks import LongThreadState
