@@ -18,9 +18,8 @@ from toolwire.cli.context import context_size, fitting_middleware
 from toolwire.cli.database import Database, PruningSaver
 from toolwire.cli.loading import load_middleware, load_tools
 from toolwire.cli.options import AgentChoice
-from toolwire.cli.storage import StoredThread, read_thread
+from toolwire.cli.storage import StoredThread, ThreadSettings, read_thread
 from toolwire.cli.terminal import missing_extra
-from toolwire.cli.thread_settings import ThreadSettings
 from toolwire.cli.transcript import Transcript
 from toolwire.core.errors import UsageError
 from toolwire.hooks import Trace, create_agent

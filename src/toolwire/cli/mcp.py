@@ -34,8 +34,8 @@ from pydantic import (
     model_validator,
 )
 
+from toolwire.cli.storage import ALIASES
 from toolwire.cli.terminal import read_text
-from toolwire.cli.thread_settings import ALIASES
 from toolwire.core.errors import ToolwireError, UsageError
 
 # Reads the `mcpServers` JSON that editors and desktop apps share.
