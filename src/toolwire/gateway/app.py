@@ -42,7 +42,7 @@ from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.messages import model_errors
 from toolwire.middleware.model_runs import model_run
-from toolwire.recording.writer import Recorder
+from toolwire.recording.file import Recorder
 
 _Result = TypeVar("_Result")
 _CLIENT_LEFT = 499

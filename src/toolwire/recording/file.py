@@ -2,17 +2,32 @@
 
 import codecs
 import json
+import logging
+import os
 import re
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+import httpx
+import httpx2
 import msgspec
 
-from toolwire.core.conversation import Json
+from toolwire.client.faults import hide, may_hold_any, secrets_among
+from toolwire.client.http import as_builtin
+from toolwire.client.target import public
+from toolwire.core.arguments.reading import REPLAY_KEY
+from toolwire.core.conversation import InvalidToolCall, Json, Message, Request, ToolCall, Tracking
 from toolwire.core.errors import UsageError
+from toolwire.core.history.repair import unsigned
+from toolwire.core.protocols.chat import encode_messages
+from toolwire.core.providers import UNKNOWN
+from toolwire.core.tools import choice_dict, tool_dict
 
 MARK = "toolwire_recording"
 VERSION = 2
@@ -129,3 +144,155 @@ def _is_only_cut(text: str) -> bool:
     except RecursionError:
         return False
     return False
+
+
+# Appends each exchange with a server to a recording.
+
+_logger = logging.getLogger("toolwire.recording")
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+_OWNER_ONLY = 0o600
+
+
+class Recorder:
+    """Writes each exchange with one call to the system, so that threads and processes can share the file."""
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self._path = Path(path).absolute()
+        try:
+            self._append(b"")
+            if self._path.is_file():
+                self._path.chmod(_OWNER_ONLY)
+                self._end_last_line()
+        except OSError as error:
+            raise UsageError(f"Cannot record to {path}: {error.strerror}.") from None
+
+    def watch(self, response: Any, sent: Json, started_at: float, tracking: Tracking) -> None:
+        """Write the exchange once the response is closed. `started_at` is a `time.time()`."""
+
+        is_read = response.is_closed  # A mock transport's reply is in memory already.
+
+        def save(raw: bytes, is_broken: bool) -> None:
+            try:
+                body = raw if is_read else _decoded(raw, response)
+                self._append(_line(response, sent, body, is_broken, started_at, tracking))
+            except Exception:  # The reply has arrived, and a full disk must not take it from its caller.
+                _logger.exception("Could not write to the recording %s.", self._path)
+
+        if is_read:
+            save(response.content, False)
+        else:
+            response.stream = _Tee(response.stream, save)
+
+    def _append(self, line: bytes) -> None:
+        """The file is opened anew each time, so that it can be rotated."""
+        file = os.open(self._path, _APPEND, _OWNER_ONLY)
+        try:
+            if os.write(file, line) < len(line):
+                raise OSError("the disk is full")
+        finally:
+            os.close(file)
+
+    def _end_last_line(self) -> None:
+        """A line that a crash has cut off must not swallow the next one."""
+        with self._path.open("rb") as file:
+            is_cut = file.seek(0, os.SEEK_END) and file.seek(-1, os.SEEK_END) >= 0 and file.read() != b"\n"
+        if is_cut:
+            self._append(b"\n")
+
+
+def _line(
+    response: Any, sent: Json, raw: bytes, is_broken: bool, started_at: float, tracking: Tracking
+) -> bytes:
+    request = response.request
+    secrets = secrets_among([*request.headers.items(), *request.url.params.multi_items(), *sent.items()])
+    known = {
+        "time": datetime.fromtimestamp(started_at, UTC).isoformat(timespec="milliseconds"),
+        "id": tracking.id or response.headers.get("x-request-id") or response.headers.get("request-id"),
+        "thread": tracking.thread,
+        "attempt": tracking.attempt,
+        "provider": tracking.provider,
+        "format": tracking.format,
+        "asked": tracking.was_changed and tracking.asked and _as_chat(tracking.asked),
+    }
+    fields = {
+        MARK: VERSION,
+        **{name: value for name, value in known.items() if value},
+        "seconds": round(time.time() - started_at, 4),
+        "url": public(str(request.url)),
+        "status": response.status_code,
+        "content_type": response.headers.get("content-type", ""),
+        "broken": is_broken,
+        "body": raw.decode(errors="surrogateescape"),
+        "request": sent,
+    }
+    line = _encoded(fields)
+    # Servers quote a key that they refuse, and a user may paste one. Few lines hold any, so look first.
+    return _encoded(hide(fields, secrets)) if may_hold_any(line, secrets) else line
+
+
+def _encoded(fields: Json) -> bytes:
+    try:
+        return msgspec.json.encode(fields, enc_hook=as_builtin) + b"\n"
+    except UnicodeEncodeError:  # The reply was not UTF-8.
+        return json.dumps(fields, default=as_builtin).encode() + b"\n"
+
+
+def _as_chat(request: Request) -> Json:
+    return {
+        "messages": encode_messages(list(map(_portable, request.messages)), UNKNOWN),
+        "tools": list(map(tool_dict, request.tools)),
+        "tool_choice": choice_dict(request.tool_choice),
+    }
+
+
+def _portable(message: Message) -> Message:
+    """Without signatures, and with each invalid call in the form that reads back as one."""
+    if message.role != "assistant":
+        return message
+    parts = [
+        ToolCall(part.id, part.name, {REPLAY_KEY: part.raw}) if type(part) is InvalidToolCall else part
+        for part in message.parts
+    ]
+    return unsigned(replace(message, parts=parts))
+
+
+def _decoded(raw: bytes, response: Any) -> bytes:
+    if "content-encoding" not in response.headers:
+        return raw
+    return httpx2.Response(response.status_code, headers=dict(response.headers), content=raw).content
+
+
+class _Tee(httpx2.SyncByteStream, httpx2.AsyncByteStream, httpx.SyncByteStream, httpx.AsyncByteStream):
+    """Passes a body on, and keeps a copy. A user's client may be of either library."""
+
+    def __init__(self, stream: Any, save: Callable[[bytes, bool], None]) -> None:
+        self._stream = stream
+        self._save = save
+        self._pieces: list[bytes] = []
+        self._is_broken = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for piece in self._stream:
+                self._pieces.append(piece)
+                yield piece
+        except Exception:
+            self._is_broken = True
+            raise
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for piece in self._stream:
+                self._pieces.append(piece)
+                yield piece
+        except Exception:
+            self._is_broken = True
+            raise
+
+    def close(self) -> None:
+        self._save(b"".join(self._pieces), self._is_broken)
+        self._stream.close()
+
+    async def aclose(self) -> None:
+        self._save(b"".join(self._pieces), self._is_broken)
+        await self._stream.aclose()

@@ -21,9 +21,8 @@ from toolwire.core.protocols.ollama import OLLAMA
 from toolwire.core.providers import PROVIDERS
 from toolwire.formats.registry import format_names
 from toolwire.langchain.chat import ChatToolwire
-from toolwire.recording.file import Recorded, read_file
+from toolwire.recording.file import Recorded, Recorder, read_file
 from toolwire.recording.turns import asked_in, described, key_of, request_in
-from toolwire.recording.writer import Recorder
 
 _PATHS = tuple(protocol.path for protocol in PROTOCOLS.values())
 _STARTED_AT = "toolwire_started_at"
