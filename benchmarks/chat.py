@@ -14,7 +14,7 @@ from tests.support.server import Server
 from tests.support.streams import text_reply
 from toolwire import ChatToolwire, to_openai
 from toolwire.core.conversation import Tool, ToolCall
-from toolwire.core.rules import calls as rules
+from toolwire.core.rules import asking as rules
 
 MODELS = {
     "toolwire": clients.chat_toolwire,

@@ -241,3 +241,18 @@ def test_only_pure_json_is_taken_from_lm_studios_reasoning(reasoning, text):
 def test_openais_own_tools_go_to_responses_unless_the_protocol_is_named(settings, key):
     assert key in sent("openai", "gpt-4.1", tools=[{"type": "web_search_preview"}], **settings)[0]
     assert "messages" in sent("openai", "gpt-4.1", tools=TOOLS, **settings)[0]
+
+
+@pytest.mark.parametrize("provider", ["vllm", "gemini", "ollama"])
+def test_a_schema_that_is_changed_in_place_goes_out_as_it_is_now(provider):
+    city = {"type": "string", "enum": ["Oslo"]}
+    parameters = {"type": "object", "properties": {"city": city}, "$comment": "cities", "title": "Go"}
+    model, requests, _ = model_at(provider, "m", HI, HI, api="chat")
+    bound = model.bind_tools([{"name": "travel.go", "parameters": parameters}])
+    bound.invoke("Go")
+    city["enum"].append("Rome")
+    bound.invoke("Go")
+    sent = [
+        body["tools"][0]["function"]["parameters"]["properties"]["city"]["enum"] for body in bodies(requests)
+    ]
+    assert sent == [["Oslo"], ["Oslo", "Rome"]]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -311,6 +312,8 @@ def _call_schema(tool: Tool) -> Json:
 
 # A request as its provider takes it: tools, history, tool choice and settings.
 
+_LONGEST_CACHED_TOOLS = 500_000  # Bytes. It bounds what the clients of a gateway can make it keep.
+_FITTED_FIELDS = ("name", "parameters")
 _NOT_IN_BODY = ("extra_headers", "extra_query", "timeout", "extra_body")
 
 
@@ -375,7 +378,7 @@ def _with_tools_fitted(
     messages = request.messages
     if keys:
         tools, messages = [tool_with(keys, t) for t in tools], [message_with(keys, m) for m in messages]
-    tools = fit_tools(tools, provider) if is_declared else tools
+    tools = _fitted_tools(tools, provider) if is_declared else tools
     _report_tools(request.tools, tools, report)
     names = {given.name: sent.name for given, sent in zip(request.tools, tools, strict=True)}
     # A model may also use the real name, which it can have from a system prompt.
@@ -387,6 +390,49 @@ def _with_tools_fitted(
     messages = with_ends(repair_history(messages, provider, report, names), provider, report)
     options = fit_options(request.options, provider, report)
     return replace(request, messages=messages, tools=tools, tool_choice=choice, options=options), by_name
+
+
+def _fitted_tools(tools: list[Tool], provider: Provider) -> list[Tool]:
+    """Every request of an agent has the same tools, so what fitting changes in them is worked out once.
+
+    They are known by their JSON and not by their identity, since a program may change a schema in place.
+    """
+    try:
+        written = msgspec.json.encode([(tool.name, tool.parameters, tool.is_function) for tool in tools])
+    except (TypeError, ValueError, RecursionError):
+        return fit_tools(tools, provider)
+    if len(written) > _LONGEST_CACHED_TOOLS:
+        return fit_tools(tools, provider)
+    fitted = list(tools)
+    for at, changes in msgspec.json.decode(
+        _changes_to(written, provider.strict_names, tuple(provider.schema_rules))
+    ):
+        fitted[at] = replace(fitted[at], **changes)
+    return fitted
+
+
+@lru_cache(maxsize=64)
+def _changes_to(written: bytes, strict_names: bool, schema_rules: tuple[Any, ...]) -> bytes:
+    """Each changed tool's place and new fields. As JSON, so that no request can alter them for the next."""
+    tools = [
+        Tool(name, parameters=schema, is_function=is_function)
+        for name, schema, is_function in msgspec.json.decode(written)
+    ]
+    fitted = fit_tools(tools, Provider(strict_names=strict_names, schema_rules=schema_rules))
+    return msgspec.json.encode(
+        [
+            (
+                at,
+                {
+                    name: getattr(sent, name)
+                    for name in _FITTED_FIELDS
+                    if getattr(sent, name) != getattr(tool, name)
+                },
+            )
+            for at, (tool, sent) in enumerate(zip(tools, fitted, strict=True))
+            if sent is not tool
+        ]
+    )
 
 
 def _with_extras(tool: Tool, model: str, provider: Provider) -> Tool:

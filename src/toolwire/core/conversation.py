@@ -131,10 +131,11 @@ Part = Text | Thinking | Media | Opaque | Call
 class Origin(NamedTuple):
     """Who wrote a reply's native data. A signature is worthless anywhere else. "" is any provider."""
 
-    __module__ = "toolwire.conversation"  # Its name in checkpoints: see stored_names.py.
-
     api: Api
     provider: str = ""
+
+
+Origin.__module__ = "toolwire.conversation"  # Its name in checkpoints: see stored_names.py.
 
 
 @dataclass(slots=True)

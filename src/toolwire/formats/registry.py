@@ -35,13 +35,17 @@ _TUNED_TO_THINK = re.compile(r"think|reason|r1|cot|distill|nemotron|hermes|cogit
 _SWITCHES = ("thinking", "enable_thinking", "think", "reasoning_effort")
 
 
-@lru_cache(maxsize=256)
 def as_opened_by(model: str, format: Format) -> Format:
     """The format of a model, with what its template does when nothing is set."""
     name = plain_name(model)
     if _ALWAYS.search(name):
-        return replace(format, prompt_opens_thinking=True, always_thinks=True)
+        return _always_thinking(format)
     return opening(format, True) if _UNLESS_OFF.search(name) else format
+
+
+@lru_cache(maxsize=256)
+def _always_thinking(format: Format) -> Format:
+    return replace(format, prompt_opens_thinking=True, always_thinks=True)
 
 
 def never_thinks(model: str) -> bool:

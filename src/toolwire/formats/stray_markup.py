@@ -77,15 +77,19 @@ def without_stray_markup(
     return cleaned
 
 
-@lru_cache(maxsize=64)
 def _markers_of(format: Format) -> _ValueMarkers | None:
     """None for a format whose values are JSON or Python, and so have no markers."""
     grammar = format.blocks[0].forms[0].grammar if format.blocks and not format.is_guess else None
+    return _markers_in(grammar) if isinstance(grammar, KeyValue | Tagged) else None
+
+
+@lru_cache(maxsize=64)
+def _markers_in(grammar: KeyValue | Tagged) -> _ValueMarkers | None:
     if isinstance(grammar, KeyValue):
         quote = re.escape(grammar.quote)
         next_key = re.compile(rf"{quote}, ?([\w.-]{{1,80}}):")
         return _ValueMarkers(grammar.quote, next_key=next_key, any_tag=re.compile(quote))
-    if not isinstance(grammar, Tagged) or grammar.escaping != "none":
+    if grammar.escaping != "none":
         return None
     before, _, after = grammar.argument.partition("{value}")
     opener = "".join(tag for tag in TAG.findall(before)[-1:] if "{" not in tag)
