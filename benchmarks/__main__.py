@@ -20,6 +20,7 @@ NAMES = [
     "startup",
     "providers",
     "gateway",
+    "recording",
 ]
 
 

@@ -56,10 +56,7 @@ def proxies_before(upstream):
         ]
         config.write_text(json.dumps({"model_list": routes}))
         starts = {
-            "toolwire": (
-                [sys.executable, "-m", "toolwire", "serve", "--base-url", upstream, "--model", MODEL],
-                {"PYTHONPATH": str(Path(toolwire.__file__).parent.parent)},
-            ),
+            "toolwire": _toolwire_start(upstream),
             "LiteLLM": (
                 [_python_with(_LITELLM).with_name("litellm"), "--config", config],
                 {"LITELLM_MASTER_KEY": KEY, **_OFFLINE},
@@ -73,6 +70,21 @@ def proxies_before(upstream):
         for proxy in proxies.values():
             _wait_for(proxy)
         yield proxies
+
+
+@contextmanager
+def toolwire_before(upstream, *options):
+    with (
+        TemporaryDirectory() as folder,
+        _running(*_toolwire_start(upstream, *options), Path(folder, "toolwire.log")) as proxy,
+    ):
+        _wait_for(proxy)
+        yield proxy
+
+
+def _toolwire_start(upstream, *options):
+    command = [sys.executable, "-m", "toolwire", "serve", "--base-url", upstream, "--model", MODEL, *options]
+    return command, {"PYTHONPATH": str(Path(toolwire.__file__).parent.parent)}
 
 
 def _python_with(requirement):
