@@ -32,7 +32,8 @@ FLAGS = {
     "run": f"{AGENT} --decide --json",
     "serve": f"""{MODEL} --format --thinking --max-tokens --extra-body --middleware --models
         --timeout --reask --host --port
-        --workers""",
+        --workers --record""",
+    "compare": "--models --samples --concurrency --min-success --json",
     "threads": "--db --json --delete",
 }
 

@@ -46,13 +46,13 @@ unbounded_connection_retries = false
 """
 
 
-def says(text):
+def text_message(text):
     return Answer([stream("chat", [("text", text)] if text else [])])
 
 
 def leaks(name, cut=False, **args):
     call = json.dumps({"name": name, "arguments": args})
-    return says(f"<tool_call>\n{call[:-12]}" if cut else f"<tool_call>\n{call}\n</tool_call>")
+    return text_message(f"<tool_call>\n{call[:-12]}" if cut else f"<tool_call>\n{call}\n</tool_call>")
 
 
 def full(read):
@@ -86,15 +86,15 @@ def notes(tmp_path):
 def test_claude_code(gateway, server, notes):
     path = str(notes)
     server.replies = [
-        says(""),
+        text_message(""),
         leaks("Read", cut=True, file_path=path),
         leaks("Read", file_path=path),
         full(40_000),
         leaks("Edit", file_path=path, old_string="old", new_string="new"),
         full(70_000),
-        says(f"<summary>{SUMMARY}</summary>"),
+        text_message(f"<summary>{SUMMARY}</summary>"),
         leaks("Write", file_path=f"{path}.after", content="after"),
-        says("Edited."),
+        text_message("Edited."),
     ]
     settings = {
         "ANTHROPIC_BASE_URL": gateway(key="team"),
@@ -113,13 +113,13 @@ def test_claude_code(gateway, server, notes):
 def test_codex(gateway, server, notes):
     folder = notes.parent
     server.replies = [
-        says(""),
+        text_message(""),
         leaks("exec_command", cut=True, cmd="echo new > notes.txt"),
         leaks("exec_command", cmd="echo new > notes.txt"),
         full(70_000),
-        says(SUMMARY),
+        text_message(SUMMARY),
         leaks("exec_command", cmd="echo after >> notes.txt"),
-        says("Edited."),
+        text_message("Edited."),
     ]
     (folder / "config.toml").write_text(CODEX_SETTINGS.format(model="qwen3", url=gateway(key="team")))
     command = ["codex", "exec", "--skip-git-repo-check", "--sandbox", "workspace-write"]
@@ -136,7 +136,7 @@ def offered(body):
 
 
 def test_claude_code_loads_a_tool_by_searching(gateway, server, tmp_path):
-    server.replies = [leaks("ToolSearch", query="select:NotebookEdit", max_results=1), says("Found.")]
+    server.replies = [leaks("ToolSearch", query="select:NotebookEdit", max_results=1), text_message("Found.")]
     settings = {"ANTHROPIC_BASE_URL": gateway(), "ANTHROPIC_API_KEY": "none", "ANTHROPIC_MODEL": "qwen3"}
     done = run("claude", "-p", "Find.", folder=tmp_path, **settings, **dict.fromkeys(CLAUDE_OFFLINE, "1"))
     assert done.stdout.strip() == "Found.", done.stderr
@@ -148,7 +148,7 @@ def test_codex_searches_for_tools_and_patches_with_a_model_that_it_knows(gateway
     server.replies = [
         leaks("tool_search", query="spawn agent"),
         leaks("apply_patch", input=patch),
-        says("Edited."),
+        text_message("Edited."),
     ]
     (notes.parent / "config.toml").write_text(CODEX_SETTINGS.format(model="gpt-5.5", url=gateway()))
     command = ["codex", "exec", "--skip-git-repo-check", "--sandbox", "workspace-write", "Edit."]

@@ -152,13 +152,21 @@ def test_a_functions_own_error_is_left_alone_and_an_error_chunk_raises():
 
 
 def test_only_the_same_function_has_the_same_identity():
-    def says(text):
+    def text_message(text):
         return lambda messages, tools: [text]
 
     def identity(fn):
         return repr(ChatToolwire.from_stream(fn))
 
-    assert len({identity(fn) for fn in (says("a"), says("b"), generator, generator, not_streamed)}) == 4
+    assert (
+        len(
+            {
+                identity(fn)
+                for fn in (text_message("a"), text_message("b"), generator, generator, not_streamed)
+            }
+        )
+        == 4
+    )
     code = "import json, toolwire; print(repr(toolwire.ChatToolwire.from_stream(json.dump)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == identity(json.dump)
 

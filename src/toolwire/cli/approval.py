@@ -32,7 +32,7 @@ def is_per_call(pause: Interrupt) -> bool:
 def allowed_decisions(pause: Interrupt, tool: str) -> list[str]:
     """A per-call pause lists none, so the usual three are offered. LangGraph rejects one that is wrong."""
     configs = pause.value.get("review_configs", ())
-    return next((own["allowed_decisions"] for own in configs if own["action_name"] == tool), _USUAL)
+    return next((config["allowed_decisions"] for config in configs if config["action_name"] == tool), _USUAL)
 
 
 def decide_all(pauses: list[Interrupt], decision: str) -> Command[Any]:
@@ -47,7 +47,7 @@ def decide_all(pauses: list[Interrupt], decision: str) -> Command[Any]:
     return Command(resume={pause.id: _resume(pause, decide) for pause in pauses})
 
 
-def ask(pauses: list[Interrupt]) -> Command[Any]:
+def ask_person(pauses: list[Interrupt]) -> Command[Any]:
     """Raises `EOFError` or `KeyboardInterrupt` if the person leaves; the thread then stays paused."""
     return Command(
         resume={
@@ -80,7 +80,9 @@ def _ask_about(call: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
     prompt = " or ".join(", ".join(_LABELS[choice] for choice in offered).rsplit(", ", 1))
     while True:
         typed = _input(f"{prompt}: ").strip().lower()
-        choice = _TYPED.get(typed) or next((own for own in _USUAL if typed and own.startswith(typed)), None)
+        choice = _TYPED.get(typed) or next(
+            (decision for decision in _USUAL if typed and decision.startswith(typed)), None
+        )
         if choice not in offered:
             continue
         if choice in ("approve", "reject"):
@@ -126,14 +128,14 @@ def with_approval(
     for pause in pauses:
         # On a resume the middleware runs again. If it no longer asked about a rejected call, that would run.
         if waiting_calls([pause]) and not any(
-            _would_pause_the_same(own, pause, called) for own in approvers_in(middleware)
+            _would_pause_the_same(approver, pause, called) for approver in approvers_in(middleware)
         ):
             raise UsageError(
                 f"This thread waits for a decision on {waiting}, but these options would apply "
                 "the decision to other calls. "
                 "Give the --approve and --middleware that it paused with."
             )
-    asked_about = {name for own in approvers_in(middleware) for name in own.interrupt_on}
+    asked_about = {name for approver in approvers_in(middleware) for name in approver.interrupt_on}
     if missed := [name for name in watched if name not in asked_about]:
         raise UsageError(
             f"{missed[0]!r} needs approval in this thread, but your middleware does not ask about it. "

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from toolwire.cli.approval import ask
+from toolwire.cli.approval import ask_person
 from toolwire.cli.conversation import Conversation, open_conversation
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.terminal import console, one_line, print_error
@@ -47,7 +47,7 @@ def _listen(conversation: Conversation) -> Any:
     while True:
         try:
             if conversation.pauses:
-                return ask(conversation.pauses)
+                return ask_person(conversation.pauses)
             line = input("you      " if sys.stdin.isatty() else "").strip()
         except EOFError:
             print()

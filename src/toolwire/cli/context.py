@@ -13,7 +13,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from toolwire.client.endpoint import Endpoint
 from toolwire.client.ollama import listed_context
-from toolwire.core.conversation import says
+from toolwire.core.conversation import text_message
 from toolwire.core.history.reading import read_history
 from toolwire.core.history.tokens import estimate
 from toolwire.core.tools import read_tools
@@ -49,7 +49,9 @@ def fitting_middleware(context: int | None, reply_tokens: int | None, tools: lis
         return [ContextFit(budget)]
     names = [tool.name for tool in tools]
     listed = (
-        f" There are: {', '.join(names)}." if estimate([says("user", ", ".join(names))]) <= budget / 8 else ""
+        f" There are: {', '.join(names)}."
+        if estimate([text_message("user", ", ".join(names))]) <= budget / 8
+        else ""
     )
     description = f"Find tools by name or by what they do. You can call them after the search.{listed}"
     with warnings.catch_warnings(action="ignore"):  # LangChain says that it is in beta.
@@ -124,10 +126,10 @@ def _latest(messages: list[Any], room: float) -> list[Any]:
             rounds[-1].append(message)
         else:
             rounds.append([message])
-    sizes = [sum(map(_message_tokens, own)) for own in rounds]
+    sizes = [sum(map(_message_tokens, messages_of_round)) for messages_of_round in rounds]
     if sum(sizes) <= room:
         return messages
-    is_question = [is_from_user(own[0]) for own in rounds]
+    is_question = [is_from_user(messages_of_round[0]) for messages_of_round in rounds]
     question = max((at for at, found in enumerate(is_question) if found), default=-1)
     # In large steps, so that the start of the prompt seldom changes, and the server's cache of it holds.
     step = max(room / 4, 1)
@@ -135,7 +137,7 @@ def _latest(messages: list[Any], room: float) -> list[Any]:
     while first < len(rounds) - 1 and (excess > 0 or (first < question and not is_question[first])):
         excess -= 0 if first == question else sizes[first]
         first += 1
-    return [message for at, own in enumerate(rounds) if at >= first or at == question for message in own]
+    return [message for at, kept in enumerate(rounds) if at >= first or at == question for message in kept]
 
 
 def _request_tokens(request: ModelRequest[Any]) -> float:

@@ -98,14 +98,16 @@ class Conversation:
         self.settings = self.settings.changed_by(choice, self.tools)
         watched = [tool.name for tool in self.tools if self.settings.needs_approval(tool)]
         # What the user's middleware asks about, or an older thread waits for, needs approval from now on.
-        named = [*waiting, *(name for own in approvers_in(middleware) for name in own.interrupt_on)]
+        named = [*waiting, *(name for approver in approvers_in(middleware) for name in approver.interrupt_on)]
         new = [name for name in named if name not in (*watched, *choice.no_approve)]
         self.settings = self.settings.with_rules(new, needed=True)
 
         model = choice.model.build(on_progress=self._transcript.show_progress)
-        searchable = [] if any(isinstance(own, ToolSearchMiddleware) for own in middleware) else tools
+        searchable = [] if any(isinstance(listed, ToolSearchMiddleware) for listed in middleware) else tools
         fitting = fitting_middleware(context_size(model), choice.model.max_tokens, searchable)
-        has_limit = any(isinstance(own, ResultLimit) or own.name == "ResultLimit" for own in middleware)
+        has_limit = any(
+            isinstance(listed, ResultLimit) or listed.name == "ResultLimit" for listed in middleware
+        )
         middleware = [_AnswerToolErrors(), *[ResultLimit()] * (not has_limit), *middleware, *fitting]
         return create_agent(
             model,

@@ -104,7 +104,9 @@ class ServerConfig(BaseModel):
     def _booleans_as_text(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        return {key: str(own).lower() if isinstance(own, bool) else own for key, own in values.items()}
+        return {
+            key: str(value).lower() if isinstance(value, bool) else value for key, value in values.items()
+        }
 
     @model_validator(mode="after")
     def _has_one_address(self) -> Self:
@@ -151,9 +153,9 @@ def _entries(file: Path) -> dict[str, Any]:
     entries = document.get("mcpServers", document.get("servers")) if isinstance(document, dict) else None
     if not isinstance(entries, dict):
         raise UsageError(f'{file} has no "mcpServers" object. It should look like {_EXAMPLE}.')
-    beside = document | {f"mcp.{key}": own for key, own in _as_dict(document.get("mcp")).items()}
+    beside = document | {f"mcp.{key}": value for key, value in _as_dict(document.get("mcp")).items()}
     _refuse_restrictions(
-        (key for key, own in beside.items() if own and isinstance(own, list | dict)), str(file)
+        (key for key, value in beside.items() if value and isinstance(value, list | dict)), str(file)
     )
     return entries
 

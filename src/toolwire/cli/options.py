@@ -170,8 +170,12 @@ class AgentChoice:
         """From a command's parameters, which have the names of these fields and of `ModelChoice`'s."""
 
         def given(kind: Any) -> dict[str, Any]:
-            return {own.name: options[own.name] for own in fields(kind) if options.get(own.name) is not None}
+            return {
+                option.name: options[option.name]
+                for option in fields(kind)
+                if options.get(option.name) is not None
+            }
 
-        own = given(cls)
-        own["model"] = ModelChoice(**given(ModelChoice))
-        return cls(**own)
+        chosen = given(cls)
+        chosen["model"] = ModelChoice(**given(ModelChoice))
+        return cls(**chosen)

@@ -123,8 +123,8 @@ class Probe:
     def _prompted_call(self) -> AIMessage | None:
         self.settings.pop("leaked_calls", None)
         tried, self.findings.prompted_format = self.findings.prompted_format, None
-        own = format_for(self._choice.model or "")
-        for name in dict.fromkeys([*([own.name] if own else []), "hermes", "smollm2"]):
+        model_format = format_for(self._choice.model or "")
+        for name in dict.fromkeys([*([model_format.name] if model_format else []), "hermes", "smollm2"]):
             if name != tried and (reply := self._with_call(self._ask([_ONE_CALL], format=name))):
                 self.findings.prompted_format = self.settings["format"] = name
                 return reply

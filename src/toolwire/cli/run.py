@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from toolwire.cli.approval import ask, decide_all, waiting_calls
+from toolwire.cli.approval import ask_person, decide_all, waiting_calls
 from toolwire.cli.conversation import Conversation, open_conversation
 from toolwire.cli.options import AgentChoice
 from toolwire.cli.terminal import console, print_json, read_text, safe, stdout_to_stderr
@@ -24,7 +24,7 @@ def run_once(choice: AgentChoice, question: str | None, decision: str | None, *,
             thread = conversation.thread
             conversation.send(_first_input(conversation, question, decision))
             while conversation.pauses and sys.stdin.isatty() and not as_json:
-                conversation.send(ask(conversation.pauses))
+                conversation.send(ask_person(conversation.pauses))
         report = _report(conversation)
     except Exception as error:
         if as_json:

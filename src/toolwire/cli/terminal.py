@@ -36,14 +36,14 @@ def replace_closed_streams() -> None:
 def stdout_to_stderr() -> Iterator[None]:
     """Keeps what tools print, and the programs that they start, out of standard output."""
     sys.stdout.flush()
-    own = os.dup(1)
+    real_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        os.dup2(own, 1)
-        os.close(own)
+        os.dup2(real_stdout, 1)
+        os.close(real_stdout)
 
 
 def safe(text: str) -> str:

@@ -7,7 +7,7 @@ from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.model import Setup, Source, remember
 from toolwire.client.request import (
     fit_request,
-    misfit_answer,
+    flaw_in_answer,
     read_json_reply,
     take_answer_from_fence,
     take_answer_from_reasoning,
@@ -177,11 +177,11 @@ class Attempt:
             return None
         return own_format(self.request.model) or own_format(reply.metadata.get("model_name", ""))
 
-    def misfit_answer(self, reply: Message) -> Flaw | None:
+    def flaw_in_answer(self, reply: Message) -> Flaw | None:
         """The flaw of an answer that does not fit the schema that was set for it."""
         if self._fitted.owed_schema:
             return unformatted(reply, self._fitted.owed_schema)
-        return misfit_answer(reply, self.request.answer) if self.request.answer else None
+        return flaw_in_answer(reply, self.request.answer) if self.request.answer else None
 
     def shown_words(self) -> list[Text | Thinking]:
         """The text and the reasoning that a listener has got so far."""

@@ -50,7 +50,7 @@ class Body:
     """Reads one response.
 
     Args:
-        patience: The seconds that may pass while nothing is added to the reply. Pings add nothing.
+        idle_timeout: The seconds that may pass while nothing is added to the reply. Pings add nothing.
         is_error: The status is a failure, so the body is only collected.
         on_start: Sees what the first event says of the reply, before any delta is delivered.
 
@@ -62,14 +62,14 @@ class Body:
         self,
         content_type: str,
         limits: Limits,
-        patience: float | None,
+        idle_timeout: float | None,
         *,
         is_error: bool,
         on_start: Callable[[Ending], None] | None = None,
     ) -> None:
         self._content_type = content_type
         self._limits = limits
-        self._patience = math.inf if patience is None else patience
+        self._idle_timeout = math.inf if idle_timeout is None else idle_timeout
         self._is_error = is_error
         reader = None if is_error else _READERS.get(content_type.partition(";")[0].strip().lower())
         self._events = reader(limits) if reader else None
@@ -134,7 +134,7 @@ class Body:
         self._document += piece
         if self._is_error:  # The status says enough, so a body that is endless or slow is only cut short.
             is_long = len(self._document) > min(_LONGEST_ERROR_BYTES, self._limits.event_bytes)
-            self.is_over = is_long or time.monotonic() - self._progressed_at > self._patience
+            self.is_over = is_long or time.monotonic() - self._progressed_at > self._idle_timeout
         elif len(self._document) > self._limits.event_bytes:
             raise self._limits.passed("event_bytes")
         elif piece.isspace():
@@ -149,7 +149,7 @@ class Body:
         self._idle_bytes += len(piece)
         if self._idle_bytes > self._limits.event_bytes:
             raise self._limits.passed("event_bytes")
-        if time.monotonic() - self._progressed_at > self._patience:
+        if time.monotonic() - self._progressed_at > self._idle_timeout:
             raise TimeoutError
 
     def _whole(self) -> list[Delta]:
@@ -213,7 +213,7 @@ class Exchange:
     def surely_fits(self) -> bool:
         return len(to_json(self.sent).encode(errors="replace")) <= _SURELY_FITTING_BYTES
 
-    def checked(self, last: list[Delta]) -> list[Delta]:
+    def unless_truncated(self, last: list[Delta]) -> list[Delta]:
         """A reply's last deltas. Raises if the context has cut the prompt or the reply."""
         ending = last[-1]
         assert isinstance(ending, Ending)
@@ -232,7 +232,7 @@ class Endpoint(Source):
 
     Args:
         key: Left out, it is read from the provider's variable at the first request.
-        own: The user's clients. Those of an SDK bring their own key.
+        user_clients: The user's own clients. Those of an SDK bring their own key.
     """
 
     is_server = True
@@ -242,7 +242,7 @@ class Endpoint(Source):
         target: Target,
         key: str | None,
         headers: Mapping[str, str],
-        own: Sequence[Any],
+        user_clients: Sequence[Any],
         timeout: float | None,
     ) -> None:
         super().__init__()
@@ -252,26 +252,26 @@ class Endpoint(Source):
         self.guesses_api = not (self.names_api or is_sure)
         self._given_key = key
         self._headers = {name.lower(): value for name, value in headers.items()}
-        self._own = own
+        self._user_clients = user_clients
         self._timeout = timeout
         self._address, self._shown_address = public(target.address), without_secrets(target.address)
         self._query = dict(parse_qsl(urlsplit(target.address).query))
-        self._transport = Transport(target.origins(), own)
-        self._faults = HttpFaults(self._address, target.provider.name, own)
+        self._transport = Transport(target.origins(), user_clients)
+        self._faults = HttpFaults(self._address, target.provider.name, user_clients)
         self._facts: dict[str, ServerFacts] = {}
         self._contexts: dict[str, ModelContext] = {}
         self._routes: dict[Api, tuple[str, dict[str, str]]] = {}
         # With the user's own client, an address does not say which server it is.
-        self._recognised = {} if own else _RECOGNISED
+        self._recognised = {} if user_clients else _RECOGNISED
 
     def identity(self) -> Json:
         described = {"base_url": self._shown_address, "provider": self.target.provider.name}
         sent: dict[str, str] = {}
-        if not any(map(is_sdk, self._own)):
+        if not any(map(is_sdk, self._user_clients)):
             with suppress(Fault):  # A missing key is reported by the first request.
                 sent = self.target.credentials("chat", self._key)
         settings = [("headers", sent | self._headers), ("query", self._query)]
-        caller = caller_digest([*settings, *(("client", client) for client in self._own)])
+        caller = caller_digest([*settings, *(("client", client) for client in self._user_clients)])
         return described | {"caller": caller} if caller else described
 
     def provider_of(self, model: str) -> Provider:
@@ -304,8 +304,8 @@ class Endpoint(Source):
 
     async def post_below(self, api: Api, below: str, body: Json, headers: Mapping[str, str]) -> Any:
         """The answer at a path below a protocol's own, such as "/count_tokens", or None."""
-        path, own = self._route(api)
-        sent = HttpRequest(path + below, body, {**own, **headers}, self._query, _FACTS_SECONDS)
+        path, route_headers = self._route(api)
+        sent = HttpRequest(path + below, body, {**route_headers, **headers}, self._query, _FACTS_SECONDS)
         return await in_own_thread(partial(self._transport.fetch, sent, asyncio.get_running_loop()))
 
     def stream(self, request: Request, provider: Provider) -> Deltas:
@@ -334,7 +334,7 @@ class Endpoint(Source):
                         _drain(pieces)
                         break
             if response.is_success:
-                yield exchange.checked(body.end())
+                yield exchange.unless_truncated(body.end())
                 return
         fault = exchange.after(self._faults.of_status(sent, response, body.error()))
         if fault.kind == "no_tools":
@@ -374,7 +374,7 @@ class Endpoint(Source):
                             await _adrain(pieces)
                             break
             if response.is_success:
-                yield exchange.checked(body.end())
+                yield exchange.unless_truncated(body.end())
                 return
         fault = exchange.after(self._faults.of_status(sent, response, body.error()))
         if fault.kind == "no_tools":
@@ -414,8 +414,8 @@ class Endpoint(Source):
 
     def _may_ignore_tools(self, request: Request, provider: Provider | None) -> bool:
         known = self._facts.get(request.model)
-        is_doubtful = bool(provider and provider.may_ignore_tools and request.tools)
-        return is_doubtful and (known is None or known.takes_tools is False)
+        is_possible = bool(provider and provider.may_ignore_tools and request.tools)
+        return is_possible and (known is None or known.takes_tools is False)
 
     def _check_tools(self, model: str, loop: asyncio.AbstractEventLoop | None = None) -> None:
         if (self._facts.get(model) or self.facts(model, loop)).takes_tools is False:
@@ -430,7 +430,9 @@ class Endpoint(Source):
     def _route(self, api: Api) -> tuple[str, dict[str, str]]:
         """The path and the headers of a protocol's requests."""
         if api not in self._routes:
-            credentials = {} if any(map(is_sdk, self._own)) else self.target.credentials(api, self._key)
+            credentials = (
+                {} if any(map(is_sdk, self._user_clients)) else self.target.credentials(api, self._key)
+            )
             self._routes[api] = (
                 self.target.path(api),
                 {**PROTOCOLS[api].headers, **credentials, **self._headers},

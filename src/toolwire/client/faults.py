@@ -404,13 +404,13 @@ class HttpFaults:
     `own` are the user's clients, whose keys are hidden too.
     """
 
-    def __init__(self, address: str, provider: str, own: Sequence[Any]) -> None:
-        self._address, self._provider, self._own = address, provider, own
+    def __init__(self, address: str, provider: str, user_clients: Sequence[Any]) -> None:
+        self._address, self._provider, self._user_clients = address, provider, user_clients
 
     def _hidden(self, value: Any, sent: HttpRequest, response: httpx2.Response | None) -> Any:
         """Servers quote what they refuse, and only the request as it went out has every header."""
         headers = response.request.headers if response else sent.headers
-        keys = (("key", getattr(client, "api_key", None)) for client in self._own)
+        keys = (("key", getattr(client, "api_key", None)) for client in self._user_clients)
         return hide(
             value, secrets_among([*headers.items(), *sent.query.items(), *keys, *(sent.body or {}).items()])
         )

@@ -267,13 +267,13 @@ class Transport:
         own: The user's clients: HTTP clients or those of OpenAI's or Anthropic's SDK, sync or async.
     """
 
-    def __init__(self, origins: Sequence[str], own: Sequence[Any]) -> None:
+    def __init__(self, origins: Sequence[str], user_clients: Sequence[Any]) -> None:
         self._origins = origins
-        self._sync = next((client for client in own if not _is_async(client)), None)
-        self._async = next(filter(_is_async, own), None)
+        self._sync = next((client for client in user_clients if not _is_async(client)), None)
+        self._async = next(filter(_is_async, user_clients), None)
         self._environment = current_environment()
-        self.has_sync = bool(self._sync or not own)
-        self.has_async = bool(self._async or not own)
+        self.has_sync = bool(self._sync or not user_clients)
+        self.has_async = bool(self._async or not user_clients)
 
     def send(self, request: HttpRequest) -> httpx2.Response:
         client = self._sync or shared_client(os.getpid(), self._environment)

@@ -256,6 +256,8 @@ class Model:
             return TextFormat(as_opened_by(name, self.format), self.prompt_tail)
         if self.leaked_calls is False:
             return TextFormat(None)
-        own = self.leaked_calls
-        leaks = leak_format(name, provider, self.prompt_tail) if own is True else as_opened_by(name, own)
+        setting = self.leaked_calls
+        leaks = (
+            leak_format(name, provider, self.prompt_tail) if setting is True else as_opened_by(name, setting)
+        )
         return TextFormat(leaks, self.prompt_tail, leaked=True)

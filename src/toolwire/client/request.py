@@ -23,7 +23,7 @@ from toolwire.core.conversation import (
     Tool,
     ToolCall,
     ToolChoice,
-    says,
+    text_message,
     to_json,
 )
 from toolwire.core.errors import UsageError
@@ -134,7 +134,7 @@ def read_answer(text: str, described: Tool) -> Call:
     return fitted(answer, described) if isinstance(answer, ToolCall) else answer
 
 
-def misfit_answer(reply: Message, described: Tool) -> Flaw | None:
+def flaw_in_answer(reply: Message, described: Tool) -> Flaw | None:
     """The flaw of structured output from a server that was given its schema, and has not enforced it."""
     if reply.calls or reply.provider_fields.get("refusal") or not reply.text.strip():
         return None
@@ -254,9 +254,9 @@ def by_schema(request: Request, tools: list[Tool], second: SecondTry) -> Request
     )
 
 
-def with_way_out(messages: list[Message]) -> list[Message]:
+def allowing_text(messages: list[Message]) -> list[Message]:
     """A call's shape needs no words, and a small model copies any into its arguments. An answer's does."""
-    return [*messages, says("user", _CALL_OR_WORDS)]
+    return [*messages, text_message("user", _CALL_OR_WORDS)]
 
 
 def is_call_schema(body: Json) -> bool:
@@ -343,7 +343,7 @@ def fit_request(request: Request, source: Source, setup: Setup, report: Report) 
         kind_for(provider, second, is_server=source.is_server, is_prompted=bool(prompted)) if second else None
     )
     if second and second.may_answer and kind == "schema":
-        request = replace(request, messages=with_way_out(request.messages))
+        request = replace(request, messages=allowing_text(request.messages))
 
     is_declared = not (prompted or source.writes_tools)
     keys = legal_argument_names(request.tools) if provider.strict_arguments and is_declared else {}

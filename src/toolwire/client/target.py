@@ -215,7 +215,7 @@ _CLIENT_SETTINGS = ("default_headers", "default_query", "headers", "params", "au
 
 def caller_digest(settings: Iterable[tuple[str, Any]]) -> str:
     """From named values, such as a model's fields. It is empty if none of them identifies a caller."""
-    found = {own for name, value in settings for own in _marks(name, value)}
+    found = {mark for name, value in settings for mark in _marks(name, value)}
     if UNKNOWN_CALLER in found:
         return UNKNOWN_CALLER + uuid4().hex
     return hashlib.sha256(json.dumps(sorted(found)).encode()).hexdigest()[:32] if found else ""
@@ -254,6 +254,10 @@ def _client_marks(client: Any) -> Iterator[str]:
     for cookie in getattr(getattr(client, "cookies", None), "jar", ()):
         yield f"cookie {cookie.name}: {cookie.value}"
     public = {name: getattr(client, name, None) for name in _CLIENT_SETTINGS}
-    kept = {name: own for name, own in vars(client).items() if name == "_client" or _CREDENTIAL.search(name)}
+    kept = {
+        name: attribute
+        for name, attribute in vars(client).items()
+        if name == "_client" or _CREDENTIAL.search(name)
+    }
     for name, value in (public | kept).items():
         yield from _marks(name, value)

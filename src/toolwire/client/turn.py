@@ -182,7 +182,7 @@ class Turn:
         self.usages += [reply.usage] if reply.usage else []
         self._remember_workaround()
         yield [*attempt.assembler.rejections()]
-        flaw = judge(reply, attempt.request) or attempt.misfit_answer(reply)
+        flaw = judge(reply, attempt.request) or attempt.flaw_in_answer(reply)
         step = self._asking.next_step(flaw, self.causes)
         if flaw is None or step == "accept":
             yield self._shown.spaced(attempt.withheld())

@@ -198,7 +198,7 @@ class Message:
         return [part for part in self.parts if type(part) is InvalidToolCall]
 
 
-def says(role: str, text: str, **fields: Any) -> Message:
+def text_message(role: str, text: str, **fields: Any) -> Message:
     """A message of plain text."""
     return Message(role, [Text(text)] if text else [], **fields)
 

@@ -70,7 +70,7 @@ NOT_SENT = "the server announced a call and sent none"
 _OVERSHOOT = 8
 
 
-def why_doubted(finish: str | None, *, is_last: bool, at_cap: bool) -> str:
+def why_finish_spoils_call(finish: str | None, *, is_last: bool, at_cap: bool) -> str:
     """Why a call that the server parsed must not run, though its JSON is whole; empty if it may.
 
     At the token cap, Ollama and vLLM close the JSON of the last call themselves (ollama#17564), and vLLM

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, Thinking
+from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, ThinkingMarkup
 from toolwire.formats.grammars import (
     Elements,
     JsonArguments,
@@ -49,8 +49,8 @@ def _keys_and_values(head: str, gap: str, tag: str = "{}") -> CallForm:
     return CallForm(head + gap, Tagged(f"<{key}>{{key}}</{key}>{gap}<{value}>{{value}}</{value}>{gap}"))
 
 
-def _thinking(open: str, close: str) -> tuple[Thinking, ...]:
-    return Thinking(open, (close,)), THINK
+def _thinking(open: str, close: str) -> tuple[ThinkingMarkup, ...]:
+    return ThinkingMarkup(open, (close,)), THINK
 
 
 _QWEN_FUNCTION = _function("\n")
@@ -169,7 +169,7 @@ KIMI_K3 = Format(
     "kimi-k3",
     (_section("<|open|>tools<|sep|>", "<|close|>tools<|sep|>", *_K3_CALLS, separator=""),),
     # The response may open while thinking is unclosed (canitoolcall, k3-bug-response-only-completion).
-    (Thinking("<|open|>think<|sep|>", ("<|close|>think<|sep|>", "<|open|>response<|sep|>")), THINK),
+    (ThinkingMarkup("<|open|>think<|sep|>", ("<|close|>think<|sep|>", "<|open|>response<|sep|>")), THINK),
     Prompt(
         f"# Tools\n{_INTRODUCTION}\n\n```json\n{{tools}}\n```",
         "array",
@@ -208,7 +208,7 @@ _MISTRAL_CALLS = (
 MISTRAL = Format(
     "mistral",
     (Block("[TOOL_CALLS]", _MISTRAL_CALLS),),
-    (Thinking("[THINK]", ("[/THINK]",), anywhere=True), THINK),
+    (ThinkingMarkup("[THINK]", ("[/THINK]",), anywhere=True), THINK),
     Prompt(
         "[AVAILABLE_TOOLS]{tools}[/AVAILABLE_TOOLS]",
         "array",
@@ -252,7 +252,7 @@ _GEMMA_PYTHON = replace(_PYTHON_BY_MISTAKE, head="call:{name}")
 GEMMA4 = Format(
     "gemma4",
     (Block("<|tool_call>", (CallForm("call:{name}", KeyValue()), _GEMMA_PYTHON), "<tool_call|>"),),
-    (Thinking("<|channel>thought", ("<channel|>",), anywhere=True), THINK),
+    (ThinkingMarkup("<|channel>thought", ("<channel|>",), anywhere=True), THINK),
     Prompt(
         "{tools}",
         "gemma",
@@ -408,7 +408,7 @@ INKLING = Format(
             bare=True,
         ),
     ),
-    (THINK, Thinking("<|content_thinking|>", ("<|end_message|>",))),
+    (THINK, ThinkingMarkup("<|content_thinking|>", ("<|end_message|>",))),
     silent=("<|message_model|>", "<|content_text|>", "<|end_message|>", "<|content_model_end_sampling|>"),
     before_calls=("<|message_model|>", "<|content_text|>"),
 )

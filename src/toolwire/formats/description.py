@@ -62,7 +62,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ThinkingMarkup:
     """The markup around reasoning. It counts only at the start of a reply, unless `anywhere`."""
 
     open: str
@@ -70,7 +70,7 @@ class Thinking:
     anywhere: bool = False
 
 
-THINK = Thinking("<think>", ("</think>",))
+THINK = ThinkingMarkup("<think>", ("</think>",))
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Format:
     name: str
     # The first block is the one that is written; all are read.
     blocks: tuple[Block, ...] = field(default=(), repr=False)
-    thinking: tuple[Thinking, ...] = field(default=(THINK,), repr=False)
+    thinking: tuple[ThinkingMarkup, ...] = field(default=(THINK,), repr=False)
     prompt: Prompt = field(default=Prompt(), repr=False)
     # Markers that are neither content nor a call.
     silent: tuple[str, ...] = field(default=(), repr=False)

@@ -20,7 +20,7 @@ def detect_format(text: str, schemas: Schemas) -> Format | None:
         calls = [PastCall(call.name, call.args, call.id) for call in scanner.calls if call.args is not None]
         if calls:
             left_over = sum(len(event.text) for event in events if isinstance(event, TextDelta))
-            own = write_calls(format, calls, defused=False)
-            is_alike = "".join(own.split()) in "".join(text.split())
-            scores[format] = (len(calls), -left_over, is_alike, own in text)
+            written_calls = write_calls(format, calls, defused=False)
+            is_alike = "".join(written_calls.split()) in "".join(text.split())
+            scores[format] = (len(calls), -left_over, is_alike, written_calls in text)
     return max(scores, key=scores.__getitem__, default=None)

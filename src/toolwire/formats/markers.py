@@ -91,23 +91,28 @@ class Marker:
     """
 
     def __init__(self, template: str, then: str = "", *, exact: bool = False) -> None:
-        self._own = [_Step(re.escape(char)) for char in template] if exact else list(_steps(template.strip()))
+        self._template_steps = (
+            [_Step(re.escape(char)) for char in template] if exact else list(_steps(template.strip()))
+        )
         self._ahead = list(_steps(then.strip()))
-        if self._own and self._ahead:
+        if self._template_steps and self._ahead:
             self._ahead.insert(0, _Step(_SPACE))
         text = template if exact else template.strip() or then.strip()
         self.first_char = "" if not exact and (FIELD.match(text) or text[0] == "▁") else text[0]
-        self.searched = _prefix_pattern((self._own + self._ahead)[:_STEPS_SEARCHED])
+        self.searched = _prefix_pattern((self._template_steps + self._ahead)[:_STEPS_SEARCHED])
 
     @cached_property
     def whole(self) -> re.Pattern[str]:
-        last = {step.field: at for at, step in enumerate(self._own) if step.field}
-        own = (f"(?P<{f}>{text})" if last.get(f) == at else text for at, (text, f) in enumerate(self._own))
-        return re.compile(f"{''.join(own)}(?={''.join(step.pattern for step in self._ahead)})")
+        last = {step.field: at for at, step in enumerate(self._template_steps) if step.field}
+        named_steps = (
+            f"(?P<{f}>{text})" if last.get(f) == at else text
+            for at, (text, f) in enumerate(self._template_steps)
+        )
+        return re.compile(f"{''.join(named_steps)}(?={''.join(step.pattern for step in self._ahead)})")
 
     @cached_property
     def prefix(self) -> re.Pattern[str]:
-        return re.compile(_prefix_pattern(self._own + self._ahead))
+        return re.compile(_prefix_pattern(self._template_steps + self._ahead))
 
 
 class Hit(NamedTuple):

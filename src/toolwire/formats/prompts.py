@@ -14,7 +14,7 @@ from toolwire.core.conversation import (
     Thinking,
     Tool,
     ToolCall,
-    says,
+    text_message,
 )
 from toolwire.core.errors import UsageError
 from toolwire.core.tools import tool_dict
@@ -100,7 +100,7 @@ class _Turns:
         role = "system" if message.role == "developer" else message.role
         turn = defuse(self._format, replace(message, role=role, parts=others))
         if calls:
-            written = says(role, write_calls(self._format, self._remember(calls)))
+            written = text_message(role, write_calls(self._format, self._remember(calls)))
             turn = _joined(turn, written, "\n" if self._format.trims else "")
         if role == "user":
             self._question = _text_of(turn)
@@ -113,7 +113,7 @@ class _Turns:
         """`results` are in the order of their calls, by which most formats match them."""
         prompt = self._format.prompt
         joined = prompt.separator.join(map(self._write_result, results))
-        turn = says("user", fill(prompt.results, results=joined, question=self._question))
+        turn = text_message("user", fill(prompt.results, results=joined, question=self._question))
         media = [part for result in results for part in result.parts if isinstance(part, Media)]
         self._add_user_turn(replace(turn, parts=[*turn.parts, *media], as_list=bool(media)))
 
@@ -123,9 +123,9 @@ class _Turns:
             at = self._questions[0]
             written[at] = _joined(replace(written[at], parts=[Text(text)]), written[at])
         elif written and written[0].role == "system":
-            written[0] = _joined(written[0], says("system", text))
+            written[0] = _joined(written[0], text_message("system", text))
         else:
-            written.insert(0, says("system", text))
+            written.insert(0, text_message("system", text))
 
     def _add_user_turn(self, turn: Message) -> None:
         if self.written and self.written[-1].role == "user":

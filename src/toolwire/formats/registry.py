@@ -11,7 +11,7 @@ from toolwire.core.errors import UsageError
 from toolwire.core.providers import Provider
 from toolwire.core.providers.catalog import closed_maker_at, family_of, plain_name
 from toolwire.formats.catalog import AS_WRITTEN, AUTO, FORMATS, LM_STUDIO_BLOCK, VARIANTS
-from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, Thinking
+from toolwire.formats.description import THINK, Block, CallForm, Format, Prompt, ThinkingMarkup
 from toolwire.formats.grammars import Grammar, JsonArguments, JsonCall, PythonArguments, Tagged
 from toolwire.formats.markers import FIELD, lead
 from toolwire.formats.templates.derivation import is_on_disk, read_template
@@ -149,14 +149,14 @@ def leak_format(model: str, provider: Provider, prompt_tail: str = "") -> Format
 @lru_cache(maxsize=64)
 def _with_other_blocks(format: Format, servers_own: Block | None) -> Format:
     """A fine-tuned model may write the markup of another family than its name says."""
-    own = (*format.blocks, servers_own) if servers_own else format.blocks
-    taken = {_opener_of(block) for block in own}
+    known_blocks = (*format.blocks, servers_own) if servers_own else format.blocks
+    taken = {_opener_of(block) for block in known_blocks}
     foreign = (
         replace(block, forms=tuple(replace(form, foreign=True) for form in block.forms))
         for block in AUTO.blocks
         if _opener_of(block) not in taken
     )
-    return replace(format, blocks=(*own, *foreign))
+    return replace(format, blocks=(*known_blocks, *foreign))
 
 
 def _opener_of(block: Block) -> str:
@@ -196,7 +196,7 @@ def register_format(
     spans = (THINK,)
     if thinking is not None:
         opener, closer = _split("thinking", thinking, "{reasoning}")
-        spans = (Thinking(opener.strip(), (closer.strip(),)),)
+        spans = (ThinkingMarkup(opener.strip(), (closer.strip(),)),)
     format = Format(name, (block,), spans, prompt)
     fragments = [models] if isinstance(models, str) else models
     _registered[name] = format, tuple(plain_name(fragment) for fragment in fragments if fragment)

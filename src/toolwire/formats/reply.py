@@ -8,7 +8,7 @@ from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.core.limits import Limits
 from toolwire.formats.blocks import MALFORMED, BlockReader, ScannedCall, Schemas
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
-from toolwire.formats.description import THINK, Format, Thinking
+from toolwire.formats.description import THINK, Format, ThinkingMarkup
 from toolwire.formats.grammars.literals import JSON_LEXICON
 from toolwire.formats.markers import Hit, Marker, Markers, is_misspelt
 from toolwire.formats.prose import CLOSING_QUOTES, Echoes, Prose
@@ -83,7 +83,7 @@ class ReplyReader:
         self._reasoning = Prose(ReasoningDelta, "" if format.channels else "\r\n")
         self._saw_markup = False
         # The number of the first call that may yet prove to be in thinking, which the prompt can have opened.
-        self._first_doubtful: int | None = 0
+        self._first_maybe_thought: int | None = 0
         self._first_standing = 0
         # How far each run of backticks is known to have no closer, so that no text is searched twice.
         self._unclosed_until: dict[str, int] = {}
@@ -127,7 +127,11 @@ class ReplyReader:
             if hit and opened and meaning is opened:
                 self._cursor.drop(hit.size)  # Some models open again what the prompt has opened.
             else:
-                if not opened and not isinstance(meaning, Thinking | BlockStart) and meaning not in _SILENT:
+                if (
+                    not opened
+                    and not isinstance(meaning, ThinkingMarkup | BlockStart)
+                    and meaning not in _SILENT
+                ):
                     opened = format.thinking[0] if (yield from self._thinking_ends_later(tape)) else None
                 tape.rewind(0)
             if opened:
@@ -157,14 +161,14 @@ class ReplyReader:
         while not (self._content.started or self.calls):
             tape, hit = yield from self._peek_past_space(self._syntax.at_start)
             meaning = self._syntax.meanings[hit.marker] if hit else None
-            if hit and isinstance(meaning, Thinking) and (yield from self._mentions_opener(hit)):
+            if hit and isinstance(meaning, ThinkingMarkup) and (yield from self._mentions_opener(hit)):
                 self._cursor.advance(hit.size)
                 self._say(self._content, tape.text())
                 return
             if hit and meaning is Sign.START_OF_ANSWER:
                 self._saw_markup = True
                 self._content.follow_markup()
-            if hit and (isinstance(meaning, Thinking) or (meaning in _SILENT and self._saw_markup)):
+            if hit and (isinstance(meaning, ThinkingMarkup) or (meaning in _SILENT and self._saw_markup)):
                 yield from self._act_on(hit)
                 continue
             if hit and isinstance(meaning, BlockStart):
@@ -209,7 +213,7 @@ class ReplyReader:
         cursor, meaning = self._cursor, self._syntax.meanings[hit.marker]
         if isinstance(meaning, BlockStart):
             yield from self._read_block(meaning, hit.size, self._content)
-        elif isinstance(meaning, Thinking):
+        elif isinstance(meaning, ThinkingMarkup):
             cursor.drop(hit.size)
             yield from self._think(meaning)
         elif meaning in _SILENT and (self._saw_markup or not self._leaked):
@@ -227,7 +231,7 @@ class ReplyReader:
             yield from self._read_unmatched_end_of_thinking(hit.size)
         else:
             if meaning is Sign.LATE_THINKING:
-                self._first_doubtful = len(self.calls)
+                self._first_maybe_thought = len(self.calls)
             cursor.advance(hit.size)
 
     def _invalidate_calls(self) -> None:
@@ -271,7 +275,7 @@ class ReplyReader:
 
     def _read_unmatched_end_of_thinking(self, size: int) -> Resumable[None]:
         """Withdraw the calls before a "</think>" that nothing opened: the model was only considering them."""
-        first, self._first_doubtful = self._first_doubtful, None
+        first, self._first_maybe_thought = self._first_maybe_thought, None
         self._cursor.advance(size)
         if first is None or first == len(self.calls):
             return
@@ -288,7 +292,7 @@ class ReplyReader:
         del self.calls[first:]
         self._first_standing = min(self._first_standing, first)
 
-    def _think(self, thinking: Thinking) -> Resumable[None]:
+    def _think(self, thinking: ThinkingMarkup) -> Resumable[None]:
         cursor, reasoning = self._cursor, self._reasoning
         enders, blocks = self._syntax.in_thinking[thinking]
         self._begin_thinking(is_own=thinking is not THINK or not self._format.is_guess)
@@ -347,7 +351,7 @@ class ReplyReader:
     def _begin_thinking(self, *, is_own: bool = True) -> None:
         self._cursor.flush()
         self._saw_markup |= is_own
-        self._first_doubtful = None
+        self._first_maybe_thought = None
         if self._reasoning.started:
             self._say(self._reasoning, "\n")
         if not self._format.channels:
@@ -490,7 +494,7 @@ class ReplyReader:
         is_start = isinstance(meaning, BlockStart)
         if is_set_off:
             self._follows_quoted_opener |= is_start
-        elif isinstance(meaning, Thinking) or (
+        elif isinstance(meaning, ThinkingMarkup) or (
             isinstance(meaning, BlockStart) and meaning.opener is Opener.INTACT
         ):
             self._follows_quoted_opener = False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 
-from toolwire.formats.description import Block, CallForm, Format, Thinking
+from toolwire.formats.description import Block, CallForm, Format, ThinkingMarkup
 from toolwire.formats.grammars import JsonCall
 from toolwire.formats.markers import FIELD, Marker, Markers, has_tag, lead
 
@@ -52,10 +52,12 @@ class BlockSyntax:
         starts = []
         for syntax in self.forms:
             head, grammar = syntax.form.head, syntax.form.grammar
-            own = [lead(head)] if has_tag(lead(head)) else [f"{head} {start}" for start in syntax.starts]
+            form_openers = (
+                [lead(head)] if has_tag(lead(head)) else [f"{head} {start}" for start in syntax.starts]
+            )
             # "name(" alone is too common to start a block that has no opener.
-            starts += own if block.open.strip() or not grammar.list_is_one_expression else []
-            starts += [f"[ {start}" for start in own] if grammar.can_be_listed else []
+            starts += form_openers if block.open.strip() or not grammar.list_is_one_expression else []
+            starts += [f"[ {start}" for start in form_openers] if grammar.can_be_listed else []
         return [Marker(block.open, then=start) for start in starts]
 
     def call_starts(self) -> list[str]:
@@ -64,17 +66,17 @@ class BlockSyntax:
         for syntax in self.forms:
             form, grammar = syntax.form, syntax.form.grammar
             if isinstance(grammar, JsonCall) and not form.head:
-                own = [grammar.up_to_arguments, '{ "name" : "{name}" }', '{ "arguments" :']
+                form_openers = [grammar.up_to_arguments, '{ "name" : "{name}" }', '{ "arguments" :']
             elif syntax.head_is_enough:
-                own = [form.head]
+                form_openers = [form.head]
             else:
-                own = [f"{form.head} {start}" for start in syntax.starts]
+                form_openers = [f"{form.head} {start}" for start in syntax.starts]
             if form.repair:
                 continue
             # Where no closer can confirm a call, only the form that the model is known to write counts.
             is_written = form is block.forms[0] and block.holds != "list"
-            found += own if block.close or is_written or not grammar.can_be_listed else []
-            found += [f"[ {start}" for start in own] if grammar.can_be_listed else []
+            found += form_openers if block.close or is_written or not grammar.can_be_listed else []
+            found += [f"[ {start}" for start in form_openers] if grammar.can_be_listed else []
         return found
 
     @cached_property
@@ -148,7 +150,7 @@ class Sign(Enum):
     HEADER = auto()
 
 
-Meaning = BlockStart | Thinking | Sign
+Meaning = BlockStart | ThinkingMarkup | Sign
 
 _HEADERS = ("<|start|>", "<|channel|>")
 _SURE_HEADERS = (
@@ -245,7 +247,7 @@ class ReplySyntax:
         return {Marker(text, then=then): found[text, then] for text, then in ordered}
 
     @cached_property
-    def in_thinking(self) -> dict[Thinking, tuple[Markers, dict[Marker, BlockStart]]]:
+    def in_thinking(self) -> dict[ThinkingMarkup, tuple[Markers, dict[Marker, BlockStart]]]:
         """What ends each kind of thinking, and which of those markers start a block of calls."""
         enders = self.blocks[:1] if self.format.call_ends_thinking else []
         calls = {opener: BlockStart(syntax) for syntax in enders for opener in syntax.openers(sure=True)}

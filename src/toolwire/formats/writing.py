@@ -45,9 +45,9 @@ def _markers(format: Format) -> re.Pattern[str]:
     tags = {tag for text in templates + edges for tag in _TAG.findall(text)}
     # Tags are matched by name, and other markers whole.
     words = {word for text in edges if len(word := lead(text)) > 1 and not _TAG.search(word)}
-    own = [re.escape(tag) + (r"(?![\w-])" if tag[-1] != "]" else "") for tag in sorted(tags)]
-    own += [re.escape(word) for word in sorted(words)]
-    known = "|".join([*_SPECIAL_TOKENS, *own])
+    patterns = [re.escape(tag) + (r"(?![\w-])" if tag[-1] != "]" else "") for tag in sorted(tags)]
+    patterns += [re.escape(word) for word in sorted(words)]
+    known = "|".join([*_SPECIAL_TOKENS, *patterns])
     if reserved := [text for text in format.reserved if not re.match(known, text)]:
         # There may be thousands, so they are tried only where one could start.
         firsts = re.escape("".join(sorted({text[0] for text in reserved})))
@@ -238,7 +238,8 @@ def _typescript_function(function: Schema) -> str:
     parameters = function.get("parameters") or {}
     signature = f"_: {_typescript(parameters)}" if parameters.get("properties") else ""
     named = "".join(
-        f"type {name} = {_typescript(own)};\n" for name, own in parameters.get("$defs", {}).items()
+        f"type {name} = {_typescript(subschema)};\n"
+        for name, subschema in parameters.get("$defs", {}).items()
     )
     return f"{named}{_comment(function)}type {function['name']} = ({signature}) => any;"
 
@@ -265,7 +266,10 @@ def _typescript(schema: Any) -> str:
         return f"({item})[]" if " | " in item else f"{item}[]"
     if schema.get("properties"):
         required = schema.get("required") or ()
-        members = (_typescript_member(key, own, key in required) for key, own in schema["properties"].items())
+        members = (
+            _typescript_member(key, subschema, key in required)
+            for key, subschema in schema["properties"].items()
+        )
         return "{\n" + "".join(members) + "}"
     return "number" if kind == "integer" else str(kind or "any")
 

@@ -9,7 +9,7 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from toolwire.gateway.problems import Problem
+from toolwire.gateway.problems import ErrorResponse
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 LONGEST_BODY_BYTES = 32_000_000
@@ -21,7 +21,7 @@ def check_hosts(headers: Headers, hosts: Collection[str] | None) -> None:
         return
     for name, address in (("Host", f"//{headers.get('host', '')}"), ("Origin", headers.get("origin"))):
         if address is not None and _host_of(address) not in hosts:
-            raise Problem(403, f"This gateway does not serve that {name}.", "forbidden")
+            raise ErrorResponse(403, f"This gateway does not serve that {name}.", "forbidden")
 
 
 def check_key(headers: Headers, key: str | None) -> None:
@@ -30,13 +30,13 @@ def check_key(headers: Headers, key: str | None) -> None:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     given = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     if not any(hmac.compare_digest(each.encode("latin-1"), key.encode()) for each in given):
-        raise Problem(
+        raise ErrorResponse(
             401, "Give the gateway's key, as `Authorization: Bearer` or `x-api-key`.", "unauthorized"
         )
 
 
 async def read_body(request: Request) -> bytearray:
-    too_large = Problem(413, f"The body is longer than {LONGEST_BODY_BYTES:,} bytes.", "too_large")
+    too_large = ErrorResponse(413, f"The body is longer than {LONGEST_BODY_BYTES:,} bytes.", "too_large")
     stated = request.headers.get("content-length", "")
     if stated.isdecimal() and (len(stated) > 20 or int(stated) > LONGEST_BODY_BYTES):
         raise too_large
@@ -52,7 +52,7 @@ def parse_body(body: bytearray) -> Any:
     try:
         return msgspec.json.decode(body.decode("utf-8-sig"))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise Problem(400, f"The body is not JSON in UTF-8: {error}", "bad_request") from None
+        raise ErrorResponse(400, f"The body is not JSON in UTF-8: {error}", "bad_request") from None
 
 
 def _host_of(address: str) -> str | None:

@@ -31,13 +31,13 @@ from toolwire.core.rules.asking import gave_up, judge
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, parse_body, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
 from toolwire.gateway.delivery import Delivery, send_json, with_request_id
-from toolwire.gateway.incoming import Incoming, checked, picked
+from toolwire.gateway.incoming import Incoming, in_shape, picked
 from toolwire.gateway.messages import MessagesWriter, read_messages
 from toolwire.gateway.metrics import Metrics, Record, logger
-from toolwire.gateway.problems import Problem, as_problem
+from toolwire.gateway.problems import ErrorResponse, as_problem
 from toolwire.gateway.responses import ResponsesWriter, read_responses
 from toolwire.gateway.upstreams import AiohttpTransport, Upstream, Upstreams, servers_count
-from toolwire.gateway.writer import UNNAMED, Writer, new_id
+from toolwire.gateway.writer import UNNAMED, ReplyWriter, new_id
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
 from toolwire.langchain.messages import model_errors
@@ -54,7 +54,7 @@ _LEFT_OUT_HEADER = "x-toolwire-left-out"
 _PREFIXES = ("/v1", "/v1/v1", "")
 # OpenRouter and LiteLLM take the last two for further models, which the operator has not named.
 _CHOOSE_MODELS = ("model", "models", "fallbacks")
-_SIDES: dict[Api, tuple[Callable[[Json], Incoming], Callable[[Incoming], Writer]]] = {
+_SIDES: dict[Api, tuple[Callable[[Json], Incoming], Callable[[Incoming], ReplyWriter]]] = {
     "chat": (read_chat, ChatWriter),
     "responses": (read_responses, ResponsesWriter),
     "messages": (read_messages, MessagesWriter),
@@ -96,7 +96,7 @@ def create_app(
         routes += (Route(prefix + path, route, methods=["POST"]) for path, route in posts.items())
         routes.append(Route(f"{prefix}/models", gateway.models))
         routes.append(Route(prefix + "/models/{name:path}", gateway.model))
-    app = Starlette(routes=routes, exception_handlers={Problem: _refuse})
+    app = Starlette(routes=routes, exception_handlers={ErrorResponse: _refuse})
     app.state.longest_timeout = upstreams.longest_timeout
     return app
 
@@ -133,7 +133,7 @@ class _Gateway:
             return await self.models(http)
         self._upstreams.chosen_by(name)
         if self._upstreams.any_model and {name, f"{name}:latest"}.isdisjoint(await self._upstreams.names()):
-            raise Problem(404, f"There is no model {name[:100]!r}.", "unknown_model", "model_not_found")
+            raise ErrorResponse(404, f"There is no model {name[:100]!r}.", "unknown_model", "model_not_found")
         return JSONResponse(_described(name))
 
     async def serve(self, api: Api, work: "_Work", scope: Scope, receive: Receive, send: Send) -> None:
@@ -256,7 +256,7 @@ def _described(name: str) -> Json:
 
 def _parsed(api: Api, body: bytearray) -> Incoming:
     try:
-        return _SIDES[api][0](checked(parse_body(body), dict[str, Any]))
+        return _SIDES[api][0](in_shape(parse_body(body), dict[str, Any]))
     except MISSHAPEN as error:
         raise UsageError(f"The body is not in the shape of a {api} request ({error!r}).") from None
 
@@ -268,7 +268,7 @@ async def _run(request: Request, work: Callable[..., _Result], *args: Any) -> _R
     return work(*args)
 
 
-def _require_usable(reply: Message, writer: Writer) -> None:
+def _require_usable(reply: Message, writer: ReplyWriter) -> None:
     if not writer.speaks_like(reply):  # A server's own items, or a picture, do not reach this client.
         reply = replace(unsigned(reply), provider_fields=picked(reply.provider_fields, ["refusal"]))
     reply = replace(reply, metadata={"finish_reason": "stop", **reply.metadata})  # A hook's reply has none.

@@ -12,14 +12,14 @@ from toolwire.core.tools import read_tools
 from toolwire.gateway.incoming import (
     Incoming,
     Relayed,
-    checked,
     core_request,
+    in_shape,
     is_envelope,
     open_envelope,
     picked,
 )
-from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import DONE, Writer, arguments_text, encode, new_id, openai_usage
+from toolwire.gateway.problems import ErrorResponse
+from toolwire.gateway.writer import DONE, ReplyWriter, arguments_for_client, encode, new_id, openai_usage
 
 _HINTS = ("store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier", "n")
 _NEED_CHAT = ("audio", "modalities", "web_search_options")
@@ -74,7 +74,7 @@ class _Shape(SettingsShape):
 
 
 def read_chat(body: Json) -> Incoming:
-    shape = checked(body, _Shape)
+    shape = in_shape(body, _Shape)
     if body.get("functions") or any(tool.type == "custom" for tool in shape.tools or ()):
         raise UsageError(
             "`functions` and custom tools cannot be carried. Offer them in `tools`, as functions."
@@ -101,11 +101,11 @@ def _open_envelopes(message: Message) -> None:
             open_envelope(message, detail["data"])
 
 
-class ChatWriter(Writer):
+class ChatWriter(ReplyWriter):
     def ping(self) -> None:
         self._pending.append(b": ping\n\n")
 
-    def fail(self, problem: Problem) -> None:
+    def fail(self, problem: ErrorResponse) -> None:
         self._emit({"error": {**problem.error(), "status": problem.status}})
 
     def _start(self) -> None:
@@ -142,7 +142,7 @@ class ChatWriter(Writer):
         """This protocol has no such parts."""
 
     def _call(self, call: ToolCall) -> None:
-        function = {"name": call.name, "arguments": arguments_text(call)}
+        function = {"name": call.name, "arguments": arguments_for_client(call)}
         self._calls.append({**call.provider_fields, "id": call.id, "type": "function", "function": function})
         self._delta({"tool_calls": [{**self._calls[-1], "index": len(self._calls) - 1}]})
 

@@ -11,8 +11,8 @@ from starlette.types import Message, Receive, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from toolwire.core.conversation import Json
-from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import Writer, encode
+from toolwire.gateway.problems import ErrorResponse
+from toolwire.gateway.writer import ReplyWriter, encode
 
 # Sends a writer's reply over one ASGI connection.
 
@@ -34,7 +34,7 @@ class Delivery:
         headers: They are added to a successful response.
     """
 
-    def __init__(self, writer: Writer, receive: Receive, send: Send, timeout: float) -> None:
+    def __init__(self, writer: ReplyWriter, receive: Receive, send: Send, timeout: float) -> None:
         self.writer = writer
         self.headers: dict[str, str] = {}
         self._receive = receive
@@ -87,7 +87,7 @@ class Delivery:
         else:
             await self._in_time(send_json(self._send, 200, document, self.headers))
 
-    async def fail(self, problem: Problem) -> None:
+    async def fail(self, problem: ErrorResponse) -> None:
         if self._has_started or self.writer.streams_problem(problem):
             self.writer.fail(problem)
             with suppress(ClientDisconnect):

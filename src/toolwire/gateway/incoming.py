@@ -167,7 +167,7 @@ class Incoming:
         self.request = replace(self.request, options={**self.request.options, name: value})
 
 
-def checked(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
+def in_shape(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
     """Raises `UsageError`, naming the field, if `value` is not in that shape."""
     try:
         return msgspec.convert(value, shape)

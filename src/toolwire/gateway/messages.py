@@ -25,14 +25,14 @@ from toolwire.gateway.chat import SettingsShape
 from toolwire.gateway.incoming import (
     Incoming,
     Relayed,
-    checked,
     core_request,
+    in_shape,
     is_envelope,
     open_envelope,
     picked,
 )
-from toolwire.gateway.problems import Problem
-from toolwire.gateway.writer import Writer, counts, new_id, usage_with
+from toolwire.gateway.problems import ErrorResponse
+from toolwire.gateway.writer import ReplyWriter, counts, new_id, usage_with
 
 _HINTS = (
     *("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed", "safeguards"),
@@ -82,7 +82,7 @@ class _Shape(SettingsShape):
 
 
 def read_messages(body: Json) -> Incoming:
-    shape = checked(body, _Shape)
+    shape = in_shape(body, _Shape)
     messages = read_history(body["messages"])
     for message in messages:
         _open_envelopes(message)
@@ -90,8 +90,11 @@ def read_messages(body: Json) -> Incoming:
     tools, choice = read_tools(body.get("tools")), shape.tool_choice
     # "adaptive" leaves it to the model, which is also what no setting does.
     thinking = {"enabled": True, "disabled": False}.get(str((shape.thinking or {}).get("type")))
-    own, needs = (*_HINTS, *_NEED_MESSAGES, "output_config"), tuple(filter(body.get, _NEED_MESSAGES))
-    relayed = Relayed("messages", own, thinking, needs, _portable)
+    protocol_keys, needs = (
+        (*_HINTS, *_NEED_MESSAGES, "output_config"),
+        tuple(filter(body.get, _NEED_MESSAGES)),
+    )
+    relayed = Relayed("messages", protocol_keys, thinking, needs, _portable)
     request = core_request(body, _READ, [*system, *messages], tools, choice)
     if shape.stop_sequences:
         request.options["stop"] = shape.stop_sequences
@@ -154,12 +157,12 @@ def _open_envelopes(message: Message) -> None:
             return
 
 
-class MessagesWriter(Writer):
+class MessagesWriter(ReplyWriter):
     def ping(self) -> None:
         self._greet()
         self._emit({"type": "ping"})
 
-    def fail(self, problem: Problem) -> None:
+    def fail(self, problem: ErrorResponse) -> None:
         self._emit(problem.document("messages"))
 
     def _start(self) -> None:

@@ -16,7 +16,7 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 
 from toolwire.client.model import Model
-from toolwire.core.conversation import Message, Request, Thinking, says
+from toolwire.core.conversation import Message, Request, Thinking, text_message
 from toolwire.core.errors import UsageError
 from toolwire.core.history.content import detail_text, read_part
 from toolwire.core.history.reading import read_history, read_message
@@ -52,11 +52,13 @@ class HookedModel:
 
     def __init__(self, model: ChatToolwire, middleware: Sequence[Middleware]) -> None:
         hooks = Plan(middleware, fuse=True).hooks
-        own = [hook for of_kind in hooks.values() for hook in of_kind if hook.middleware in middleware]
+        listed_hooks = [
+            hook for of_kind in hooks.values() for hook in of_kind if hook.middleware in middleware
+        ]
         for each in middleware:
-            if need := _unmet_need(each, [hook for hook in own if hook.middleware is each]):
+            if need := _unmet_need(each, [hook for hook in listed_hooks if hook.middleware is each]):
                 raise UsageError(f"The gateway cannot run {each.name}, which needs {need}.")
-        self.holds_back = any(map(_may_change_reply, own))
+        self.holds_back = any(map(_may_change_reply, listed_hooks))
         self._redactors = [m for m in middleware if isinstance(m, PIIMiddleware) and m.apply_to_tool_results]
         self._agent = create_agent(model, middleware=[_FromClient(), *middleware, _ToModel(model)])
 
@@ -71,7 +73,7 @@ class HookedModel:
         if isinstance(
             last, ToolMessage
         ):  # A hook has ended the run on a result, as `ToolRules(final=)` does.
-            return says("assistant", last.text)
+            return text_message("assistant", last.text)
         is_new = isinstance(last, AIMessage) and all(last is not message for message in messages)
         return _as_reply(last) if is_new and last else Message("assistant", [])
 

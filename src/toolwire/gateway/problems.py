@@ -80,7 +80,7 @@ NO_RETRY = {"x-should-retry": "false"}
 
 
 @dataclass
-class Problem(Exception):
+class ErrorResponse(Exception):
     """`kind` is a word for the log and the counters. It holds no content."""
 
     status: int
@@ -98,25 +98,27 @@ class Problem(Exception):
         return {"type": "error", "error": self.error()} if api == "messages" else {"error": self.error()}
 
 
-def as_problem(error: Exception, request: Request | None = None, model: str = "") -> Problem:
+def as_problem(error: Exception, request: Request | None = None, model: str = "") -> ErrorResponse:
     """`request` is the client's, and `model` the one that was asked."""
-    if isinstance(error, Problem):
+    if isinstance(error, ErrorResponse):
         return error
     if isinstance(error, Fault):
         return _from_fault(error, request, model)
     if isinstance(error, InvalidToolCallsError):
-        return Problem(502, str(error), "invalid_calls", headers=NO_RETRY)
+        return ErrorResponse(502, str(error), "invalid_calls", headers=NO_RETRY)
     if isinstance(error, (UsageError, HistoryError, LimitError, PIIDetectionError)):
-        return Problem(400, str(error), "bad_request")
+        return ErrorResponse(400, str(error), "bad_request")
     if isinstance(error, ToolwireError):  # Middleware has stopped the run, as `LoopGuard` does.
-        return Problem(400, str(error), "stopped")
-    return Problem(500, f"The gateway or its middleware failed with {type(error).__name__}.", "internal")
+        return ErrorResponse(400, str(error), "stopped")
+    return ErrorResponse(
+        500, f"The gateway or its middleware failed with {type(error).__name__}.", "internal"
+    )
 
 
-def _from_fault(fault: Fault, request: Request | None, model: str) -> Problem:
+def _from_fault(fault: Fault, request: Request | None, model: str) -> ErrorResponse:
     status = fault.status_code if (fault.status_code or 0) >= 400 else None
     message = str(fault) if fault.detail is None else error_text(fault.detail)
-    problem = Problem(status or _STATUS_OF_KIND.get(fault.kind, 502), message, fault.kind, fault.code)
+    problem = ErrorResponse(status or _STATUS_OF_KIND.get(fault.kind, 502), message, fault.kind, fault.code)
     if fault.kind == "overflow" and request:
         size = estimate(request.messages, request.tools)
         problem.status, problem.code = 400, OVERFLOW_CODE

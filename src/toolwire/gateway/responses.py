@@ -17,7 +17,7 @@ from toolwire.core.conversation import (
     Thinking,
     Tool,
     ToolCall,
-    says,
+    text_message,
     to_json,
 )
 from toolwire.core.errors import UsageError
@@ -27,15 +27,15 @@ from toolwire.gateway.chat import FunctionShape, SettingsShape, TokenCap
 from toolwire.gateway.incoming import (
     Incoming,
     Relayed,
-    checked,
     core_request,
     flat_name,
+    in_shape,
     is_envelope,
     open_envelope,
     picked,
 )
-from toolwire.gateway.problems import OVERFLOW_CODE, Problem
-from toolwire.gateway.writer import DONE, OWN_ID_MARK, Writer, arguments_text, new_id, openai_usage
+from toolwire.gateway.problems import OVERFLOW_CODE, ErrorResponse
+from toolwire.gateway.writer import DONE, OWN_ID_MARK, ReplyWriter, arguments_for_client, new_id, openai_usage
 
 # A request of OpenAI's Responses, from the server's side.
 
@@ -101,7 +101,7 @@ class _Shape(SettingsShape):
 
 
 def read_responses(body: Json) -> Incoming:
-    shape = checked(body, _Shape)
+    shape = in_shape(body, _Shape)
     for name in filter(body.get, _NEED_STATE):
         raise UsageError(f"`{name}` needs state. {_STATELESS}")
     items = [] if isinstance(shape.input, str) else list(zip(shape.input, body["input"], strict=True))
@@ -110,8 +110,8 @@ def read_responses(body: Json) -> Incoming:
     offered = _functions([*(shape.tools or ()), *added], "", origins)
     # Each search lists its finds, also those that an earlier one has loaded.
     tools = list({tool.name if tool.is_function else id(tool): tool for tool in offered}.values())
-    messages = [says("user", shape.input)] if isinstance(shape.input, str) else _history(items)
-    system = [says("system", shape.instructions)] if shape.instructions else []
+    messages = [text_message("user", shape.input)] if isinstance(shape.input, str) else _history(items)
+    system = [text_message("system", shape.instructions)] if shape.instructions else []
     choice = shape.tool_choice
     if isinstance(choice, dict) and choice.get("namespace"):
         choice = {**choice, "name": flat_name(choice["namespace"], choice.get("name"))}
@@ -144,7 +144,7 @@ def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> l
     """Custom tools become functions of one text, and the tools of a namespace get its name in front."""
     functions = []
     for at, tool in enumerate(tools):
-        shape = checked(tool, _ToolShape, f"$.tools[{at}]")
+        shape = in_shape(tool, _ToolShape, f"$.tools[{at}]")
         if shape.type == "namespace":
             functions += _functions(shape.tools or [], flat_name(namespace, shape.name), origins)
         elif shape.type in _UNCHECKED_TOOLS:
@@ -153,11 +153,11 @@ def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> l
             )
         elif shape.type == _SEARCH and shape.execution == "client":
             origins[_SEARCH] = {"type": _SEARCH}
-            functions.append(Tool(_SEARCH, shape.description, checked(tool.get("parameters") or {}, Json)))
+            functions.append(Tool(_SEARCH, shape.description, in_shape(tool.get("parameters") or {}, Json)))
         elif shape.type not in ("function", "custom"):
             functions.append(Tool(shape.type, fields=tool, is_function=False))
         else:
-            name = flat_name(namespace, checked(tool, FunctionShape, f"$.tools[{at}]").name)
+            name = flat_name(namespace, in_shape(tool, FunctionShape, f"$.tools[{at}]").name)
             function = Tool(name, shape.description, tool.get("parameters"), picked(tool, ["strict"]))
             if shape.type == "custom":
                 function.description, function.parameters = _described(shape), _FREE_TEXT
@@ -275,12 +275,12 @@ _SETTINGS: Json = {
 }
 
 
-class ResponsesWriter(Writer):
+class ResponsesWriter(ReplyWriter):
     def ping(self) -> None:
         """An event, since Codex's idle timer does not count comments."""
         self._event("in_progress", response=self._response("in_progress"))
 
-    def fail(self, problem: Problem) -> None:
+    def fail(self, problem: ErrorResponse) -> None:
         # OpenAI's SDK raises for the first, and Codex reads the second.
         error = problem.error()
         self._emit({**error, "type": "error", "error": error, "sequence_number": self._sequence})
@@ -288,7 +288,7 @@ class ResponsesWriter(Writer):
         self._event("failed", response={**self._response("failed"), "error": _in_a_response(problem)})
         self._pending.append(DONE)
 
-    def streams_problem(self, problem: Problem) -> bool:
+    def streams_problem(self, problem: ErrorResponse) -> bool:
         """To Codex a 400 is only a wrong request. It compacts after `response.failed` with this code."""
         return self._is_streamed and problem.code == OVERFLOW_CODE
 
@@ -414,7 +414,7 @@ class ResponsesWriter(Writer):
                 "function_call",
                 "arguments",
                 "function_call_arguments",
-                arguments_text(call),
+                arguments_for_client(call),
             )
             item_id = call.provider_fields.get("item_id") or new_id("fc")
         self._open(
@@ -457,7 +457,7 @@ class ResponsesWriter(Writer):
         return response
 
 
-def _in_a_response(problem: Problem) -> Json:
+def _in_a_response(problem: ErrorResponse) -> Json:
     """OpenAI's SDK knows only a few codes here. It lacks the one for a full context, on which Codex acts."""
     if problem.code == OVERFLOW_CODE:
         return problem.error()

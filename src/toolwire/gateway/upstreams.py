@@ -20,7 +20,7 @@ from toolwire.core.conversation import Request
 from toolwire.core.errors import UsageError
 from toolwire.core.history.repair import unreported
 from toolwire.gateway.middleware import HookedModel
-from toolwire.gateway.problems import Problem
+from toolwire.gateway.problems import ErrorResponse
 from toolwire.gateway.writer import UNNAMED
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
@@ -143,7 +143,7 @@ class Upstreams:
             if name == pattern or fnmatchcase(name, pattern):  # A name such as "opus[1m]" is no glob.
                 return upstream
         message = f"There is no model {name[:100]!r}. Choose from: {', '.join(self._by_name)}."
-        raise Problem(404, message, "unknown_model", "model_not_found")
+        raise ErrorResponse(404, message, "unknown_model", "model_not_found")
 
     async def names(self) -> list[str]:
         if not self._is_lone:
@@ -153,7 +153,7 @@ class Upstreams:
             return [model.name or UNNAMED]
         listed = await in_own_thread(partial(model.source.listed_models, asyncio.get_running_loop()))
         if not (isinstance(listed, dict) and "data" in listed):
-            raise Problem(502, "The server behind the gateway did not list its models.", "server")
+            raise ErrorResponse(502, "The server behind the gateway did not list its models.", "server")
         return [entry["id"] for entry in listed["data"] or () if isinstance(entry, dict) and "id" in entry]
 
 

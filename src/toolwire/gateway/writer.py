@@ -15,7 +15,7 @@ from toolwire.core.finish import finish_meaning
 from toolwire.core.history.repair import fresh_id
 from toolwire.core.history.tokens import estimate
 from toolwire.gateway.incoming import Incoming, envelope_of
-from toolwire.gateway.problems import Problem
+from toolwire.gateway.problems import ErrorResponse
 
 encode = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
@@ -29,12 +29,12 @@ def new_id(prefix: str) -> str:
     return f"{prefix}{OWN_ID_MARK}{os.urandom(12).hex()}"
 
 
-def arguments_text(call: ToolCall) -> str:
+def arguments_for_client(call: ToolCall) -> str:
     """Python's own encoder would hold the GIL several times as long."""
     return msgspec.json.format(msgspec.json.encode(call.args, enc_hook=str), indent=0).decode()
 
 
-class Writer(ABC):
+class ReplyWriter(ABC):
     """Each protocol's writer says how its parts look.
 
     Attributes:
@@ -75,7 +75,7 @@ class Writer(ABC):
         self.has_written |= has_news
         return has_news
 
-    def streams_problem(self, problem: Problem) -> bool:
+    def streams_problem(self, problem: ErrorResponse) -> bool:
         """Whether the client has to get the problem as an event, and not as a status."""
         return False
 
@@ -101,8 +101,10 @@ class Writer(ABC):
             if isinstance(part, ToolCall):
                 # Some servers number calls from 0 in each reply, and clients take a known id for a repeat.
                 is_repeated = part.id in earlier_ids and not (envelope or reply.provider_fields)
-                own = part.provider_fields if is_native else {}
-                self._call(replace(part, id=fresh_id() if is_repeated else part.id, provider_fields=own))
+                extra_fields = part.provider_fields if is_native else {}
+                self._call(
+                    replace(part, id=fresh_id() if is_repeated else part.id, provider_fields=extra_fields)
+                )
             elif not self.has_written:
                 self._part(part, is_native)
         if envelope:
@@ -140,7 +142,7 @@ class Writer(ABC):
         """Write something that keeps the client waiting."""
 
     @abstractmethod
-    def fail(self, problem: Problem) -> None:
+    def fail(self, problem: ErrorResponse) -> None:
         """End a stream that has started with an error."""
 
     @abstractmethod
@@ -190,7 +192,15 @@ def openai_usage(reply: Message, is_native: bool, read_as: str, written_as: str)
 
 def usage_with(reply: Message, is_native: bool, counted: Json) -> Json:
     """`counted`, over whatever else the server reported."""
-    own = reply.metadata.get("token_usage", {}) if is_native else {}
-    merged = {**own, **counted, **({"cost": reply.metadata["cost"]} if "cost" in reply.metadata else {})}
-    nested = (name for name in counted if isinstance(counted[name], dict) and isinstance(own.get(name), dict))
-    return merged | {name: {**own[name], **counted[name]} for name in nested}
+    server_usage = reply.metadata.get("token_usage", {}) if is_native else {}
+    merged = {
+        **server_usage,
+        **counted,
+        **({"cost": reply.metadata["cost"]} if "cost" in reply.metadata else {}),
+    }
+    nested = (
+        name
+        for name in counted
+        if isinstance(counted[name], dict) and isinstance(server_usage.get(name), dict)
+    )
+    return merged | {name: {**server_usage[name], **counted[name]} for name in nested}

@@ -448,7 +448,7 @@ class _Compile:
         return HookedGraph.of(compiled, self.layout)
 
 
-def layout_of(builder: Builder) -> HookLayout:
+def hook_layout_of(builder: Builder) -> HookLayout:
     """The builder's layout. From the first call on, the builder compiles to a `HookedGraph`."""
     compile_graph = vars(builder).setdefault("compile", _Compile(builder, HookLayout()))
     layout: HookLayout = compile_graph.layout
@@ -462,7 +462,7 @@ def copy_of(builder: Builder) -> Builder:
     copied.branches.update({source: dict(branches) for source, branches in builder.branches.items()})
     copied.compiled = False
     if "compile" in vars(builder):
-        vars(copied)["compile"] = _Compile(copied, _with_copied_attributes(layout_of(builder)))
+        vars(copied)["compile"] = _Compile(copied, _with_copied_attributes(hook_layout_of(builder)))
     result: Builder = copied
     return result
 

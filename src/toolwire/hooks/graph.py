@@ -16,7 +16,7 @@ from typing_extensions import is_typeddict
 from toolwire.core.errors import UsageError
 from toolwire.hooks.agent import OwnStep, StandIns
 from toolwire.hooks.attach.rewiring import Rewiring, named_nodes, tool_nodes_of
-from toolwire.hooks.compiled import Agent, layout_of
+from toolwire.hooks.compiled import Agent, hook_layout_of
 from toolwire.hooks.nodes import (
     ROUTE_KEY,
     Builder,
@@ -201,7 +201,7 @@ class CopiedLoop:
         self._loop = agent.builder
         self._stand_ins = stand_ins
         self._prefix = prefix
-        self._layout = layout_of(graph)
+        self._layout = hook_layout_of(graph)
         self._views: list[StateView] = []
         self._left = {"left": prefix}
         self._idle = {"idle": prefix}

@@ -122,7 +122,7 @@ class LongThreadState(AgentState[Any]):
     messages: Required[_Messages]
 
 
-def read_history(
+def read_stored_history(
     saver: BaseCheckpointSaver[Any], config: RunnableConfig, keys: Sequence[str], channels: Mapping[str, Any]
 ) -> Steps[dict[str, Any]]:
     """`get_delta_channel_history`, which by itself takes a broken chain for the start of the thread.

@@ -22,7 +22,7 @@ from uuid import NAMESPACE_OID, uuid4, uuid5
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, ChannelVersions, Checkpoint, CheckpointTuple
 
-from toolwire.hooks.long_thread import read_history
+from toolwire.hooks.long_thread import read_stored_history
 from toolwire.hooks.nodes import Work, arun_steps, list_checkpoints, run_steps, saver_call
 from toolwire.hooks.thread_lock import ThreadBusyError
 from toolwire.middleware.steps import Steps
@@ -314,7 +314,7 @@ class RunSaver(BaseCheckpointSaver[Any]):
     def _history(self, config: RunnableConfig, keys: Sequence[str]) -> Steps[Any]:
         channels = self._channels if self._is_own(config) else {}
         self._rebuilt |= channels.keys() & set(keys)
-        return read_history(self.saver, config, keys, channels)
+        return read_stored_history(self.saver, config, keys, channels)
 
     def _is_own(self, config: RunnableConfig) -> bool:
         return bool(self._namespace == config["configurable"].get("checkpoint_ns", ""))

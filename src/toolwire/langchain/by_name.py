@@ -91,8 +91,8 @@ def named_model(
     is_closed = closed_maker_at(PROVIDERS[provider], name)
     if given in _SHARED_PROVIDERS and (is_closed or _is_rerouted(given, settings)):
         return cast("BaseChatModel", langchain_model(name, model_provider=given, **settings))
-    own = _translated(settings, provider)
-    return ChatToolwire(**{"model": name, **own, **_place(provider, own)})
+    our_settings = _translated(settings, provider)
+    return ChatToolwire(**{"model": name, **our_settings, **_place(provider, our_settings)})
 
 
 def _split_name(model: str, given: str | None) -> tuple[str, str]:
@@ -118,31 +118,37 @@ def _is_rerouted(provider: str, settings: Json) -> bool:
 
 
 def _translated(settings: Json, provider: str) -> Json:
-    own = {_SETTING_OF.get(k, k): v for k, v in settings.items() if v is not None and k not in _NO_EFFECT}
-    if isinstance(own.get("reasoning"), bool | str):  # ChatOllama's word.
-        own["thinking"] = own.pop("reasoning")
+    our_settings = {
+        _SETTING_OF.get(k, k): v for k, v in settings.items() if v is not None and k not in _NO_EFFECT
+    }
+    if isinstance(our_settings.get("reasoning"), bool | str):  # ChatOllama's word.
+        our_settings["thinking"] = our_settings.pop("reasoning")
     in_body = [
-        name for name in own if name in _BODY_FIELDS or (name == "thinking" and isinstance(own[name], dict))
+        name
+        for name in our_settings
+        if name in _BODY_FIELDS or (name == "thinking" and isinstance(our_settings[name], dict))
     ]
     # To ChatOllama, `format` is JSON mode or a schema. Any other value names one of toolwire's formats.
-    if provider == "ollama" and (isinstance(own.get("format"), dict) or own.get("format") in ("json", "")):
+    if provider == "ollama" and (
+        isinstance(our_settings.get("format"), dict) or our_settings.get("format") in ("json", "")
+    ):
         in_body.append("format")
-    client = own.pop("client_kwargs", {}) if provider == "ollama" else {}
+    client = our_settings.pop("client_kwargs", {}) if provider == "ollama" else {}
     if unknown := client.keys() - {"headers", "timeout"}:
         raise UsageError(f"client_kwargs cannot have {unknown.pop()!r}. Pass a client as http_client=.")
-    headers = {_HEADER_OF[name]: own.pop(name) for name in _HEADER_OF if name in own}
+    headers = {_HEADER_OF[name]: our_settings.pop(name) for name in _HEADER_OF if name in our_settings}
     headers = {name: ",".join(value) if isinstance(value, list) else value for name, value in headers.items()}
     if headers := headers | client.get("headers", {}):
-        own["default_headers"] = headers | own.get("default_headers", {})
+        our_settings["default_headers"] = headers | our_settings.get("default_headers", {})
     if "timeout" in client:
-        own.setdefault("timeout", client["timeout"])
-    if body := {name: own.pop(name) for name in in_body} | own.pop("model_kwargs", {}):
-        own["extra_body"] = body | own.get("extra_body", {})
-    if (responses := own.pop("use_responses_api", None)) is not None or (
+        our_settings.setdefault("timeout", client["timeout"])
+    if body := {name: our_settings.pop(name) for name in in_body} | our_settings.pop("model_kwargs", {}):
+        our_settings["extra_body"] = body | our_settings.get("extra_body", {})
+    if (responses := our_settings.pop("use_responses_api", None)) is not None or (
         provider == "openai" and "reasoning" in body
     ):
-        own["api"] = "chat" if responses is False else "responses"
-    return own
+        our_settings["api"] = "chat" if responses is False else "responses"
+    return our_settings
 
 
 def _place(provider: str, settings: Json) -> Json:

@@ -12,7 +12,13 @@ from langchain_core.tools import BaseTool
 
 from toolwire.core.arguments.reading import invalidated, read_call
 from toolwire.core.conversation import InvalidKind, InvalidToolCall, ToolCall, to_json
-from toolwire.core.finish import NOT_SENT, finish_meaning, finish_reason_in, reaches_cap, why_doubted
+from toolwire.core.finish import (
+    NOT_SENT,
+    finish_meaning,
+    finish_reason_in,
+    reaches_cap,
+    why_finish_spoils_call,
+)
 from toolwire.core.history.content import NOTES
 from toolwire.core.history.repair import fresh_id
 from toolwire.core.providers.catalog import closed_maker
@@ -44,7 +50,7 @@ def invalidate_cut_calls(message: AIMessage, token_cap: object = None) -> list[s
         raw = raw_texts.get(call["id"], "").strip()
         # If the last call has no arguments yet, the server may have been writing an earlier one.
         is_last = not (raw and has_invalid) if call is last else not (raw or last["args"])
-        reason = why_doubted(finish_reason, is_last=is_last, at_cap=at_cap)
+        reason = why_finish_spoils_call(finish_reason, is_last=is_last, at_cap=at_cap)
         if raw and isinstance(read := read_call("", call["name"] or "_", raw), InvalidToolCall):
             reason = read.reason
         elif has_broken_off and is_last and not raw:

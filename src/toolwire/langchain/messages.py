@@ -113,7 +113,7 @@ def to_ai_message(reply: Message) -> AIMessage:
         metadata["normalized_finish_reason"] = "tool_call" if meaning == "stop" and whole else meaning
     content: Any = reply.text
     if refusal := reply.provider_fields.get("refusal"):
-        content = [{"type": "text", "text": content}] * bool(content) + [
+        content = ([{"type": "text", "text": content}] if content else []) + [
             {"type": "refusal", "refusal": refusal}
         ]
     fields = _assistant_fields(reply, metadata, {CHECKED: bool(whole) and was_truncated(finish_reason)})

@@ -148,7 +148,7 @@ class Settings(BaseChatModel):
             raise UsageError(" ".join(map(_complaint, error.errors()))) from None
         if (self.client or self.async_client) and (self.base_url or self.api_key or self.default_headers):
             raise UsageError("With client=, give base_url, api_key and default_headers to that client.")
-        if self.streaming:  # LangChain reads an explicit True as "build a chunk per delta, heard or not".
+        if self.streaming:  # LangChain reads an explicit True as "build chunks even with no listener".
             self.model_fields_set.discard("streaming")
         if self.source is None and not self.model:
             raise UsageError("Give ChatToolwire a model=, or use from_stream, from_model or local.")
@@ -247,10 +247,14 @@ class Settings(BaseChatModel):
 
     def _rules_for(self, source: Source) -> Provider:
         """For a function or a wrapped model, `provider=` sets the shape of the history and the tools."""
-        own = source.provider
+        source_provider = source.provider
         given = Provider.named(self.provider) if isinstance(self.provider, str) else self.provider
-        provider = for_protocol(given or own, PROTOCOLS[self.api or "chat"])
-        return replace(provider, name=own.name, tool_choices=own.tool_choices) if given else provider
+        provider = for_protocol(given or source_provider, PROTOCOLS[self.api or "chat"])
+        return (
+            replace(provider, name=source_provider.name, tool_choices=source_provider.tool_choices)
+            if given
+            else provider
+        )
 
     def _resolved(self, given: str | Path | Format) -> Format:
         """A template's file is read once, also for copies."""
@@ -264,7 +268,7 @@ class Settings(BaseChatModel):
         if self.source:
             return self.source
         sdk = self.client or self.async_client
-        own = (self.client, self.async_client) if sdk else (self.http_client, self.http_async_client)
+        user_clients = (self.client, self.async_client) if sdk else (self.http_client, self.http_async_client)
         settings = (
             self.provider,
             self.base_url,
@@ -272,13 +276,13 @@ class Settings(BaseChatModel):
             self.api_key,
             self.default_headers,
             self.timeout,
-            own,
+            user_clients,
         )
         if self._endpoint is None or self._endpoint[0] != settings:  # A copy may have other settings.
-            self._endpoint = settings, self._new_endpoint(sdk, [client for client in own if client])
+            self._endpoint = settings, self._new_endpoint(sdk, [client for client in user_clients if client])
         return self._endpoint[1]
 
-    def _new_endpoint(self, sdk: Any, own: list[Any]) -> Endpoint:
+    def _new_endpoint(self, sdk: Any, user_clients: list[Any]) -> Endpoint:
         if sdk is not None and not is_sdk(sdk):
             raise UsageError(
                 f"client= takes an SDK's client, such as openai.OpenAI, not {type(sdk).__name__}."
@@ -290,7 +294,7 @@ class Settings(BaseChatModel):
         key = self.api_key.get_secret_value() if self.api_key is not None else None
         if key is None and configured and self.provider and target.provider.name == "openai":
             key = os.environ.get("OPENAI_API_KEY")  # It goes with OPENAI_BASE_URL, and to no other proxy.
-        return Endpoint(target, key, self.default_headers or {}, own, self.timeout)
+        return Endpoint(target, key, self.default_headers or {}, user_clients, self.timeout)
 
     def _configured_address(self) -> str | None:
         """What a variable such as OPENAI_BASE_URL sets. A `Provider` with its own address keeps it."""

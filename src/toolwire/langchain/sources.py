@@ -100,9 +100,9 @@ class ChunkDecoder(AnyDecoder):
         summed = add_ai_message_chunks(*self._signed)
         calls = [{"id": call_id, "name": "_", "args": {}} for call_id in self._call_indexes]
         message = read_message({**vars(summed), "type": "ai", "tool_calls": calls})
-        own = {name: value for name, value in summed.additional_kwargs.items() if name != NOTES}
+        extra_fields = {name: value for name, value in summed.additional_kwargs.items() if name != NOTES}
         deltas: list[Delta] = [
-            FieldPiece(*field) for field in (own | message.provider_fields).items() if field[1]
+            FieldPiece(*field) for field in (extra_fields | message.provider_fields).items() if field[1]
         ]
         for call in message.calls:
             if call.provider_fields:

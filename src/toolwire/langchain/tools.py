@@ -125,8 +125,10 @@ def _own_message(tool: Any, error: ValidationError) -> str:
         return str(handler(error))
     if isinstance(handler, str):
         return handler
-    own = (each["msg"] for each in error.errors() if each["type"] in ("value_error", "assertion_error"))
-    return "; ".join(dict.fromkeys(own))
+    tool_messages = (
+        each["msg"] for each in error.errors() if each["type"] in ("value_error", "assertion_error")
+    )
+    return "; ".join(dict.fromkeys(tool_messages))
 
 
 def _described(tool: Any) -> tuple[Any, set[str], Any]:

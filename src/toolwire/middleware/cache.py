@@ -71,7 +71,9 @@ def run_settings() -> dict[str, Any]:
     """What the user's own code can read of its run, such as who is asking, without the run's own ids."""
     given = ensure_config()["configurable"]
     config = {key: value for key, value in given.items() if not _OF_THE_RUN.match(key)}
-    return {key: own for key, own in {"context": get_runtime().context, "config": config}.items() if own}
+    return {
+        key: value for key, value in {"context": get_runtime().context, "config": config}.items() if value
+    }
 
 
 def is_users_function(model: object) -> bool:

@@ -95,5 +95,5 @@ def model_run(name: str) -> Iterator[None]:
 def answering_run(runs: list[ModelRun], reply: BaseMessage | None) -> ModelRun | None:
     """The run that wrote this reply. A node may also have asked a side model, before or after it."""
     finished = [run for run in runs if run.error is None]
-    own = [run for run in finished if reply and reply.id and run.reply_id == reply.id]
-    return next(reversed(own or finished), None)
+    with_same_id = [run for run in finished if reply and reply.id and run.reply_id == reply.id]
+    return next(reversed(with_same_id or finished), None)

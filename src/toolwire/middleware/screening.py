@@ -39,7 +39,9 @@ def screened(screen: Screen) -> Iterator[None]:
     callbacks = CallbackManager.configure(config.get("callbacks"), inheritable_tags=[TAG_NOSTREAM])
     stand_ins: dict[int, Any] = {}
     for handlers in (callbacks.handlers, callbacks.inheritable_handlers):
-        handlers[:] = [stand_ins.setdefault(id(own), _ScreenedHandler(own, screen)) for own in handlers]
+        handlers[:] = [
+            stand_ins.setdefault(id(handler), _ScreenedHandler(handler, screen)) for handler in handlers
+        ]
     config_token = var_child_runnable_config.set(patch_config(config, callbacks=callbacks))
     screens_token = _screens.set((*_screens.get(), screen))
     try:

@@ -139,7 +139,9 @@ def masked_message(message: _MessageT, mask: Mask) -> _MessageT:
     if isinstance(content, list):
         content = _without_spoiled_reasoning(content, mask)
     if _is_changed([kwargs.get("reasoning_content"), kwargs.get("reasoning_details")], mask):
-        if details := [own for own in kwargs.pop("reasoning_details", None) or () if not _text_in(own)]:
+        if details := [
+            detail for detail in kwargs.pop("reasoning_details", None) or () if not _text_in(detail)
+        ]:
             kwargs["reasoning_details"] = details
         if layout := kwargs.get("toolwire", {}).get("layout"):
             kwargs["toolwire"] = kwargs["toolwire"] | {"layout": list(map(_unsigned, layout))}
@@ -166,12 +168,14 @@ def masked_value(value: Any, mask: Mask) -> Any:
 
 def _without_spoiled_reasoning(blocks: list[Any], mask: Mask) -> list[Any]:
     """A server refuses a signed block that was edited, and a word split over two blocks cannot be masked."""
-    thoughts = [own for own in blocks if isinstance(own, dict) and own.get("type") in _REASONING_BLOCKS]
+    thoughts = [
+        block for block in blocks if isinstance(block, dict) and block.get("type") in _REASONING_BLOCKS
+    ]
     if not _is_changed(thoughts, mask):
         return blocks
-    is_signed = any(own.keys() & {"signature", "encrypted_content", "extras"} for own in thoughts)
+    is_signed = any(block.keys() & {"signature", "encrypted_content", "extras"} for block in thoughts)
     if is_signed or _is_changed(masked_value(thoughts, mask), mask):
-        return [own for own in blocks if own not in thoughts]
+        return [block for block in blocks if block not in thoughts]
     return blocks
 
 

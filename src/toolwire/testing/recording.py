@@ -132,8 +132,8 @@ class _Player:
         lines = described(asked)
 
         def distance(recorded: tuple[int, Request]) -> tuple[int, int]:
-            own = described(recorded[1])
-            return -len(set(own) & set(lines)), abs(len(own) - len(lines))
+            recorded_lines = described(recorded[1])
+            return -len(set(recorded_lines) & set(lines)), abs(len(recorded_lines) - len(lines))
 
         line, nearest = min(self._first_asked.values(), key=distance)
         diff = unified_diff(

@@ -4,16 +4,16 @@ import json
 
 import pytest
 
-from toolwire.core.conversation import Message, ToolCall, says
+from toolwire.core.conversation import Message, ToolCall, text_message
 from toolwire.core.rules.tool_rules import Evidence, has_argument
 
 
 def is_known(value, said="", result=None, asked="x"):
-    history = [says("user", said)]
+    history = [text_message("user", said)]
     if result is not None:
         history += [
             Message("assistant", [ToolCall("1", "find", {"q": asked})]),
-            says("tool", result, call_id="1"),
+            text_message("tool", result, call_id="1"),
         ]
     return not Evidence(history, {"find"}).unknown_values({"id": value}, {"id": ("find",)})
 
@@ -93,7 +93,7 @@ def test_a_result_that_repeats_its_argument_is_no_proof():
 def test_a_dotted_path_goes_through_objects_and_lists():
     args, evidence = (
         {"lines": [{"item": {"id": 1}, "count": 9}, {"item": {"id": 3}}, {}]},
-        Evidence([says("user", "1")], ()),
+        Evidence([text_message("user", "1")], ()),
     )
     assert [each.value for each in evidence.unknown_values(args, {"lines.item.id": ()})] == [3]
 

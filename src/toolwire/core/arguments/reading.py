@@ -288,10 +288,10 @@ def read_call(call_id: str, name: str, text: str, limits: Limits = DEFAULT_LIMIT
         args, repairs = read_arguments(text, limits)
     except Unreadable as reason:
         return InvalidToolCall(call_id, name, text, str(reason))
-    return checked(ToolCall(call_id, name, args, tuple(repairs)))
+    return invalid_if_unusable(ToolCall(call_id, name, args, tuple(repairs)))
 
 
-def checked(call: ToolCall) -> Call:
+def invalid_if_unusable(call: ToolCall) -> Call:
     """`call`, or an invalid call if it names no tool or is the replay of an invalid one."""
     if REPLAY_KEY in call.args:
         raw = str(call.args[REPLAY_KEY])

@@ -75,8 +75,10 @@ def _nested_arguments(key: str, value: Any, declared: DeclaredKeys) -> dict[str,
 def _check_keys(args: dict[str, Any], declared: DeclaredKeys) -> None:
     meant: dict[str, str] = {}
     for key, value in args.items():
-        if (own := declared.meant_by(key)) and meant.setdefault(own, repr(value)) != repr(value):
-            raise _given_twice(own)
+        if (declared_key := declared.meant_by(key)) and meant.setdefault(declared_key, repr(value)) != repr(
+            value
+        ):
+            raise _given_twice(declared_key)
 
 
 def _given_twice(key: str) -> Unreadable:
@@ -148,13 +150,13 @@ def _respell_keys(
 ) -> dict[str, Any]:
     meant = {key: declared.meant_by(key) or key for key in value}
     values: dict[str, set[str]] = {}
-    for key, own in meant.items():
-        values.setdefault(own, set()).add(repr(value[key]))
+    for key, declared_key in meant.items():
+        values.setdefault(declared_key, set()).add(repr(value[key]))
     respelt = {}
-    for key, own in meant.items():
-        if own != key and len(values[own]) == 1:
-            repairs.append(f"read the key {prefix + key!r} as {own!r}")
-            respelt[own] = value[key]
+    for key, declared_key in meant.items():
+        if declared_key != key and len(values[declared_key]) == 1:
+            repairs.append(f"read the key {prefix + key!r} as {declared_key!r}")
+            respelt[declared_key] = value[key]
         else:
             respelt[key] = value[key]
     return respelt

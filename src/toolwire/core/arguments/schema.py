@@ -194,8 +194,8 @@ class DeclaredKeys:
 
     def schema_of(self, key: str) -> Any:
         """The schema of the value under `key`, which may be misspelt or undeclared."""
-        own = self.meant_by(key)
-        return self._others if own is None else self.names[own]
+        declared_key = self.meant_by(key)
+        return self._others if declared_key is None else self.names[declared_key]
 
     @cached_property
     def _by_letters(self) -> dict[str, list[str]]:
@@ -214,8 +214,12 @@ def means_not_given(value: Any, key: str, parameters: Any) -> bool:
     if not isinstance(value, str) or value.strip():
         return False
     declared = DeclaredKeys(parameters, parameters)
-    own = declared.meant_by(key)
-    types = schema_types(declared.names[own], parameters) if own and own not in declared.required else ()
+    declared_key = declared.meant_by(key)
+    types = (
+        schema_types(declared.names[declared_key], parameters)
+        if declared_key and declared_key not in declared.required
+        else ()
+    )
     return bool(types) and "string" not in types
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from toolwire.core.arguments.reading import checked, invalidated
+from toolwire.core.arguments.reading import invalid_if_unusable, invalidated
 from toolwire.core.assembly.calls import (
     CallSorter,
     FieldDeltas,
@@ -276,7 +276,7 @@ class Assembler:
         if call.args is None:
             return InvalidToolCall(call.id, call.name, call.raw, call.reason)
         leak = (LEAKED,) if self._format.leaked else ()
-        return checked(ToolCall(call.id, call.name, call.args, (*leak, *call.repairs)))
+        return invalid_if_unusable(ToolCall(call.id, call.name, call.args, (*leak, *call.repairs)))
 
     def _reconcile(self, calls: dict[int, Call]) -> list[Event]:
         """Decide what a call in the text means when the reply also has structured calls.

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolwire.core.arguments import CutOff, Unreadable, read_value, schema_types
-from toolwire.core.arguments.reading import checked, invalidated, read_call
+from toolwire.core.arguments.reading import invalid_if_unusable, invalidated, read_call
 from toolwire.core.conversation import Call, InvalidToolCall, ToolCall
 from toolwire.core.deltas import CallEnd, CallPiece
 from toolwire.core.errors import StreamError
-from toolwire.core.finish import ended_normally, why_doubted
+from toolwire.core.finish import ended_normally, why_finish_spoils_call
 from toolwire.core.history.content import DETAIL_TEXTS
 from toolwire.core.limits import Limits
 from toolwire.core.tools import bound_name
@@ -245,7 +245,7 @@ class PendingCall:
             )
         if may_be_cut:
             return InvalidToolCall(self.id, name, text, "the call is cut off before its arguments")
-        return checked(
+        return invalid_if_unusable(
             ToolCall(self.id, name, {}, ("read null as no arguments",) if written == "null" else ())
         )
 
@@ -401,8 +401,8 @@ class CallSorter:
                 take_arguments_from_name(call, self._tools)
             if isinstance(call, ToolCall):
                 is_last = ends_reply and pending is self._latest and not takes_none(parameters)
-                if doubt := why_doubted(finish_reason, is_last=is_last, at_cap=at_cap):
-                    call = invalidated(call, doubt)
+                if reason := why_finish_spoils_call(finish_reason, is_last=is_last, at_cap=at_cap):
+                    call = invalidated(call, reason)
             first = calls.get(pending.echoes) if pending.echoes else None
             if isinstance(first, ToolCall) and isinstance(call, ToolCall) and first.args == call.args:
                 first.repairs += ("dropped a repeat of the call",)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
-from toolwire.core.arguments.reading import UNRUNNABLE_PREFIX, VerbatimCall, checked, read_call
+from toolwire.core.arguments.reading import UNRUNNABLE_PREFIX, VerbatimCall, invalid_if_unusable, read_call
 from toolwire.core.conversation import (
     WRITTEN_BY,
     Call,
@@ -128,7 +128,9 @@ def _plain(original: Any, position: int) -> Message | None:
         for call in fields.get("tool_calls", ()):
             if not (_CALL_KEYS.issuperset(call) and type(call.get("args")) is dict and call.get("id")):
                 return None
-            message.parts.append(checked(ToolCall(call["id"], call.get("name") or "", call["args"])))
+            message.parts.append(
+                invalid_if_unusable(ToolCall(call["id"], call.get("name") or "", call["args"]))
+            )
     return message
 
 
@@ -170,9 +172,9 @@ def read_entry(entry: Mapping[str, Any]) -> Call:
     arguments = function["args"] if "args" in function else function.get("arguments", function.get("input"))
     call: Call
     if isinstance(arguments, dict):
-        call = checked(ToolCall(call_id, name, arguments))
+        call = invalid_if_unusable(ToolCall(call_id, name, arguments))
     elif arguments is None or (isinstance(arguments, str) and arguments.strip() in ("", "null")):
-        call = checked(ToolCall(call_id, name, {}))
+        call = invalid_if_unusable(ToolCall(call_id, name, {}))
     else:
         text = arguments if isinstance(arguments, str) else to_json(arguments)
         try:

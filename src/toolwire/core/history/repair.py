@@ -22,7 +22,7 @@ from toolwire.core.conversation import (
     Text,
     Thinking,
     ToolCall,
-    says,
+    text_message,
     to_json,
 )
 from toolwire.core.errors import UsageError
@@ -191,7 +191,7 @@ def joined(messages: list[Message]) -> Message:
 def with_instruction(messages: list[Message], text: str) -> list[Message]:
     """In the system message a text stays the same through a tool loop, so prompt caches keep hitting."""
     system = messages[:1] if messages and messages[0].role in _SYSTEM_ROLES else []
-    return [joined([*system, says("system", text)]), *messages[len(system) :]]
+    return [joined([*system, text_message("system", text)]), *messages[len(system) :]]
 
 
 def _modernised(message: Message) -> Message:
@@ -307,9 +307,9 @@ def _paired(messages: list[Message], report: Report) -> list[_Exchange]:
 
 def _as_user_turn(orphans: list[Message], following: Message | None) -> Message:
     """Most servers refuse a result without its call, which trimming a history can leave."""
-    note = says("user", _ORPHAN_NOTE, position=orphans[0].position)
+    note = text_message("user", _ORPHAN_NOTE, position=orphans[0].position)
     noted = [message for orphan in orphans for message in (note, replace(orphan, provider_fields={}))]
-    return joined([*noted, says("user", "[End of the result]"), following] if following else noted)
+    return joined([*noted, text_message("user", "[End of the result]"), following] if following else noted)
 
 
 def _has_content(exchange: _Exchange, report: Report) -> bool:
@@ -351,7 +351,7 @@ def _with_system_placed(exchanges: list[_Exchange], provider: Provider, report: 
                     Repair("system_message", message.position, "moved into the one leading system message")
                 )
         else:
-            note = joined([says("user", _SYSTEM_NOTE, position=message.position), message])
+            note = joined([text_message("user", _SYSTEM_NOTE, position=message.position), message])
             placed.append(_alone(note))
             report(Repair("system_message", message.position, "sent in its place, as a user's turn"))
     return [_alone(joined(leading)), *placed] if leading else placed
@@ -395,7 +395,7 @@ def _bridged(exchanges: list[_Exchange], report: Report) -> list[_Exchange]:
         message = exchange.message
         if message.role == "user" and bridged and bridged[-1].calls:
             report(Repair("role_order", message.position, "put an assistant turn between a result and this"))
-            bridged.append(_alone(says("assistant", "Done.", position=message.position)))
+            bridged.append(_alone(text_message("assistant", "Done.", position=message.position)))
         bridged.append(exchange)
     return bridged
 
@@ -458,14 +458,14 @@ def _result_for(call: Call, result: Message | None, position: int, report: Repor
     """The result that goes out for a call. An invalid call's result always holds the reason."""
     if isinstance(call, InvalidToolCall):
         report(Repair("invalid_call", position, f"call {call.id!r} replayed as valid JSON, with its reason"))
-        feedback = says("tool", call.feedback, is_error=True)
+        feedback = text_message("tool", call.feedback, is_error=True)
         if result is None:
             return feedback
         if FEEDBACK_OPENING not in result.text and call.reason not in result.text:
             return replace(joined([result, feedback]), is_error=True)
     if result is None:
         report(Repair("unanswered_call", position, f"call {call.id!r} answered as interrupted"))
-        return says("tool", NO_RESULT, is_error=True)
+        return text_message("tool", NO_RESULT, is_error=True)
     return result
 
 
@@ -480,7 +480,7 @@ def with_ends(messages: list[Message], provider: Provider, report: Report) -> li
         start = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
         if "user" not in (roles[start : start + 1] if provider.user_rule == "first" else roles):
             report(Repair("role_order", 0, "put a user turn at the start, since the model needs one"))
-            messages = [*messages[:start], says("user", _GO_ON), *messages[start:]]
+            messages = [*messages[:start], text_message("user", _GO_ON), *messages[start:]]
     if (
         provider.assistant_last
         or not messages
@@ -489,7 +489,7 @@ def with_ends(messages: list[Message], provider: Provider, report: Report) -> li
     ):
         return messages
     report(Repair("role_order", messages[-1].position, "put a user turn behind it, since it came last"))
-    return [*messages, says("user", _GO_ON)]
+    return [*messages, text_message("user", _GO_ON)]
 
 
 def _is_paused(reply: Message) -> bool:

@@ -157,8 +157,8 @@ def _add_calls_and_reasoning(turn: Json, message: Message, provider: Provider) -
     for part in message.parts:
         if isinstance(part, ToolCall):
             function = {"name": part.name, "arguments": arguments_text(part, message.position)}
-            own = _accepted(part.provider_fields, provider) if part.provider_fields else {}
-            calls.append({**own, "id": part.id, "type": "function", "function": function})
+            extra_fields = _accepted(part.provider_fields, provider) if part.provider_fields else {}
+            calls.append({**extra_fields, "id": part.id, "type": "function", "function": function})
         elif type(part) is Thinking:
             reasoning += part.text
     if calls:

@@ -139,8 +139,10 @@ def assistant_blocks(message: Message, provider: Provider) -> list[Json]:
         blocks.append({"type": "thinking", "thinking": provider.reasoning_filler, "signature": ""})
     for part in message.parts:
         if isinstance(part, ToolCall):
-            own = part.provider_fields if message.origin else {}
-            blocks.append({**own, "type": "tool_use", "id": part.id, "name": part.name, "input": part.args})
+            extra_fields = part.provider_fields if message.origin else {}
+            blocks.append(
+                {**extra_fields, "type": "tool_use", "id": part.id, "name": part.name, "input": part.args}
+            )
         elif not isinstance(part, Thinking):
             blocks += _blocks([part])
         elif part.native:
@@ -324,9 +326,18 @@ class MessagesDecoder(Decoder):
         kind = as_text(fields["type"])
         deltas: list[Delta] = [KeptSize(len(repr({**fields, "text": "", "thinking": ""})))]
         if kind == "tool_use":
-            own = {key: value for key, value in fields.items() if key not in _CALL_KEYS and value is not None}
+            extra_fields = {
+                key: value for key, value in fields.items() if key not in _CALL_KEYS and value is not None
+            }
             deltas.append(
-                CallPiece(block.number, "", call_id(fields.get("id")), as_text(fields.get("name")), True, own)
+                CallPiece(
+                    block.number,
+                    "",
+                    call_id(fields.get("id")),
+                    as_text(fields.get("name")),
+                    True,
+                    extra_fields,
+                )
             )
         elif kind in ("text", "thinking"):
             block.citations += fields.get("citations") or ()

@@ -117,13 +117,13 @@ def _assistant_items(message: Message, provider: Provider) -> list[Json]:
     items = [_reasoning(provider.reasoning_filler)] if provider.reasoning_filler and not thoughts else []
     for part in message.parts:
         if isinstance(part, ToolCall):
-            own = dict(part.provider_fields) if message.origin else {}
-            if (item_id := own.pop("item_id", None)) and keeps_ids:
-                own["id"] = item_id
+            extra_fields = dict(part.provider_fields) if message.origin else {}
+            if (item_id := extra_fields.pop("item_id", None)) and keeps_ids:
+                extra_fields["id"] = item_id
             arguments = arguments_text(part, message.position)
             items.append(
                 {
-                    **own,
+                    **extra_fields,
                     "type": "function_call",
                     "call_id": part.id,
                     "name": part.name,
@@ -152,13 +152,13 @@ def _reasoning(text: str) -> Json:
 
 
 def _text_item(text: Text, keeps_id: bool) -> Json:
-    own = dict(text.native or {})
-    annotations, item_id = own.pop("annotations", []), own.pop("id", None)
+    native_fields = dict(text.native or {})
+    annotations, item_id = native_fields.pop("annotations", []), native_fields.pop("id", None)
     if not (item_id and keeps_id):
-        return {**own, "role": "assistant", "content": text.text}
+        return {**native_fields, "role": "assistant", "content": text.text}
     content = [{"type": "output_text", "text": text.text, "annotations": annotations}]
     return {
-        **own,
+        **native_fields,
         "type": "message",
         "id": item_id,
         "role": "assistant",
@@ -376,13 +376,15 @@ class ResponsesDecoder(Decoder):
         item.fields, item.is_done = fields, True
         deltas: list[Delta] = []
         if kind == "function_call":
-            own = {key: value for key, value in fields.items() if key not in _CALL_KEYS and value is not None}
-            own |= {"item_id": fields["id"]} if fields.get("id") else {}
+            extra_fields = {
+                key: value for key, value in fields.items() if key not in _CALL_KEYS and value is not None
+            }
+            extra_fields |= {"item_id": fields["id"]} if fields.get("id") else {}
             name, given = (
                 ("", "") if had_name else (as_text(fields.get("name")), call_id(fields.get("call_id")))
             )
             return [
-                CallPiece(item.number, "", given, name, False, own),
+                CallPiece(item.number, "", given, name, False, extra_fields),
                 *self._all_arguments(item, fields.get("arguments")),
             ]
         if kind == "message":

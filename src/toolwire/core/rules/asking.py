@@ -21,7 +21,7 @@ from toolwire.core.conversation import (
     Request,
     Tool,
     ToolCall,
-    says,
+    text_message,
 )
 from toolwire.core.errors import InvalidToolCallsError
 from toolwire.core.finish import finish_meaning
@@ -261,13 +261,13 @@ def is_prefill(last: Message) -> bool:
 
 def follow_up(reply: Message, flaw: Flaw) -> list[Message]:
     """What joins the history for the next try. History repair answers each invalid call."""
-    results = [says("tool", _NOT_RUN, call_id=call.id, is_error=True) for call in reply.tool_calls]
+    results = [text_message("tool", _NOT_RUN, call_id=call.id, is_error=True) for call in reply.tool_calls]
     return [reply, *results, feedback_turn(flaw)] if flaw.feedback else [reply, *results]
 
 
 def feedback_turn(flaw: Flaw) -> Message:
     marks: Json = {WRITTEN_BY: "toolwire", **({DEMANDED: []} if flaw.cause == "no_call" else {})}
-    return says("user", flaw.feedback, metadata=marks)
+    return text_message("user", flaw.feedback, metadata=marks)
 
 
 def is_feedback(message: Message) -> bool:

@@ -194,10 +194,11 @@ class Elements(Grammar):
 
     def _members_rule(self, rules: Rules, schema: Schema, root: Schema) -> str:
         required = schema.get("required") or ()
-        return " ".join(
-            f"({self._element_rule(rules, key, own, root)} {OPTIONAL_SPACE}){'' if key in required else '?'}"
-            for key, own in (schema.get("properties") or {}).items()
-        )
+        members = []
+        for key, subschema in (schema.get("properties") or {}).items():
+            member = f"({self._element_rule(rules, key, subschema, root)} {OPTIONAL_SPACE})"
+            members.append(member if key in required else f"{member}?")
+        return " ".join(members)
 
     def _element_rule(self, rules: Rules, key: str, schema: Any, root: Schema) -> str:
         choices = self._content_rules(rules, fill(self.closer, key=key), schema, root)
@@ -206,8 +207,12 @@ class Elements(Grammar):
 
     def _content_rules(self, rules: Rules, closer: str, schema: Any, root: Schema) -> Iterator[str]:
         yield from (rule for _, rule in rules.raw_values(schema, root, closer))
-        own = resolved(schema, root)
-        for option in (resolved(option, root) for option in own.get("anyOf") or [own]) if self.item else ():
+        resolved_schema = resolved(schema, root)
+        for option in (
+            (resolved(option, root) for option in resolved_schema.get("anyOf") or [resolved_schema])
+            if self.item
+            else ()
+        ):
             if option.get("type") == "array":
                 item = self._element_rule(rules, self.item, option.get("items"), root)
                 yield f"({item})* {literal(closer)}"

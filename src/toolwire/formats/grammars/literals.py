@@ -88,9 +88,9 @@ class JsonCall(JsonArguments):
 
     @cached_property
     def _up_to_name(self) -> Markers:
-        own = "".join(self._spaced.partition('"{name}"')[:2])
+        up_to_name = "".join(self._spaced.partition('"{name}"')[:2])
         usual = [f'{start}"name" : "{{name}}"' for start in _USUAL_STARTS]
-        return Markers(*map(Marker, usual if "{arguments}" in own else [*usual, own]))
+        return Markers(*map(Marker, usual if "{arguments}" in up_to_name else [*usual, up_to_name]))
 
     @property
     def up_to_arguments(self) -> str:
@@ -318,8 +318,8 @@ class KeyValue(Bracketed):
     def _members_rule(self, rules: Rules, schema: Schema, root: Schema) -> str:
         if schema.get("properties") or (schema is root and "properties" in schema):
             members = {
-                key: f"{literal(key + ':')} {self._value_rule(rules, own, root)}"
-                for key, own in schema["properties"].items()
+                key: f"{literal(key + ':')} {self._value_rule(rules, subschema, root)}"
+                for key, subschema in schema["properties"].items()
             }
             return rules.members(members, schema)
         member = (

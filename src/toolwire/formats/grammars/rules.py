@@ -48,7 +48,7 @@ def _closed(schema: Any) -> Any:
         return schema
     closed = {key: _closed(value) if key in _SUBSCHEMAS else value for key, value in schema.items()}
     for key in closed.keys() & {"properties", "$defs", "definitions"}:
-        closed[key] = {name: _closed(own) for name, own in closed[key].items()}
+        closed[key] = {name: _closed(subschema) for name, subschema in closed[key].items()}
     if closed.get("properties") and "allOf" not in closed:
         closed.setdefault("additionalProperties", False)
     return closed
@@ -97,9 +97,9 @@ class Rules:
             ]
             yield "string", self.any_of(words) if words else self.up_to(closer)
         for kind in sorted(types - {"string"}):
-            own = {"allOf": [_closed(schema) if isinstance(schema, Mapping) else {}, {"type": kind}]}
+            typed_schema = {"allOf": [_closed(schema) if isinstance(schema, Mapping) else {}, {"type": kind}]}
             words = [PYTHON_WORDS[kind]] if kind in PYTHON_WORDS and not listed_values(schema, root) else []
-            value = self.any_of([self.json_value(own, root), *words])
+            value = self.any_of([self.json_value(typed_schema, root), *words])
             yield "number" if kind == "integer" else kind, f"{value} {literal(closer)}"
 
     def members(self, members: dict[str, str], schema: Schema) -> str:
@@ -131,6 +131,6 @@ def resolved(schema: Any, root: Schema) -> Schema:
 def listed_values(schema: Any, root: Schema) -> list[Any]:
     """The values to which a schema is limited, if it lists them. Being optional does not count."""
     schema = resolved(schema, root)
-    options = [own for own in schema.get("anyOf", ()) if own != {"type": "null"}]
+    options = [branch for branch in schema.get("anyOf", ()) if branch != {"type": "null"}]
     schema = resolved(options[0], root) if len(options) == 1 else schema
     return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))

@@ -286,13 +286,13 @@ class _Reader:
     def _checked(self, argument: _Argument, missing: Collection[str]) -> str:
         """The argument's text, if its tags leave no doubt about where it starts and ends."""
         raw, repaired = argument.raw, _NO_VALUE_CLOSER in argument.repairs
-        in_doubt = self.tags.have_leaked_into(raw, argument.key, missing, repaired=repaired)
+        is_ambiguous = self.tags.have_leaked_into(raw, argument.key, missing, repaired=repaired)
         if _NO_VALUE_OPENER in argument.repairs:
             raw = raw.lstrip("\r\n")
             # The tag may be there but damaged, as in "arg_value>Oslo" or "[arg_value]Oslo".
             start = raw[: len(self.tags.closer) + 8]
-            in_doubt |= repaired or bool(re.search("[<>]", start)) or self.tags.opening[1:] in start
-        if in_doubt:
+            is_ambiguous |= repaired or bool(re.search("[<>]", start)) or self.tags.opening[1:] in start
+        if is_ambiguous:
             raise Unreadable(f"the tags around the argument {argument.key!r} do not match")
         return self.tags.grammar.unescape(raw)
 

@@ -14,7 +14,7 @@ from toolwire.core.errors import UsageError
 from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.formats.blocks import ScannedCall
 from toolwire.formats.catalog import FAMILIES
-from toolwire.formats.description import THINK, Format, Prompt, Thinking
+from toolwire.formats.description import THINK, Format, Prompt, ThinkingMarkup
 from toolwire.formats.grammars import PastCall
 from toolwire.formats.markers import has_tag, lead
 from toolwire.formats.scanner import TextScanner
@@ -255,8 +255,8 @@ class _Habits:
     @property
     def markers(self) -> set[str]:
         spans = [THINK, *filter(None, [self.thinking])]
-        own = (marker for span in spans for marker in (span.open, *span.closers))
-        return {*self.before_answer, *self.after_answer, *own}
+        span_markers = (marker for span in spans for marker in (span.open, *span.closers))
+        return {*self.before_answer, *self.after_answer, *span_markers}
 
     def new_format(self, layout: Layout) -> Format:
         [form] = layout.block.forms
@@ -283,10 +283,10 @@ class _Habits:
             prompt_opens_thinking=self.sampler.prompt().rstrip().endswith(thinking[0].open),
         )
 
-    def _thinking_for(self, format: Format) -> tuple[Thinking, ...]:
-        if not (own := self.thinking):
+    def _thinking_for(self, format: Format) -> tuple[ThinkingMarkup, ...]:
+        if not (markup := self.thinking):
             return format.thinking
-        first = next((span for span in format.thinking if span.open == own.open), own)
+        first = next((span for span in format.thinking if span.open == markup.open), markup)
         return first, *(span for span in format.thinking if span != first)
 
 
@@ -306,9 +306,9 @@ def _known_families(checker: Checker) -> list[Format]:
             format = replace(family, blocks=tuple(dict.fromkeys((block, *family.blocks))))
             if checker.is_read_without_repair(format):
                 number = 0 if block.forms[0].numbered_throughout else 1
-                own = write_calls(format, [PastCall(NAME, TWO_STRINGS, "", number)], defused=False)
-                is_alike = "".join(own.removesuffix(block.close).split()) in "".join(text.split())
-                scores[format] = (bool(block.open), is_alike, format == family, own in text)
+                written_calls = write_calls(format, [PastCall(NAME, TWO_STRINGS, "", number)], defused=False)
+                is_alike = "".join(written_calls.removesuffix(block.close).split()) in "".join(text.split())
+                scores[format] = (bool(block.open), is_alike, format == family, written_calls in text)
     return sorted(scores, key=scores.__getitem__, reverse=True)
 
 

@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 
 from toolwire.core.errors import UsageError
-from toolwire.formats.description import Thinking
+from toolwire.formats.description import ThinkingMarkup
 from toolwire.formats.templates.samples import (
     ANSWER,
     ASKED,
@@ -34,7 +34,7 @@ _CLOSING_TAG = re.compile(r"<[|｜]?/[^<>\s]{1,40}>|\[/\w{1,40}\]")
 _MOST_PAIRS_TRIED = 24
 
 
-def thinking_of(sampler: Sampler) -> Thinking | None:
+def thinking_of(sampler: Sampler) -> ThinkingMarkup | None:
     """The markers around reasoning, if the template shows them."""
     before_answer = _LAST_MARKER.search(
         sampler.after_question(sampler.message(content=ANSWER)).split(ANSWER)[0]
@@ -44,11 +44,11 @@ def thinking_of(sampler: Sampler) -> Thinking | None:
         before, found, after = (sample.prompt_tail + sample.text).partition(THOUGHT)
         opener, closer = _LAST_MARKER.search(before), _FIRST_MARKER.match(after)
         if found and opener and closer and not (before_answer and before_answer[1] == opener[1]):
-            return Thinking(opener[1], (closer[1],))
+            return ThinkingMarkup(opener[1], (closer[1],))
     return _thinking_without_reasoning_field(sampler)
 
 
-def _thinking_without_reasoning_field(sampler: Sampler) -> Thinking | None:
+def _thinking_without_reasoning_field(sampler: Sampler) -> ThinkingMarkup | None:
     """A pair of tags that the prompt opens, or whose text the template removes from an earlier answer."""
     header = sampler.reply(content=ANSWER).prompt_tail
     prompts = (sampler.prompt(), sampler.prompt(enable_thinking=True, thinking=True))
@@ -59,11 +59,11 @@ def _thinking_without_reasoning_field(sampler: Sampler) -> Thinking | None:
         is_opened = not header.rstrip().endswith(opener) and any(p.rstrip().endswith(opener) for p in prompts)
         is_left_empty = any(opener + closer in "".join(text.split()) for text in (*prompts, earlier))
         if is_removed or is_opened or is_left_empty:
-            return Thinking(opener, (closer,))
+            return ThinkingMarkup(opener, (closer,))
     return None
 
 
-def answer_markers(sampler: Sampler, thinking: Thinking | None) -> tuple[list[str], list[str]]:
+def answer_markers(sampler: Sampler, thinking: ThinkingMarkup | None) -> tuple[list[str], list[str]]:
     """The markers that the model writes before an answer, and those after it, apart from thinking's own."""
     before: list[str] = []
     after: list[str] = []

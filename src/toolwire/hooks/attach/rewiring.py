@@ -15,7 +15,7 @@ from toolwire.hooks.attach.model_node import AttachedModel
 from toolwire.hooks.attach.routes import HOLD, SENT, Detour, Routes
 from toolwire.hooks.attach.tools_node import AttachedTools
 from toolwire.hooks.checks import Checks
-from toolwire.hooks.compiled import Agent, copy_of, layout_of
+from toolwire.hooks.compiled import Agent, copy_of, hook_layout_of
 from toolwire.hooks.nodes import (
     ROUTE_KEY,
     Builder,
@@ -124,7 +124,7 @@ class Rewiring:
     ) -> None:
         self._original = original = copy_of(original)  # routers read it long after this call
         self._graph = copy_of(original)
-        self._layout = layout_of(self._graph)
+        self._layout = hook_layout_of(self._graph)
         self._plan = plan
         self._template = template
         self._models = models
