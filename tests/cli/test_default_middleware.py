@@ -7,7 +7,7 @@ def test_a_loop_is_stopped(toolwire, server, at, notes):
     server.respond = lambda body: call_reply("note", {"text": "milk"})
     result = toolwire("run", "Go", "--tools", notes.tools, *at)
     assert result.code == 1
-    assert len(notes.written()) == 25
+    assert len(notes.written()) == 50
     assert "stuck in a loop" in result.err
 
 
