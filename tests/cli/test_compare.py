@@ -184,6 +184,17 @@ def test_a_recording_is_read_as_people_keep_it(toolwire, day, kind, monkeypatch)
     assert toolwire("parse", str(day)).out == parsed
 
 
+@pytest.mark.parametrize("command", ["parse", "compare"])
+def test_a_command_warns_of_a_last_line_that_is_cut_inside_a_character(day, command):
+    data = day.read_bytes().replace(b"Read", "😀".encode())
+    day.write_bytes(data[: data.rindex("😀".encode()) + 2])
+    done = subprocess.run(
+        [sys.executable, "-m", "toolwire", command, day], capture_output=True, text=True, check=True
+    )
+    assert done.stdout
+    assert done.stderr == f"warning: {day}, line 2: the last entry is cut off, and is left out.\n"
+
+
 def test_a_last_line_that_is_cut_anywhere_is_left_out(day):
     from toolwire.recording.file import read_file
 

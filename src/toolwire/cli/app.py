@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from enum import IntEnum, StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from toolwire.cli import options as opt
-from toolwire.cli.terminal import print_error, replace_closed_streams
+from toolwire.cli.terminal import one_line, print_error, replace_closed_streams
 from toolwire.core.errors import UsageError
 
 app = Typer(help="Reliable tool calls from any model.", no_args_is_help=True, add_completion=False)
@@ -230,8 +231,14 @@ def threads(
     run_threads(thread, database, as_json=as_json, delete=delete)
 
 
+def _warning_line(message: Warning | str, *place: object, **more: object) -> str:
+    """Without the file and line of toolwire's source, which say nothing to the user of a command."""
+    return f"warning: {one_line(str(message))}\n"
+
+
 def main() -> None:
     replace_closed_streams()
+    warnings.formatwarning = _warning_line
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write any character, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8")
     try:

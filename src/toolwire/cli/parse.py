@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import asdict
-from io import StringIO
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from toolwire.cli.terminal import print_json, read_text
+from toolwire.cli.terminal import decoded, name_of, print_json, read_bytes, read_text
 from toolwire.core.errors import StreamError, UsageError
 from toolwire.core.protocols.base import error_text
 from toolwire.core.protocols.parser import parse_stream
@@ -35,17 +35,19 @@ _STRAY_EVENT = re.compile(
 def run_parse(file: Path | None, format_name: str | None, tools_file: Path | None, prompt_tail: str) -> None:
     format = _format(format_name) if format_name else None
     tools = read_chunks(read_text(tools_file)) if tools_file else None
-    text = without_http_head(read_text(file))
+    data = read_bytes(file)
+    if is_recording(data.decode("utf-8-sig", "replace")):  # Its last line may be cut inside a character.
+        for _, exchange in read_recording(BytesIO(data), name_of(file)):
+            print_json(_recorded(exchange, format, tools, prompt_tail))
+        return
+    text = without_http_head(decoded(data, name_of(file)))
     if not text.strip():
         raise UsageError("There is nothing to parse: give a file, or pipe a stream in.")
     start = find_completion(text)
     if start is None and (stray := _STRAY_EVENT.search(text)):
         start = stray.start()
     above = text[: start or 0]
-    if is_recording(text):
-        for _, exchange in read_recording(StringIO(text), str(file or "Standard input")):
-            print_json(_recorded(exchange, format, tools, prompt_tail))
-    elif (
+    if (
         is_event_stream(text)
         or (start is not None and not above.strip())
         or (_SERVER_JSON.match(text) and (not format or '"choices"' in text))

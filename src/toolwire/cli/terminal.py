@@ -79,13 +79,24 @@ def print_error(error: BaseException) -> None:
 # Text from a file or from standard input.
 
 
+def name_of(file: Path | None) -> str:
+    return "Standard input" if file is None or str(file) == "-" else str(file)
+
+
 def read_text(file: Path | None) -> str:
-    name = "Standard input" if file is None or str(file) == "-" else str(file)
+    return decoded(read_bytes(file), name_of(file))
+
+
+def read_bytes(file: Path | None) -> bytes:
     try:
-        data = sys.stdin.buffer.read() if file is None or str(file) == "-" else file.read_bytes()
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+        return sys.stdin.buffer.read() if file is None or str(file) == "-" else file.read_bytes()
     except OSError as error:
-        raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {name_of(file)}: {error.strerror}.") from None
+
+
+def decoded(data: bytes, name: str) -> str:
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise UsageError(f"{name} is not UTF-8 (at byte {error.start}). Save it as UTF-8.") from None
     if "\0" in text:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
 import httpx
 import httpx2
@@ -83,16 +83,21 @@ def read_file(path: str | PathLike[str]) -> Iterator[tuple[int, Recorded]]:
     """Each exchange with the number of its line. Only one is in memory at a time."""
     try:
         with Path(path).open("rb") as file:
-            # Unlike `open`, this reader takes a file that ends inside a character.
-            yield from read_recording(cast("TextIO", codecs.getreader("utf-8-sig")(file)), str(path))
+            yield from read_recording(file, str(path))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8. Save it as UTF-8.") from None
 
 
-def read_recording(file: TextIO, name: str) -> Iterator[tuple[int, Recorded]]:
+def read_recording(file: BinaryIO, name: str) -> Iterator[tuple[int, Recorded]]:
     """As `read_file`. Keys may be sorted or added, the entries may be one array, and the last may be cut."""
+    try:
+        # Unlike `open`, this reader takes a file that ends inside a character.
+        yield from _exchanges(cast("TextIO", codecs.getreader("utf-8-sig")(file)), name)
+    except UnicodeDecodeError:
+        raise UsageError(f"{name} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _exchanges(file: TextIO, name: str) -> Iterator[tuple[int, Recorded]]:
     is_empty = True
     for line, entry in _entries(file, name):
         version = entry.get(MARK) if isinstance(entry, dict) else None
