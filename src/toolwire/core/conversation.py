@@ -1,4 +1,4 @@
-"""The words that all protocols are translated to: messages as ordered parts, and a request."""
+"""The types that every protocol is translated to: messages as ordered parts, tools, and a request."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -243,7 +243,8 @@ class Handling:
         needs_offered_tool: A call is invalid if no tools were offered. Otherwise the program may have
             described its own in the prompt.
         asks_again_after_break: A stream that breaks off is asked for again, and raises nothing.
-        accepts_probe: A reply that a tiny token cap has cut off stands, without its half of a call.
+        accepts_probe: A reply cut off by a tiny `max_tokens`, as in a client's health check, is accepted.
+            Its unfinished call is dropped.
         marks_empty_reply: An empty reply that the turn accepts is marked, so that no agent around it raises.
         may_change_api: The protocol may change for the sake of a tool or a setting.
         may_drop_thinking: A setting for thinking that the model refuses is left out.
@@ -295,7 +296,7 @@ class Request:
 
     Attributes:
         options: `model`, `temperature`, `response_format` and the like, by ChatOpenAI's names for them.
-        live: Someone sees the reply as it arrives.
+        live: The reply is streamed to the caller, so text that was sent cannot be taken back.
         answer: For structured output, what the answer's JSON has to fit, described as a tool.
     """
 

@@ -1,4 +1,4 @@
-"""What a source yields: the pieces of a reply, in no protocol's words."""
+"""What a source yields: the pieces of a streamed reply, in the same types for every protocol."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +40,7 @@ class CallPiece:
 
 @dataclass(slots=True)
 class CallEnd:
-    """The server's last word on the call at `index`.
+    """The server has marked the call at `index` as finished.
 
     Attributes:
         arguments: All of them, in place of the pieces so far.
@@ -105,7 +105,7 @@ class Ending:
     """The last delta, with what describes the whole reply.
 
     Attributes:
-        layout: As in `history.layout`, but a call is named by its `index`.
+        layout: As described in `core/history/content.py`, but a call is named by its `index`.
         reasoning_field: Where the reasoning goes back, if that is not the field that it came in.
         has_completion: Some event was a reply's, and not only metadata.
         signals_finish: The source always gives a finish reason, so a reply without one was truncated.

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-# The one table of finish reasons: what each server's word for the end of a reply means.
-
 # Anthropic's word for a reply that breaks a strict schema. Its SDK says to run none of its calls.
 _DISOWNED = "schema_enforcement_failed"
 # All meanings but "dropped_call" are LangChain's `normalized_finish_reason`.
@@ -62,11 +60,12 @@ def finish_reason_in(metadata: Mapping[str, Any]) -> str | None:
     return next((reason for reason in found if reason and isinstance(reason, str)), None)
 
 
-# What the end of a reply says of its calls: one that looks whole may be cut, and one may be missing.
+# Finish reasons that cast doubt on a reply's calls: valid JSON may still be truncated, or a call be missing.
 
 NOT_SENT = "the server announced a call and sent none"
 
-# A server that counts a stop token or a drafted one may pass the cap by a little. Far past it, it has none.
+# A server that counts a stop token or speculative tokens may exceed the cap by a few. A count far above the
+# cap means that the server did not apply it.
 _OVERSHOOT = 8
 
 
@@ -85,7 +84,10 @@ def why_finish_spoils_call(finish: str | None, *, is_last: bool, at_cap: bool) -
 
 
 def reaches_cap(usage: dict[str, Any] | None, cap: object) -> bool:
-    """Some servers count the reasoning towards the cap, and some do not."""
+    """Whether the reply used up its cap on output tokens.
+
+    Only some servers count reasoning towards the cap, so the count is tried with and without it.
+    """
     if not (usage and isinstance(cap, int)):
         return False
     written = usage.get("output_tokens") or 0

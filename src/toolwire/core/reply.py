@@ -96,7 +96,8 @@ class Reply:
 
     def to_message(self) -> "AIMessage":
         """A LangChain `AIMessage`, which `ToolNode` can run."""
-        # The one way up from the core, by name, so that nothing else in it loads LangChain.
+        # This is the core's only use of the LangChain layer. It is imported here so that the core loads
+        # without it.
         message: AIMessage = import_module("toolwire.langchain.messages").to_ai_message(as_message(self))
         return message
 

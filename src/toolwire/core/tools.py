@@ -131,7 +131,10 @@ def no_such_tool(name: str, tools: Iterable[str]) -> str:
 
 
 def _without_wrappers(name: str) -> Iterator[str]:
-    """The name as each wrapper comes off, since a tool may really be called "functions.list"."""
+    """The name with more and more stripped from it: white space, markers, "functions.", and ":0".
+
+    Each stage is yielded, since a tool may really be called "functions.list".
+    """
     yield (name := name.strip())
     yield (name := _TRAILING_MARKERS.sub("", _LEADING_MARKERS.sub("", name)))
     if inner := _NAMESPACE.fullmatch(name):

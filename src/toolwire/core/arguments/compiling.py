@@ -299,7 +299,12 @@ def is_false(node: Node | None) -> bool:
 
 
 def _settle_negations(node: Node, broken: set[int], uncheckable: set[int]) -> None:
-    """Under `not`, a part that lets too much pass would refuse too much, and the other way round."""
+    """Correct the keywords that negate a broken or uncheckable subschema.
+
+    A subschema that lost a broken keyword accepts too much, so under `not` it would refuse valid values: the
+    `not` is dropped. An uncheckable one refuses everything, so under `not` it would accept anything: the node
+    is made uncheckable too.
+    """
     negated: dict[str, int] = {word: id(node[word]) for word in ("not", "if") if word in node}
     if "maxContains" in node and "contains" in node:
         negated["maxContains"] = id(node["contains"])

@@ -1,4 +1,8 @@
-"""Argument text to a value or a call: plain JSON, else faulty JSON or a Python literal with one reading."""
+"""Parses a call's argument text as JSON or, failing that, as slightly broken JSON or a Python literal.
+
+Broken text is repaired only if it can mean just one thing, as with a trailing comma. Nothing is evaluated,
+and nothing that was cut off is completed.
+"""
 
 import json
 import math
@@ -9,10 +13,6 @@ from typing import Any
 from toolwire.core.conversation import Call, InvalidKind, InvalidToolCall, ToolCall, to_json
 from toolwire.core.errors import ToolwireError
 from toolwire.core.limits import DEFAULT_LIMITS, Limits
-
-# Text to a value: plain JSON at full speed, else faulty JSON or a Python literal that has one reading.
-#
-# Nothing is evaluated, and nothing that was cut off is completed.
 
 PYTHON_LITERAL = "read as a Python literal"
 
@@ -242,7 +242,10 @@ class LiteralReader:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
     def _check_backslashes(self, codes: set[str], *, json: bool) -> None:
-        """In a Windows path that was not escaped, some backslashes happen to spell escapes."""
+        """Refuse a string whose backslashes are ambiguous.
+
+        In a Windows path that was not escaped, a folder called "new" would be read as a newline and "ew".
+        """
         is_python = not json or PYTHON_LITERAL in self.repairs
         if not is_python and any(len(code) > 1 and code[0] != "u" for code in codes):
             raise Unreadable("a string holds a backslash before 'x' or 'U', which is no JSON escape")
@@ -264,7 +267,7 @@ class LiteralReader:
         return "\\" + code  # As Python reads '\d'.
 
 
-# A call out of its argument text, and how an invalid call stays invalid when it is written down again.
+# Building a call from its argument text, and serialising an invalid call so that it stays invalid.
 
 # The only key of an invalid call's arguments when it is replayed: valid JSON for the server,
 # and a mark by which toolwire never reads it back as a call that can run.

@@ -1,4 +1,4 @@
-"""Repairs of a call's arguments, for the mistakes that have one reading."""
+"""Repairs unambiguous mistakes in a call's arguments, such as "3" where the schema asks for 3."""
 
 from collections.abc import Mapping
 from functools import cached_property

@@ -340,8 +340,6 @@ def _is_flat(parameters: Mapping[str, Any] | None) -> bool:
     return all(kind and kind.isdisjoint(("object", "array")) for kind in kinds)
 
 
-# Sorts the pieces of structured calls into calls, however a server numbers, repeats or splits them.
-
 _LONGEST_NAME = 1024
 _TWO_WAYS = "the call came more than once under one id, with different arguments"
 

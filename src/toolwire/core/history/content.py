@@ -32,7 +32,7 @@ _MEDIA_TYPES = frozenset(
 _DATA_KEYS = frozenset({"url", "base64", "data", "file_id", "file_data", "file_url", "image_url", "source"})
 _DETAILS = ("file_id", "filename", "detail")
 DOCUMENT_DETAILS = ("citations", "title", "context")
-"""What only Messages can say of a document."""
+"""The fields of a document that only Anthropic's Messages protocol has."""
 # LangChain's own bookkeeping, and what describes a reply. No provider takes these on a request's part.
 _UNSENT = frozenset({"type", "id", "index", "extras", "annotations", "citations", "logprobs", "phase"})
 # When LangChain sums chunks, it merges a call into the text block that has the same index.
@@ -124,7 +124,7 @@ def _other_fields(part: Mapping[str, Any], known: frozenset[str]) -> Json:
 
 
 def _plain_document(part: Mapping[str, Any]) -> Text | Media:
-    """It stays a document only if it is to be cited. As text, any model can read it."""
+    """A plain-text document as text, which any model can read. It stays a document if citations are on."""
     given = _extras(part)
     if _wants_citations(given):
         data = b64encode(text_of(part["text"]).encode()).decode()
@@ -228,7 +228,7 @@ def layout_of(parts: list[Part]) -> list[Json]:
 
 
 def parts_in_order(layout: list[Json], text: str, reasoning: str, calls: list[Call]) -> list[Part]:
-    """The flat fields as parts. They win over the layout: a redacted text or a removed call stays so."""
+    """Rebuild the parts from the flat fields. Edits to those, such as a redaction, override the layout."""
     kinds = {entry["type"] for entry in layout}
     texts, thoughts = _slices(layout, "text", text), _slices(layout, "thinking", reasoning)
     unplaced = {call.id: call for call in reversed(calls)}

@@ -123,7 +123,7 @@ Report = Callable[[Repair], object]
 
 
 def unreported(repair: Repair) -> None:
-    """Nobody asked to see the repairs."""
+    """A `Report` that ignores each repair, for callers that set no `on_repair`."""
 
 
 @dataclass(slots=True)
@@ -189,7 +189,10 @@ def joined(messages: list[Message]) -> Message:
 
 
 def with_instruction(messages: list[Message], text: str) -> list[Message]:
-    """In the system message a text stays the same through a tool loop, so prompt caches keep hitting."""
+    """Append `text` to the leading system message, or add one.
+
+    There it keeps its position through a tool loop, so the server's prompt cache keeps hitting.
+    """
     system = messages[:1] if messages and messages[0].role in _SYSTEM_ROLES else []
     return [joined([*system, text_message("system", text)]), *messages[len(system) :]]
 
@@ -232,7 +235,7 @@ def unsigned(message: Message) -> Message:
 
 
 def _with_documents_described(message: Message, provider: Provider) -> Message:
-    """Only Messages has fields for a document's title and context. Elsewhere they go before it as text."""
+    """Put a document's title and context before it as text. Only Anthropic's Messages has fields for them."""
     parts: list[Part] = []
     for part in message.parts:
         details = part.details if isinstance(part, Media) else {}
@@ -306,7 +309,10 @@ def _paired(messages: list[Message], report: Report) -> list[_Exchange]:
 
 
 def _as_user_turn(orphans: list[Message], following: Message | None) -> Message:
-    """Most servers refuse a result without its call, which trimming a history can leave."""
+    """Tool results whose calls are missing, as a user message.
+
+    Trimming a history can leave such results, and most servers refuse them.
+    """
     note = text_message("user", _ORPHAN_NOTE, position=orphans[0].position)
     noted = [message for orphan in orphans for message in (note, replace(orphan, provider_fields={}))]
     return joined([*noted, text_message("user", "[End of the result]"), following] if following else noted)
@@ -331,7 +337,10 @@ def _alone(message: Message) -> _Exchange:
 
 
 def _with_system_placed(exchanges: list[_Exchange], provider: Provider, report: Report) -> list[_Exchange]:
-    """A later system message stays in its place: at the start it would void the server's prompt cache."""
+    """Put system messages where the provider's `system_rule` allows them.
+
+    One in the middle of the history is not moved to the start, which would invalidate the prompt cache.
+    """
     roles = [exchange.message.role for exchange in exchanges]
     first_reply = roles.index("assistant") if "assistant" in roles else len(roles)
     leading: list[Message] = []
@@ -441,7 +450,7 @@ def _answered(
 
 
 def _with_ids(message: Message, new_ids: Mapping[str, str]) -> dict[str, object]:
-    """OpenRouter ties a signature in `reasoning_details` to its call by the call's id."""
+    """The provider's fields with the new call ids. OpenRouter's `reasoning_details` refer to calls by id."""
     details = message.provider_fields.get("reasoning_details")
     if not isinstance(details, list):
         return message.provider_fields
@@ -493,5 +502,8 @@ def with_ends(messages: list[Message], provider: Provider, report: Report) -> li
 
 
 def _is_paused(reply: Message) -> bool:
-    """A server wants its paused turn back as it is. One from a gateway's client has no finish reason."""
+    """Whether the server paused this turn to run its own tools, and so needs it back unchanged.
+
+    A turn from a gateway's client has no finish reason, so a last part that is `Opaque` counts too.
+    """
     return reply.finish_reason == "pause_turn" or bool(reply.parts and isinstance(reply.parts[-1], Opaque))

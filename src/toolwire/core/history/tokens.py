@@ -27,7 +27,7 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def estimate(messages: list[Message], tools: Iterable[Tool] = ()) -> int:
-    """It errs high, since contexts are sized and histories are shortened by it."""
+    """Estimate a request's tokens. It errs high, because it is used to size contexts and trim histories."""
     texts: list[str] = []
     values: list[Any] = [(tool.name, tool.description, tool.parameters) for tool in tools]
     tokens = _TOKENS_A_TURN * (len(messages) + len(values))

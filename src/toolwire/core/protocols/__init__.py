@@ -6,5 +6,5 @@ from toolwire.core.protocols.messages import MESSAGES
 from toolwire.core.protocols.ollama import OLLAMA
 from toolwire.core.protocols.responses import RESPONSES
 
-# Chat completions come last, since servers bend their shape the most.
+# Chat completions are tried last when a stream's protocol is detected, since their shape varies the most.
 PROTOCOLS: dict[str, Protocol] = {protocol.api: protocol for protocol in (RESPONSES, MESSAGES, OLLAMA, CHAT)}

@@ -190,7 +190,9 @@ class AnyDecoder:
             raise misshapen(error) from None
 
     def _note_server_chunk(self, chunk: Json) -> None:
-        """An SDK ends in silence when its connection closes, so a server's chunks need a finish reason.
+        """Require a finish reason from a stream of a server's chunks.
+
+        An SDK raises nothing when its connection closes early, so the reply would look complete.
 
         The usage, which comes last and with no choice, shows a proper end too.
         """

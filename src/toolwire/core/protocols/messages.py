@@ -100,7 +100,11 @@ def encode(request: Request, provider: Provider) -> Json:
 
 
 def _default_cap(model: str, provider: Provider, thinking_budget: int) -> int:
-    """Claude's is its own highest. Other servers refuse a cap that leaves no room for the prompt."""
+    """The `max_tokens` to send when the caller set none.
+
+    Claude gets its maximum. Other models get a modest value, because their servers refuse a cap that leaves
+    no room in the context for the prompt.
+    """
     highest = provider.most_tokens
     if closed_maker_at(provider, model) == "anthropic":
         listed = profile_of(PROVIDERS["anthropic"], model.rpartition("/")[2])
@@ -111,7 +115,7 @@ def _default_cap(model: str, provider: Provider, thinking_budget: int) -> int:
 
 
 def encode_messages(messages: list[Message], provider: Provider) -> list[Json]:
-    """User and assistant turns by turns. Results are blocks of a user's turn."""
+    """Alternating user and assistant messages. Tool results become blocks of a user message."""
     turns: list[Json] = []
     for message in dropwhile(_is_system, messages):
         role = "system" if _is_system(message) else "assistant" if message.role == "assistant" else "user"

@@ -321,7 +321,10 @@ class ResponsesDecoder(Decoder):
         return deltas
 
     def _find(self, kind: str, index: Any, item_id: Any) -> _Item | None:
-        """Servers leave out either key, give two items one index, or change an item's id in each event."""
+        """The output item that an event belongs to, found by its id or its index.
+
+        Neither is reliable alone: servers omit one, give two items one index, or change the id in each event.
+        """
         by_id = self._known.get((kind, item_id)) if item_id else None
         if by_id and by_id.index == index:
             return by_id

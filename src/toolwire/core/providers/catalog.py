@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from toolwire.core.providers.description import ALL_CHOICES, FUNCTION, PROVIDERS, Provider
 
-# The one table of model families: a model's name gives its text format and its lineage.
+# Model families. A model's name selects its text format and the `LINEAGE_RULES` that apply to it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,9 +150,9 @@ def closed_maker(model: str) -> str:
     return next((maker for maker, pattern in _CLOSED_MODELS.items() if pattern.search(name)), "")
 
 
-# The built-in providers. docs/providers.md lists what each rule rests on.
+# The built-in providers.
 
-# Serves a conversation with a server that toolwire knows nothing about.
+# The rules for a server that toolwire does not recognise.
 UNKNOWN = Provider(
     name="openai-compatible",
     self_hosted=True,
@@ -416,7 +416,7 @@ _KIMI_IDS = {"id_rule": "kimi"}  # Other ids make it return empty turns (kimchi#
 _NEEDS_USER = {"user_rule": "somewhere"}
 _UNFORCED = {"tool_choices": ("none",)}
 _RESPONSES = {"api": "responses"}  # It refuses tools with reasoning on chat completions (litellm#34569).
-# What a lineage of `families` changes, and where: at a provider by its name, or at a kind of provider.
+# The `Provider` fields that each entry of `Family.lineage` overrides, by provider name or kind of provider.
 LINEAGE_RULES: dict[str, dict[str, dict[str, Any]]] = {
     "kimi-k2": dict.fromkeys((_TEMPLATE, "openrouter", "groq", "dashscope"), _KIMI_IDS),
     "kimi-k3": {"moonshot": {"tool_choices": ("none", "required")}},

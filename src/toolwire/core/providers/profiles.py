@@ -42,7 +42,7 @@ def rules_from(profile: Json) -> Json:
 
 
 def _context_window(provider: str, model: str) -> Json:
-    """genai-prices knows less of each model, and knows new models sooner."""
+    """The context size from genai-prices, which has fewer details but lists new models sooner."""
     from genai_prices import Usage, calc_price
 
     with suppress(LookupError, ValueError):

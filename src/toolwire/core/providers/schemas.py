@@ -270,7 +270,10 @@ def _as_schema(shape: Any) -> Json:
 
 
 def _all_valid_values(node: Json) -> Json:
-    """A grammar reads a schema more narrowly than toolwire's validation does, unless these are spelt out."""
+    """Spell out `oneOf`, `nullable` and free-form objects for constrained decoding.
+
+    Otherwise the grammar would rule out values that toolwire's validation accepts.
+    """
     if "oneOf" in node and "anyOf" not in node:
         node = {**_without(node, ["oneOf"]), "anyOf": node["oneOf"]}
     if node.get("type") == "object" and not node.get("properties") and node.keys().isdisjoint(_ADD_KEYS):
@@ -387,7 +390,7 @@ def with_keys_renamed(root: Json, names: Mapping[str, str]) -> Json:
 
 
 def property_names(root: Json) -> list[str]:
-    """At any depth."""
+    """The names of the schema's properties, at any depth."""
     names: list[str] = []
 
     def note(node: Json) -> Json:

@@ -1,4 +1,4 @@
-"""`thinking=`, in each provider's and protocol's own words."""
+"""Translates `thinking=` into the request fields that each provider and protocol uses for it."""
 
 from collections.abc import Collection
 from dataclasses import replace

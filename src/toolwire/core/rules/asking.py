@@ -1,4 +1,4 @@
-"""The one verdict on a reply and its calls, and the one policy for asking the model again."""
+"""Decides whether a reply and its calls are usable, and whether the model is asked again."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +31,7 @@ from toolwire.formats import Format
 from toolwire.formats.prompts import demand_for_a_call
 from toolwire.formats.stray_markup import without_stray_markup
 
-# Why a call that arrived whole may not run.
+# Checking each call against the request and its tool's schema.
 
 ONE_AT_A_TIME = "only one call may be made in a reply"
 
@@ -100,14 +100,14 @@ def _defined_later(name: str, request: Request) -> Tool | None:
 
 
 def _names(tools: Mapping[str, Tool]) -> list[str]:
-    """Each tool's name as the model was given it, which comes first."""
+    """The name under which each tool was sent to the model. `tools` lists that before any other name."""
     given: dict[str, str] = {}
     for name, tool in tools.items():
         given.setdefault(tool.name, name)
     return list(given.values())
 
 
-# The one verdict on a reply, and the one policy for asking again.
+# Judging a whole reply, and deciding whether to ask again.
 
 Cause = Literal[
     "invalid_calls",
@@ -130,12 +130,12 @@ DEMANDED = "demanded_tools"
 MAY_BE_EMPTY = "empty_reply"
 """The key of a reply's metadata that says that it is empty for a good reason."""
 SILENT_MAKERS = ("openai", "anthropic")
-"""GPT and Claude say nothing when they have nothing to say. From other models that is usually a fault."""
+"""Makers whose models may rightly give an empty reply. From other models that is usually a failure."""
 
 _MOST_PAUSES = 8
 _SHOWN_CALLS = 3
 _NOT_RUN = f"{FEEDBACK_OPENING} it is valid, but another call of the reply is not. Send it again."
-# It names no tool: told to "call a tool", a model that has just sent a mail sends it again.
+# This does not mention tools: told to "call a tool", a model that has just sent a mail sends it again.
 _EMPTY_FEEDBACK = (
     "Your last reply was empty. Give your reply now. Do not repeat anything that is already done."
 )
@@ -199,7 +199,10 @@ class AskingPolicy:
 
 
 def judge(reply: Message, request: Request | None = None) -> Flaw | None:
-    """None for an answer, a refusal, a reply that is rightly empty, or at least one call that can run."""
+    """Why the reply is unusable, or None if it is usable.
+
+    An answer, a refusal, a reply that is empty for a good reason, and one with a valid call are usable.
+    """
     if reply.tool_calls and not (request and request.handling.needs_all_calls_valid and reply.invalid_calls):
         return None
     if invalid := reply.invalid_calls:
@@ -231,21 +234,21 @@ def _is_rightly_empty(reply: Message, request: Request | None) -> bool:
     # A fake model in a test gives no finish reason.
     if reply.finish_reason in (None, "stop_sequence") or MAY_BE_EMPTY in reply.metadata:
         return True
-    # toolwire marks such a reply itself, since it knows where a name is only an alias, as on Ollama.
+    # ChatToolwire sets `MAY_BE_EMPTY` itself. On Ollama, a name such as "gpt-4" is only an alias.
     if reply.metadata.get("model_provider") not in (None, "toolwire", "ollama"):
         name = reply.metadata.get("model_name") or reply.metadata.get("model")
         if closed_maker(str(name)) in SILENT_MAKERS:
             return True
     if request is None:
         return False
-    # Only Messages tells a stop sequence from the model's own stop.
+    # Only Anthropic's Messages has a separate finish reason for a stop sequence. Elsewhere it is "stop".
     if request.options.get("stop") and reply.finish_reason == "stop":
         return True
     return bool(request.messages) and is_prefill(request.messages[-1])
 
 
 def _has_run_a_tool(history: Sequence[Message]) -> bool:
-    """Since the user last spoke."""
+    """Whether a tool has run since the user's last message."""
     for message in reversed(history):
         if message.is_from_user:
             return False
@@ -260,7 +263,7 @@ def is_prefill(last: Message) -> bool:
 
 
 def follow_up(reply: Message, flaw: Flaw) -> list[Message]:
-    """What joins the history for the next try. History repair answers each invalid call."""
+    """The messages to append before asking again. History repair adds the result of each invalid call."""
     results = [text_message("tool", _NOT_RUN, call_id=call.id, is_error=True) for call in reply.tool_calls]
     return [reply, *results, feedback_turn(flaw)] if flaw.feedback else [reply, *results]
 
@@ -290,7 +293,10 @@ def failed_in_a_row(newest_first: Iterable[Message]) -> list[Flaw]:
 
 
 def causes_behind(metadata: Json) -> list[str]:
-    """The new tries that the model itself has made for a reply, so that an outer loop does not start anew."""
+    """The cause of each retry that `ChatToolwire` has already made for a reply.
+
+    An outer loop counts these towards its own limit, so that the two limits do not multiply.
+    """
     return [attempt["cause"] for attempt in metadata.get(ASKED_AGAIN, ())]
 
 
@@ -314,22 +320,22 @@ def _described(call: InvalidToolCall) -> str:
 
 
 def has_output(reply: Message) -> bool:
-    """A generated image or sound is an answer too, and a legacy `function_call` is a call."""
+    """Whether the reply has text, a generated image or sound, or a legacy `function_call`."""
     has_field = any(map(reply.provider_fields.get, ("audio", "images", "function_call")))
     return bool(reply.text.strip()) or has_field or any(map(_is_picture, reply.parts))
 
 
 def _is_picture(part: Part) -> bool:
-    """The other items of a server's own tools, such as a web search, are work and no answer."""
+    """Whether the part is generated media. Other output of server-side tools, such as a search, is not."""
     return isinstance(part, Media) or (isinstance(part, Opaque) and "image" in str(part.value.get("type")))
 
 
-# Whether a request is a second try, and what the model may reply to it. Only the history says so.
+# Recognising a retry from its history alone, and what constrained decoding has to allow in its reply.
 
 
 @dataclass(frozen=True, slots=True)
 class SecondTry:
-    """What a constraint has to leave open.
+    """The replies that constrained decoding has to allow when the model is asked again.
 
     Attributes:
         names: The tools that are wanted now.
@@ -342,7 +348,10 @@ class SecondTry:
 
 
 def second_try(request: Request) -> SecondTry | None:
-    """None for a first request, which is never constrained."""
+    """What a retry may be constrained to, or None if the request is not to be constrained.
+
+    A first request never is, so that the model can still ask the user for what it lacks.
+    """
     failed = _failed_end(request.messages)
     if not failed or not (tools := request.allowed_tools) or not all(tool.is_function for tool in tools):
         return None

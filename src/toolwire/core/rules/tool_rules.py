@@ -158,7 +158,7 @@ def _normalised(text: str) -> str:
 
 
 def _tokens_of(text: str) -> list[str]:
-    """People type "ada@mill.example" and "p-1186" in any case. In a path or a URL the case matters."""
+    """The text's tokens, case-folded unless they hold a "/": case matters in a path or a URL."""
     return [token if "/" in token else token.casefold() for token in _TOKEN.findall(text)]
 
 
@@ -168,7 +168,7 @@ def _joined(tokens: list[str]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class UnknownValue:
-    """A value that nothing vouches for.
+    """A value in a call that came neither from the user nor from a look-up tool, so it may be made up.
 
     Attributes:
         argument: The dotted path of its argument.
@@ -183,7 +183,7 @@ class UnknownValue:
 
 
 class Evidence:
-    """What a history vouches for.
+    """The texts of a history from which a call may take its values.
 
     Args:
         tried: The tools that have run since the user last spoke, with or without success.
@@ -222,7 +222,10 @@ class Evidence:
         return unknown
 
     def _was_found(self, value: Any, look_ups: tuple[str, ...]) -> bool:
-        """Whether a result holds the value and its own call did not: "no bo@example.com" is no proof."""
+        """Whether a look-up tool returned the value without having been given it.
+
+        A search for "bo@example.com" that returns "no bo@example.com" does not show that the address exists.
+        """
         found = [pair for name in look_ups for pair in self._found.get(name, ())]
         if look_ups not in self._texts:
             self._texts[look_ups] = _Text(text for _, text in found), _Text(_asked(call) for call, _ in found)
