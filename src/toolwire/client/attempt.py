@@ -76,7 +76,7 @@ class Attempt:
             if text_format.leaked and not self._expects_closing_tag(format):
                 format = opening(format, False)
             text_format = text_format if format is text_format.format else replace(text_format, format=format)
-        # A closed model's maker always says when the cap has cut a reply off.
+        # The APIs of closed models always report a reply that hit the token cap, so theirs needs no check.
         cap = (
             None
             if self._maker
@@ -134,7 +134,10 @@ class Attempt:
         return self._shown(events)
 
     def _by_real_name(self, named: ModelName) -> Delta:
-        """An Azure deployment, a proxy's alias or the user's function may turn out to be a closed model."""
+        """Stop scanning the text for calls if the reply names a closed model, such as GPT.
+
+        The requested name may not show that: it can be an Azure deployment or a proxy's alias.
+        """
         self._may_be_alias = False
         self._maker = "" if named.name == _STAND_IN_NAME else closed_maker_at(self.provider, named.name)
         if not self._maker:

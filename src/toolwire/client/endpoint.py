@@ -126,7 +126,7 @@ class Body:
         return deltas
 
     def _last_line(self, line: bytes) -> list[Delta]:
-        """If it is not JSON the body was cut, which the missing finish reason reports."""
+        """Decode a last line that has no line end. One that is not JSON was cut off, and is ignored."""
         event = None if self.is_over or not line else error_body(line.decode(errors="replace"))
         return self._first(event) if isinstance(event, dict) else []
 
@@ -143,7 +143,10 @@ class Body:
             self._progressed_at = time.monotonic()
 
     def _count_idle(self, piece: bytes) -> None:
-        """Pings and empty deltas defeat the connection's own timeout, so they are timed and counted here."""
+        """Raise if the server has sent only pings or empty deltas for too long, or too many bytes of them.
+
+        They reset the connection's own read timeout, so that would never fire.
+        """
         if self.is_over:
             return
         self._idle_bytes += len(piece)
@@ -181,7 +184,7 @@ def _unusual_event(kind: bytes, data: str) -> Any:
 # How long the end of a body may take after its last event, before its connection is given up.
 _GRACE_SECONDS = 0.1
 _FACTS_SECONDS = 5.0
-# A token has a byte at least, and this is Ollama's smallest default.
+# A prompt this short cannot overflow: a token is at least one byte, and this is Ollama's smallest context.
 _SURELY_FITTING_BYTES = 4096
 # Who has turned out to serve a model at an address. Each change between Ollama's two protocols can reload the
 # model, so a program that builds a model object for each request has to find out only once.
@@ -275,9 +278,11 @@ class Endpoint(Source):
         return described | {"caller": caller} if caller else described
 
     def provider_of(self, model: str) -> Provider:
-        """A proxy passes Ollama's mark on for some of its models, so the mark counts only for one model.
+        """The provider that serves this model, which an earlier reply's fingerprint may have revealed.
 
-        The key stays that of `target`: a server that names itself must not earn another one.
+        It is kept for each model, since a proxy may serve only some of its models from Ollama.
+
+        The key stays that of `target`, so that a server cannot get another by posing as another provider.
         """
         found = self._recognised.get(f"{self._address} {model}")
         if found is None:
@@ -464,12 +469,12 @@ def _provider_behind(response: httpx2.Response) -> Provider | None:
 
 
 def _only_if_whole(response: httpx2.Response) -> suppress:
-    """A failure's status stands even if its body breaks off."""
+    """Suppress a broken connection while an error's body is read, so that its status is still reported."""
     return suppress(*(() if response.is_success else BREAKS))
 
 
 def _drain(pieces: Iterator[bytes]) -> None:
-    """Only a body that was read to its end leaves a connection to reuse."""
+    """Briefly wait for the end of the body, since only then can its connection be reused."""
 
     run_briefly(partial(next, pieces, None), _GRACE_SECONDS)
 

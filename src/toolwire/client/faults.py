@@ -16,7 +16,7 @@ from toolwire.core.conversation import Json
 from toolwire.core.errors import LimitError, StreamError, ToolwireError
 from toolwire.core.protocols.base import ReportedError, error_text
 
-# Which values of a request are secrets, and text without them.
+# Finding the secrets in a request, and redacting them from text.
 
 _Json = TypeVar("_Json")
 
@@ -66,7 +66,10 @@ def hide(value: _Json, secrets: Iterable[str], mask: Callable[[str], str] = lamb
 
 
 def may_hold_any(text: bytes, secrets: Iterable[str]) -> bool:
-    """A quick test. However a secret is escaped, its longest run of letters and digits stays as it is."""
+    """A quick test of whether `text` could hold a secret, even an escaped one.
+
+    It looks for each secret's longest run of letters and digits, which escaping does not change.
+    """
     runs = (max(re.findall("[A-Za-z0-9]+", secret), key=len, default="") for secret in secrets)
     return any(run.encode() in text for run in runs)
 
@@ -401,14 +404,17 @@ def _delay(headers: Mapping[str, str], error: Mapping[str, Any]) -> float | None
 class HttpFaults:
     """Turns what goes wrong in a request to one server into faults that hold no secret.
 
-    `own` are the user's clients, whose keys are hidden too.
+    The keys of the user's own clients are hidden too.
     """
 
     def __init__(self, address: str, provider: str, user_clients: Sequence[Any]) -> None:
         self._address, self._provider, self._user_clients = address, provider, user_clients
 
     def _hidden(self, value: Any, sent: HttpRequest, response: httpx2.Response | None) -> Any:
-        """Servers quote what they refuse, and only the request as it went out has every header."""
+        """`value` with the request's secrets redacted, since a server's error may quote them.
+
+        The headers are taken from the request as it was sent, which includes those that the client added.
+        """
         headers = response.request.headers if response else sent.headers
         keys = (("key", getattr(client, "api_key", None)) for client in self._user_clients)
         return hide(

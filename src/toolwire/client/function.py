@@ -20,7 +20,7 @@ from toolwire.core.protocols.events import AnyDecoder, as_chunks
 from toolwire.core.providers import UNKNOWN, Provider
 from toolwire.core.providers.description import FUNCTION
 
-# What tells one of the user's functions or models from every other, in cache keys.
+# Identifying the user's functions and models in cache keys.
 
 _TOKENS: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 

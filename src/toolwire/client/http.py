@@ -210,7 +210,7 @@ async def _clients_of_loop(environment: Environment) -> list[_AsyncClient]:
 
 
 async def _close_with_loop(clients: list[_AsyncClient]) -> AsyncGenerator[None, None]:
-    """`asyncio.run` closes the generators that are still open before it closes its loop."""
+    """Close the clients when their loop ends. `asyncio.run` closes open generators just before that."""
     try:
         yield
     finally:
@@ -229,7 +229,7 @@ def _settings(environment: Environment) -> Json:
 
 @cache
 def _ssl_context(environment: Environment) -> ssl.SSLContext:
-    """Loading the certificates is most of what a new client costs."""
+    """A shared SSL context, because loading the certificates is most of what a new client costs."""
     return httpx2.create_ssl_context()
 
 
@@ -237,7 +237,7 @@ def _ssl_context(environment: Environment) -> ssl.SSLContext:
 
 TRACKING = "toolwire_tracking"
 """The extension of an HTTP request under which `record` and `replay` find its `Tracking`."""
-# A user's client may be of either library.
+# A user's client may be from httpx or from httpx2.
 TIMEOUTS = (TimeoutError, httpx2.TimeoutException, httpx.TimeoutException)
 BREAKS = (httpx2.RequestError, httpx.RequestError, OSError)
 _REFUSED = (httpx2.ConnectError, httpx.ConnectError)
@@ -264,7 +264,7 @@ class Transport:
 
     Args:
         origins: Tried in order, while nothing listens.
-        own: The user's clients: HTTP clients or those of OpenAI's or Anthropic's SDK, sync or async.
+        user_clients: The user's clients: HTTP clients or those of OpenAI's or Anthropic's SDK, sync or async.
     """
 
     def __init__(self, origins: Sequence[str], user_clients: Sequence[Any]) -> None:
@@ -366,7 +366,7 @@ def _as_json(body: Json) -> bytes:
 
 
 def as_builtin(value: Any) -> Any:
-    """msgspec takes no subclasses, such as the `text` of a LangChain message or numpy's floats."""
+    """Convert a value that msgspec cannot encode, such as a subclass of `str` or a numpy float."""
     if isinstance(value, (str, int, float)):
         return json.loads(json.dumps(value))
     if isinstance(value, Mapping):

@@ -23,7 +23,7 @@ from toolwire.formats import Format
 from toolwire.formats.catalog import AUTO
 from toolwire.formats.registry import as_opened_by, leak_format
 
-# What a turn asks of whatever produces a reply.
+# The interface between a turn and the source of its replies.
 
 Deltas = Generator[list[Delta], None, None]
 AsyncDeltas = AsyncGenerator[list[Delta], None]
@@ -136,7 +136,7 @@ def remember(by_model: dict[str, _Value], model: str, value: _Value) -> _Value:
     return value
 
 
-# A model: a source, and the settings that each request to it gets.
+# A source together with its settings.
 
 NO_WORKAROUND = Workaround()
 

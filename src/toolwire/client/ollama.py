@@ -141,7 +141,10 @@ class ModelContext:
         return self.facts.fixed_context is None and time.monotonic() > self._fresh_until
 
     def refresh(self, fetch: Fetch) -> None:
-        """Another client may have loaded the model with a larger size, and a smaller one would reload it."""
+        """Ask the server with which context size the model is loaded.
+
+        Another client may have loaded it with a larger one, and asking for less would reload the model.
+        """
         if not self.facts.context:
             self.facts = shown_facts(fetch, self._model)
         self.loaded = max(self.loaded, loaded_context(fetch, self._model) or 0)
@@ -197,7 +200,7 @@ class Sizing:
         return not (self._size or self.context.is_in_the_cloud)
 
     def check_start(self) -> None:
-        """The server has begun to answer. A listener must not get a reply that has no room to end."""
+        """As a streamed reply starts, raise if the context is too small for it, before any text is shown."""
         self.context.loaded = max(self.context.loaded, self._asked)
         if self._request.live and not (self._fixed or self._asked) and 0 < self._size < self._wanted:
             raise Fault(f"The context of {self._size:,} tokens is too small.", "overflow", cure={})
@@ -239,7 +242,10 @@ class Sizing:
         return fault
 
     def _shrunk(self, fault: Fault) -> Fault:
-        """Ollama lowers only a size that it chose itself. Half the size may still hold the prompt."""
+        """The fault for a context that Ollama could not load, with a retry at half the size if that may do.
+
+        Ollama shrinks a context by itself only if the request named no size.
+        """
         context, half = self.context, self._asked // 2
         if context.loaded >= self._asked:  # It loaded once, and the memory has gone since.
             context.loaded = context.default

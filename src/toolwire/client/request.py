@@ -104,7 +104,10 @@ def wanted_schema(request: Request) -> Json | None:
 
 
 def without_format(request: Request, report: Report) -> Request:
-    """The model first gets to call its tools. `unformatted` then says whether its answer will do."""
+    """The request without `response_format`, for a server on which a schema prevents tool calls.
+
+    `unformatted` later checks the answer against that schema.
+    """
     report(Repair("setting", 0, "response_format waits for the answer: it would shut out the tools"))
     options = {name: value for name, value in request.options.items() if name != "response_format"}
     return replace(request, options=options)
@@ -148,7 +151,7 @@ def flaw_in_answer(reply: Message, described: Tool) -> Flaw | None:
 
 
 def take_answer_from_reasoning(reply: Message) -> None:
-    """Only for a reply that is nothing but one JSON value, which is then no reasoning."""
+    """Make the reasoning the answer, if the reply has only reasoning and that is a JSON object or array."""
     if all(isinstance(part, Thinking) for part in reply.parts):
         text = unfenced(reply.reasoning)
         if isinstance(read_json(text), dict | list):
@@ -162,7 +165,7 @@ def unfenced(text: str) -> str:
 
 
 def take_answer_from_fence(reply: Message) -> None:
-    """Some servers do not enforce a format, and their models then put the JSON into a code block."""
+    """Unwrap a JSON answer from its code block, which models add if the server enforces no format."""
     if (text := unfenced(reply.text)) != reply.text:
         reply.parts = [*(part for part in reply.parts if not isinstance(part, Text)), Text(text)]
 
@@ -255,7 +258,11 @@ def by_schema(request: Request, tools: list[Tool], second: SecondTry) -> Request
 
 
 def allowing_text(messages: list[Message]) -> list[Message]:
-    """A call's shape needs no words, and a small model copies any into its arguments. An answer's does."""
+    """Add a user message that tells the model how to write a call, or an answer in words, as JSON.
+
+    It is sent only when an answer is allowed, since the model has to be told that form. A forced call gets no
+    instruction, because a small model would copy it into the arguments.
+    """
     return [*messages, text_message("user", _CALL_OR_WORDS)]
 
 
@@ -290,7 +297,10 @@ def read_json_reply(reply: Message) -> None:
 
 
 def _strict(tool: Tool, given: Tool, takes_any_schema: bool) -> Tool:
-    """A hosted provider refuses `strict` on a schema that has an optional key."""
+    """The tool with `strict` set, if the provider allows that.
+
+    A hosted provider refuses `strict` on a schema with an optional key, so such a tool stays as it is.
+    """
     fields = {**(tool.fields or {}), "strict": True}
     if takes_any_schema:
         return replace(tool, fields=fields, parameters={"properties": {}, **grammar_schema(given.parameters)})
@@ -310,7 +320,7 @@ def _call_schema(tool: Tool) -> Json:
     }
 
 
-# A request as its provider takes it: tools, history, tool choice and settings.
+# Fitting the whole request: tools, history, tool choice and settings.
 
 _LONGEST_CACHED_TOOLS = 500_000  # Bytes. It bounds what the clients of a gateway can make it keep.
 _FITTED_FIELDS = ("name", "parameters")

@@ -88,7 +88,7 @@ def wait_after(fault: Fault, retried: int) -> float | None:
 
 
 def lasting(workaround: Workaround) -> Workaround:
-    """The part that also holds for later requests to the same model."""
+    """The part of a workaround that is remembered for later requests to the same model."""
     return replace(
         workaround,
         rules_once={},
@@ -101,7 +101,7 @@ def lasting(workaround: Workaround) -> Workaround:
 
 
 def after_reply(reply: Message, attempt: Attempt, so_far: Workaround) -> Workaround:
-    """An unknown server that has ignored a constraint gets the next kind from now on."""
+    """If an unknown server ignored a decoding constraint, use the next kind in later requests."""
     if not (attempt.constraint and is_unknown(attempt.provider)) or reply.tool_calls:
         return so_far
     was_ignored = bool(reply.calls) or attempt.sent.must_call
@@ -213,7 +213,10 @@ def _meet_media_limit(complaint: str, attempt: Attempt, so_far: Workaround) -> W
 
 
 def _meet_media(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
-    """Only the media of results give way here. A user's own picture is what the question is about."""
+    """Work around a refusal of media by moving those in tool results to a user message, or dropping some.
+
+    Media that the user attached are not dropped here, since the question is probably about them.
+    """
     messages = attempt.request.messages
     if not _ABOUT_MEDIA.search(complaint):
         return None
@@ -306,7 +309,11 @@ def adapted(request: Request, workaround: Workaround, report: Report) -> Request
 
 
 def _may_lose_media(messages: list[Message], at: int, most: int) -> bool:
-    """A user who has just sent too many pictures, or any to a model that reads none, gets the error."""
+    """Whether media may be dropped from the message at index `at`.
+
+    A tool result's always may. A user's may not if it is the last message, or if the model reads no such
+    media at all: the user then gets the error.
+    """
     return messages[at].role == "tool" or (most > 0 and at < len(messages) - 1)
 
 

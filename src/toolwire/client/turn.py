@@ -1,4 +1,4 @@
-"""One turn of a model: attempts, until there is a reply that stands or a fault that nothing cures."""
+"""One turn of a model: requests are sent until a reply is accepted or an error cannot be recovered from."""
 
 import asyncio
 import time
@@ -59,7 +59,7 @@ class Turn:
     ) -> None:
         failed = failed_in_a_row(reversed(request.messages))
         if failed and failed[0].feedback and request.messages[-1].role == "assistant":
-            # A graph has sent an empty reply back, and has no way to say why.
+            # A graph's edge routed an empty reply back here. An edge cannot add feedback, so it is added now.
             request = replace(request, messages=[*request.messages, feedback_turn(failed[0])])
         self._model, self._source, self._name = model, model.source, request.model or model.name
         self._request = self._asked = request
@@ -202,7 +202,7 @@ class Turn:
         self._earlier.append((reply, flaw))
 
     def _final(self, reply: Message, flaw: Flaw | None) -> Message:
-        """The reply behind the words of its earlier tries, with the record of those tries."""
+        """The final reply, after the text already shown from earlier tries, and with a record of those."""
         # The mark keeps an agent around this model from asking once more.
         is_settled = flaw is None or (flaw.may_stand and "empty" in self.causes)
         is_settled |= self._request.handling.marks_empty_reply
