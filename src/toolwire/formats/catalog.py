@@ -131,7 +131,7 @@ _DEEPSEEK_OUTPUT = "<｜tool▁output▁begin｜>{content}<｜tool▁output▁en
 
 
 def _deepseek(name: str, written: Block, result: str, results: str = "{results}") -> Format:
-    """Every version reads all the spellings, since a name like `deepseek-chat` does not tell which comes."""
+    """A DeepSeek format. Each reads every version's markup, since `deepseek-chat` names no version."""
     others = [block for block in (_V3, _V4, _V32, _V41) if block.open != written.open]
     tools = f"## Tools\n\n{_INTRODUCTION}\n\n{{tools}}"
     return Format(name, (written, *others), prompt=Prompt(tools, "functions", result=result, results=results))

@@ -38,7 +38,7 @@ def answer_grammar(format: Format, schema: Schema, prompt_tail: str = "") -> str
 
 
 def _thinking(rules: Rules, format: Format, prompt_tail: str) -> str:
-    """A model that is held to a form may still think first."""
+    """The grammar of the thinking that may come before the constrained part of a reply."""
     if format.channels:
         return f"({literal(_HARMONY_ANALYSIS)} {rules.up_to('<|end|>')} {literal(_HARMONY_START)})?"
     tail = prompt_tail.rstrip()

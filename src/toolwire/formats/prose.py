@@ -1,4 +1,4 @@
-"""Text on its way out, and whether markup in it is only shown: in code, in a quotation or repeated."""
+"""Emits a model's text, and tells whether call markup in it is only an example, a quotation or a copy."""
 
 import base64
 import html
@@ -13,7 +13,7 @@ from toolwire.formats.blocks import ScannedCall
 from toolwire.formats.description import Format
 from toolwire.formats.markers import lead
 
-# Content and reasoning on their way out: their edges, and whether they stand inside code or a quotation.
+# Emitting content and reasoning: trimming white space, and tracking code blocks and quotations.
 
 CLOSING_QUOTES = dict(zip("\"'“‘„«「『", "\"'”’“»」』", strict=True))
 
@@ -231,7 +231,10 @@ class Echoes:
         return data, typed
 
     def _holds(self, texts: list[str], call: ScannedCall, format: Format) -> bool:
-        """Without a format's marker the text only describes a call, as a plan or an error's advice does."""
+        """Whether one of `texts` holds the call together with a marker of the format.
+
+        Without a marker, the text only describes a call, as a plan or an error message does.
+        """
         named = [text for text in texts if call.name in text] if call.name else []
         if not named:
             return False

@@ -16,7 +16,7 @@ from toolwire.formats.grammars import Grammar, JsonArguments, JsonCall, PythonAr
 from toolwire.formats.markers import FIELD, lead
 from toolwire.formats.templates.derivation import is_on_disk, read_template
 
-# Whose chat template opens the thinking, so that the model's text holds only its closing tag.
+# The models whose chat template writes "<think>" itself, so that their text holds only the closing tag.
 #
 # The evidence is the templates in llama.cpp and the prompts of canitoolcall.
 
@@ -148,7 +148,7 @@ def leak_format(model: str, provider: Provider, prompt_tail: str = "") -> Format
 
 @lru_cache(maxsize=64)
 def _with_other_blocks(format: Format, servers_own: Block | None) -> Format:
-    """A fine-tuned model may write the markup of another family than its name says."""
+    """Add other families' call markup, since a fine-tuned model may not write what its name suggests."""
     known_blocks = (*format.blocks, servers_own) if servers_own else format.blocks
     taken = {_opener_of(block) for block in known_blocks}
     foreign = (

@@ -343,7 +343,7 @@ class ReplyReader:
         return True
 
     def _is_between_backticks(self, prose: Prose, hit: Hit) -> Resumable[bool]:
-        """Thinking often leaves code unclosed, so only backticks on both sides quote its closer."""
+        """Whether a closing tag has a backtick on both sides. Thinking often leaves a single one open."""
         self._cursor.flush()
         prose.catch_up()
         return prose.span_is_empty and (yield from self._cursor.wait_for(hit.size + 1)).endswith("`")
@@ -440,7 +440,11 @@ class ReplyReader:
         return self._last_is_markup
 
     def _only_repeats(self, block: BlockReader) -> Resumable[bool]:
-        """A user who types a call may want it made. That is so if the model has nothing else to say."""
+        """Whether the block only copies a call from the history.
+
+        A call copied from a tool's result or a document never runs. One that the user typed may be meant to
+        run, so it counts as a copy only if the reply has no earlier call and holds more than this block.
+        """
         if any(self.echoes.is_from_data(call, self._format) for call in block.calls):
             return True
         is_typed = any(self.echoes.is_from_user(call, self._format) for call in block.calls)

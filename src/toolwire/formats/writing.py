@@ -165,7 +165,7 @@ def defuse(format: Format, message: Message) -> Message:
     return replace(message, parts=parts[::-1], name=name, call_id=call_id)
 
 
-# Calls and tools spelt the way a model expects them.
+# Writing calls and tools in a model's format.
 
 __all__ = ["PastCall", "Schema", "dump", "write_calls", "write_tools"]
 

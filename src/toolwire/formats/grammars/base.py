@@ -14,8 +14,6 @@ from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
 from toolwire.formats.grammars.rules import Rules
 from toolwire.formats.markers import Marker, Markers
 
-# What every grammar does.
-
 Schema = Mapping[str, Any]
 
 
@@ -189,7 +187,7 @@ class Lexicon:
 
 
 def _is_where_a_value_starts(tape: Tape) -> bool:
-    """In {item:wing nuts<|"|>} the quote is not: it ends a string whose opening quote is missing."""
+    """Whether a value can start here. In {item:wing nuts<|"|>} it cannot: that quote ends a string."""
     end = tape.mark()
     return tape.text(max(end - _LOOK_BACK, 0), end).rstrip()[-1:] in "{[,:"
 

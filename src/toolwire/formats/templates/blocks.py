@@ -316,7 +316,7 @@ def _first_marker(text: str) -> str:
 
 
 def _bare_if_ordinary(block: Block) -> Block:
-    """An opener such as "Action:" occurs in ordinary text, and so does no opener at all."""
+    """Mark the block as `bare` if ordinary text can start as it does, as with "Action:" or no opener."""
     start = block.open + lead(block.forms[0].head)
     is_ordinary = bool(_ORDINARY_TEXT.fullmatch(start))
     return replace(block, bare=is_ordinary, leading=not start.strip())

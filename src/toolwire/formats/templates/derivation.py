@@ -313,7 +313,7 @@ def _known_families(checker: Checker) -> list[Format]:
 
 
 def _from_instructions(source: str) -> Format:
-    """SmolLM3's template never writes a call, but its prompt shows the model one."""
+    """Derive a format from the example call in the prompt. SmolLM3's template writes no other call."""
     try:
         render(source, messages=[ASKED], tools=TOOLS, add_generation_prompt=True)
     except RenderingError as error:
