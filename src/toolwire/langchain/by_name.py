@@ -18,7 +18,7 @@ from toolwire.core.providers import PROVIDERS
 from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.langchain.chat import ChatToolwire
 
-# A chat model by LangChain's names for its provider and its settings.
+# Translating LangChain's names for providers and settings into toolwire's.
 
 # The providers that both libraries have: LangChain's name for each, and toolwire's.
 _SHARED_PROVIDERS = {

@@ -355,7 +355,7 @@ def _config_of(callbacks: Callbacks, arguments: dict[str, Any]) -> RunnableConfi
 
 
 def _lossless(input: LanguageModelInput) -> LanguageModelInput:
-    """LangChain's own reading of dicts raises on broken arguments, and drops calls' signatures."""
+    """Convert dict messages here, since LangChain raises on broken arguments and drops calls' signatures."""
     has_dicts = isinstance(input, list) and not all(
         issubclass(kind, BaseMessage) for kind in set(map(type, input))
     )

@@ -194,7 +194,7 @@ _CONTAINERS = [(name, type(value)) for name, value in _BLANK_MESSAGE if value in
 
 
 def live_chunk(event: TextDelta | ReasoningDelta) -> ChatGenerationChunk:
-    """A copy of a blank chunk: validating a new one costs twice as much, and checks nothing here."""
+    """The chunk for a delta, copied from a blank one: validating a new one costs twice as much."""
     fields = _containers()
     if isinstance(event, TextDelta):
         fields["content"] = event.text

@@ -98,7 +98,8 @@ register_translator(MODEL_PROVIDER, content_blocks, content_blocks)
 #         "call_fields"       {call id: the provider's fields on that call}
 #         "reasons"           {call id: why that call is invalid}
 #         "kinds"             {call id: the `kind` of that invalid call, unless "unreadable"}
-#         "layout", "origin"  the order and signatures of the parts, and who wrote them (see `history.layout`)
+#         "layout", "origin"  the order and signatures of the parts, and who wrote them
+#                             (see `core/history/content.py`)
 #         "arguments"         {call id: the text that a gateway's client wrote its arguments in}
 #         "checked"           the reply was truncated, and its `tool_calls` are whole all the same
 #     response_metadata["repairs"]             {call id: [each mistake that was repaired]}

@@ -81,7 +81,10 @@ def add_messages(left: Any, right: Any) -> Any:
 
 
 def _give_results_their_ids(old: list[BaseMessage], new: list[BaseMessage]) -> None:
-    """A call without an id was given one as it entered the state, and its result comes a step later."""
+    """Give new results that lack a call id the ids of the unanswered calls, in order.
+
+    A call without an id got one as it entered the state, and its result arrives a step later without it.
+    """
     blank = [at for at, added in enumerate(new) if isinstance(added, ToolMessage) and not added.tool_call_id]
     if not blank:
         return

@@ -64,7 +64,7 @@ def _complaint(found: Mapping[str, Any]) -> str:
 
 
 def _masked(options: dict[str, Any]) -> dict[str, Any]:
-    """Some gateways take a key in the body. Its hash still tells two models apart in a cache."""
+    """The options with each secret in `extra_body` hashed, so that cache keys still tell models apart."""
     if not (body := options.get("extra_body")):
         return options
     return {**options, "extra_body": hide(body, secrets_among(body.items()), _digest)}
@@ -225,7 +225,7 @@ class Settings(BaseChatModel):
         return getattr(self.client or self.async_client, "max_retries", _DEFAULT_RETRIES)
 
     def _core(self) -> Model:
-        """Built anew when a setting has changed, as in a copy."""
+        """The core `Model`. It is rebuilt when a setting has changed, as in a copy."""
         if (built := self._built) is None or built[0] != vars(self):
             built = self._built = dict(vars(self)), self._new_core()
         return built[1]
@@ -314,5 +314,5 @@ class Settings(BaseChatModel):
 
 
 def core_of(model: Settings) -> Model:
-    """For the commands and the gateway. As a method it would be a public name of `ChatToolwire`."""
+    """The core `Model` of a `ChatToolwire`. It is a function, so that it is no public name of that class."""
     return model._core()

@@ -24,7 +24,7 @@ _RUNTIME = "runtime"  # `ToolNode` injects it by its name, though the schema sho
 
 
 def bound_dict(tool: Any, strict: bool | None = None) -> Json:
-    """A server's own tool, such as `{"type": "web_search"}`, stays as it is."""
+    """The dict that `bind_tools` stores. A server-side tool, such as `{"type": "web_search"}`, is kept."""
     bound = _converted(tool, strict)
     extras = tool.extras or {} if isinstance(tool, BaseTool) else {}
     if extras.get("defer_loading"):
