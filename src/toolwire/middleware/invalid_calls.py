@@ -90,7 +90,7 @@ class AnswerInvalidCalls(ModelWrapper):
 
 
 def default_answerer() -> AnswerInvalidCalls:
-    """For toolwire's hooks, which validate a reply before any wrapper can add to its calls."""
+    """The default `AnswerInvalidCalls`. It skips validation, which toolwire's hooks have done already."""
     middleware = AnswerInvalidCalls()
     middleware._validates = False
     return middleware
@@ -118,7 +118,7 @@ def with_checked_calls(
 
 
 def _setting(request: ModelRequest[Any], name: str) -> Any:
-    """From the request, from `bind`, or from the model."""
+    """A model setting, looked up in the request, then in the arguments of `bind`, then on the model."""
     model = request.model
     places = (request.model_settings, getattr(model, "kwargs", None), getattr(model, "model_kwargs", None))
     given = (place[name] for place in places if isinstance(place, dict) and name in place)
@@ -149,7 +149,10 @@ def _flaw_of(reply: AIMessage, request: ModelRequest[Any]) -> Flaw | None:
 
 
 def _stream_now(answers: list[ToolMessage]) -> None:
-    """Otherwise a front end would see the retry's tokens first, and the rejection when the node ends."""
+    """Stream the error results of invalid calls at once.
+
+    Otherwise a front end would get the retry's tokens first, and the errors only when the node ends.
+    """
     for answer in answers:
         answer.id = str(uuid4())
         with suppress(RuntimeError, KeyError, UnboundLocalError):  # Outside a graph, or with no callbacks.

@@ -77,7 +77,7 @@ def default_loop_guard() -> LoopGuard:
 
 
 def _repeats_a_call(messages: Sequence[Any]) -> bool:
-    """A quick test, since it runs at every step of every agent."""
+    """Whether a recent call had the same arguments as the newest. A cheap filter, run at every step."""
     replies = (message for message in reversed(messages) if getattr(message, "type", None) == "ai")
     made = (reply.tool_calls for reply in replies if reply.tool_calls)
     newest, *earlier = list(islice(made, _LONGEST_CYCLE + 1)) or [()]

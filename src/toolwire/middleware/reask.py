@@ -77,7 +77,10 @@ class Reask(ModelWrapper):
         raise UsageError(f"The check of {self.name} has to return the feedback or None, not {verdict!r}.")
 
     def _earlier_tries(self, messages: Sequence[Any]) -> list[str]:
-        """Counted in the history, so that the bound holds when the model calls tools between tries."""
+        """One entry for each time that this check has failed since the user's last message.
+
+        They are counted in the history, so that the limit holds when the model calls tools between tries.
+        """
         writers = (message.response_metadata.get(WRITTEN_BY) for message in since_user_spoke(messages))
         return ["failed_check" for writer in writers if writer == self.name]
 

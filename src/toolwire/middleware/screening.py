@@ -23,7 +23,7 @@ _SCREENED_EVENTS = (*_MODEL_EVENTS, "on_chain_start", "on_chain_end", "on_custom
 
 
 class Screen(NamedTuple):
-    """What a guard makes of a whole response, and of any other text."""
+    """A guard's two filters: one for a whole model response, and one for any other text."""
 
     check: Callable[[ModelResponse[Any]], ModelResponse[Any]]
     mask: Mask

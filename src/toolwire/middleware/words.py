@@ -11,8 +11,6 @@ from langchain_core.messages import BaseMessage
 
 from toolwire.core.errors import UsageError
 
-# Finds listed words in text, whatever their case or width.
-
 # Thai, Lao, Myanmar, Khmer, Korean, Japanese and Chinese put no space around a word.
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u11ff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 _LETTER = rf"[^\W_{_UNSPACED}]"
@@ -150,7 +148,10 @@ def masked_message(message: _MessageT, mask: Mask) -> _MessageT:
 
 
 def masked_value(value: Any, mask: Mask) -> Any:
-    """Log probabilities go: they spell a word in pieces, and name words that the model nearly wrote."""
+    """A copy of a value with `mask` applied to its strings.
+
+    Log probabilities are removed: they spell a word in pieces, and name words that the model nearly wrote.
+    """
     if isinstance(value, str):
         return mask(value)
     if isinstance(value, BaseMessage):
@@ -167,7 +168,10 @@ def masked_value(value: Any, mask: Mask) -> Any:
 
 
 def _without_spoiled_reasoning(blocks: list[Any], mask: Mask) -> list[Any]:
-    """A server refuses a signed block that was edited, and a word split over two blocks cannot be masked."""
+    """The blocks without the reasoning, if that holds a listed word and cannot be masked.
+
+    A server refuses a signed block that was edited, and a word split over two blocks cannot be masked.
+    """
     thoughts = [
         block for block in blocks if isinstance(block, dict) and block.get("type") in _REASONING_BLOCKS
     ]
