@@ -16,7 +16,10 @@ LONGEST_BODY_BYTES = 32_000_000
 
 
 def check_hosts(headers: Headers, hosts: Collection[str] | None) -> None:
-    """A web page can reach loopback from the user's browser, but cannot forge these two headers."""
+    """Refuse a request whose `Host` or `Origin` header is not among `hosts`.
+
+    A web page can reach localhost from the user's browser, but it cannot forge these two headers.
+    """
     if hosts is None:
         return
     for name, address in (("Host", f"//{headers.get('host', '')}"), ("Origin", headers.get("origin"))):

@@ -183,7 +183,10 @@ class _Gateway:
         return await _run(request, delivery.writer.finish, reply)
 
     async def count(self, upstream: Upstream, delivery: Delivery, record: Record) -> Json:
-        """Middleware may keep words from the server, so with any the server is not asked."""
+        """Count a request's tokens at its server, or else estimate them.
+
+        With middleware the server is never asked, since it would get text that the middleware might redact.
+        """
         incoming, record.api = delivery.writer.incoming, "count_tokens"
         request = incoming.request = replace(incoming.request, live=False)
         counted = None if upstream.hooked else await servers_count(upstream.model, request)
@@ -239,7 +242,7 @@ _Work = Callable[[Upstream, Delivery, Record], Coroutine[Any, Any, Json]]
 
 @dataclass
 class _Route:
-    """As an object, Starlette gives it the raw connection."""
+    """An endpoint as a class, so that Starlette treats it as an ASGI app and passes the raw connection."""
 
     gateway: _Gateway
     api: Api

@@ -14,8 +14,6 @@ from toolwire.core.conversation import Json
 from toolwire.gateway.problems import ErrorResponse
 from toolwire.gateway.writer import ReplyWriter, encode
 
-# Sends a writer's reply over one ASGI connection.
-
 _PING_SECONDS = 5.0
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -25,7 +23,10 @@ _STREAM_HEADERS = {
 
 
 class Delivery:
-    """A stream's status waits for the first output or ping, so that a server's own can pass through.
+    """Sends one reply to a client.
+
+    A stream's HTTP status is held back until the first output or ping, so that an early error of the model's
+    server can be passed on with its own status.
 
     Args:
         timeout: A client that reads nothing for this many seconds counts as gone.
@@ -115,7 +116,7 @@ class Delivery:
 
 
 def with_request_id(send: Send, request_id: str) -> Send:
-    """OpenAI's SDK reads the first header, and Anthropic's the second."""
+    """Add the request's id to the response, as `x-request-id` (OpenAI) and `request-id` (Anthropic)."""
     named = [(b"x-request-id", request_id.encode()), (b"request-id", request_id.encode())]
 
     def sending(message: Message) -> Awaitable[None]:
@@ -141,11 +142,11 @@ async def _start(send: Send, status: int, headers: dict[str, str]) -> None:
     await send({"type": "http.response.start", "status": status, "headers": encoded})
 
 
-# A client's connection on uvicorn, which by itself waits for ever for a client that has stopped reading.
-
-
 class Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    """Is aborted when its client has read nothing for `write_timeout` seconds."""
+    """A client's connection, which is aborted when the client has read nothing for `write_timeout` seconds.
+
+    By itself, uvicorn would wait for ever for a client that has stopped reading.
+    """
 
     write_timeout = 600.0
     _timer: asyncio.TimerHandle | None = None

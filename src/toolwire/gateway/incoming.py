@@ -1,4 +1,4 @@
-"""A client's request in the core's words, and what the three protocols' readers share."""
+"""A client's request as a core `Request`, and the code that the three protocols' readers share."""
 
 import base64
 import json
@@ -102,7 +102,7 @@ def _for_server(relayed: Relayed, request: Request, provider: Provider | None, m
 
 
 def _without_caution(provider: Provider, model: str) -> Provider:
-    """The rules without the cautious ones, for a request that the client has written for such a server."""
+    """Relax the provider's most cautious rules, for a request that the client wrote for such a server."""
     is_unknown = provider.name == UNKNOWN.name
     if provider.api == "messages":  # An unknown server of a Claude is a proxy for Anthropic's.
         is_claude = is_unknown and "claude-opus-5" in family_of(model).lineage
@@ -116,14 +116,17 @@ def _without_caution(provider: Provider, model: str) -> Provider:
 
 
 def _without_server_tools(request: Request) -> Request:
-    """Coding agents offer a web search to any model. If the choice forces such a tool, it stays."""
+    """Drop server-side tools, such as the web search that coding agents offer to any model.
+
+    If `tool_choice` forces such a tool, the request stays as it is.
+    """
     kept = [tool for tool in request.tools if tool.is_function or tool.name.startswith(_RUN_BY_CLIENT)]
     is_forced = "tool_choice" in request.options.get("extra_body", ()) or (request.must_call and not kept)
     return request if is_forced or len(kept) == len(request.tools) else replace(request, tools=kept)
 
 
 def _can_think_so(provider: Provider, model: str, thinking: bool | str | None) -> bool:
-    """Clients send a setting for thinking whatever the model, so one that cannot be followed is dropped."""
+    """Whether the model can follow this thinking setting. Clients send one whatever the model is."""
     if thinking is None or thinking not in (True, False, *EFFORTS):
         return False
     try:

@@ -178,7 +178,7 @@ class MessagesWriter(ReplyWriter):
         self._first_usage = event["usage"]
 
     def _greet(self) -> None:
-        """The first event waits for the first output, by when the server may have counted the input."""
+        """Write the stream's first event, once. It waits for the first output, to report the input tokens."""
         if self._has_greeted:
             return
         self._has_greeted, request = True, self.incoming.request

@@ -133,7 +133,10 @@ def _unmet_need(middleware: Middleware, hooks: list[Hook]) -> str:
 
 
 def _redact_results(redactor: "PIIMiddleware[Any, Any]", messages: list[BaseMessage]) -> None:
-    """`PIIMiddleware` checks only the newest results, and a client sends earlier ones again unredacted."""
+    """Redact the tool results of earlier turns.
+
+    `PIIMiddleware` checks only the newest results, and a client sends earlier ones again unredacted.
+    """
     no_runtime: Any = None
     replies = [at for at, message in enumerate(messages) if isinstance(message, AIMessage)]
     for start, end in pairwise(replies):
@@ -157,7 +160,7 @@ def _may_change_reply(hook: Hook) -> bool:
 
 
 def _as_reply(original: AIMessage) -> Message:
-    """A hook may have edited the reasoning, and the server's copies of it still hold the old words."""
+    """The message as a core reply. If a hook edited the reasoning, the server's copies of it are dropped."""
     reply = read_message(original)
     if reply.tool_calls:
         # No protocol can show a call that `ToolRules` has refused. Left out, it is not in the client's

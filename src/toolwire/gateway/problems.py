@@ -12,13 +12,13 @@ from toolwire.core.errors import HistoryError, InvalidToolCallsError, LimitError
 from toolwire.core.history.tokens import estimate
 from toolwire.core.protocols.base import error_text
 
-# A full context, in the words on which Claude Code acts. Codex reads only the code.
+# Context overflow errors. Claude Code recognises one by its wording, and Codex by its code.
 
 OVERFLOW_CODE = "context_length_exceeded"
 
 _COMPACT = "prompt is too long"
 _LOWER_CAP = "input length and `max_tokens` exceed context limit"
-# With less room than this Claude Code gives up, where it should compact.
+# With room for fewer output tokens than this, Claude Code gives up instead of compacting its history.
 _LEAST_ROOM = 4096
 _NUMBER = r"(\d[\d,]{0,12})"
 _LIMIT = re.compile(

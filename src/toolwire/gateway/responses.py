@@ -37,7 +37,7 @@ from toolwire.gateway.incoming import (
 from toolwire.gateway.problems import OVERFLOW_CODE, ErrorResponse
 from toolwire.gateway.writer import DONE, OWN_ID_MARK, ReplyWriter, arguments_for_client, new_id, openai_usage
 
-# A request of OpenAI's Responses, from the server's side.
+# Reading a client's request.
 
 _HINTS = (
     *("include", "reasoning", "text", "metadata", "truncation", "service_tier", "max_tool_calls"),
@@ -183,7 +183,7 @@ def _is_clients(item: _ItemShape) -> bool:
 
 
 def _is_needed_by_server(item: _ItemShape) -> bool:
-    """Another server does without the record of a web search, but not without a compaction."""
+    """Whether only a Responses server can use this item, and needs it: a compaction, but no web search."""
     is_read = item.type in ("message", "agent_message", "reasoning", *_WITH_TOOLS, *_RESULTS)
     return not (is_read or item.type.endswith("_call"))
 
@@ -257,7 +257,7 @@ def _assistant_part(shape: _ItemShape, item: Json) -> Part:
     return call
 
 
-# A reply of OpenAI's Responses, from the server's side.
+# Writing the reply.
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _CODE_OF_STATUS = {400: "invalid_prompt", 413: "invalid_prompt", 429: "rate_limit_exceeded"}
@@ -277,7 +277,7 @@ _SETTINGS: Json = {
 
 class ResponsesWriter(ReplyWriter):
     def ping(self) -> None:
-        """An event, since Codex's idle timer does not count comments."""
+        """Send the keep-alive as an event, since SSE comments do not reset Codex's idle timer."""
         self._event("in_progress", response=self._response("in_progress"))
 
     def fail(self, problem: ErrorResponse) -> None:
@@ -289,7 +289,7 @@ class ResponsesWriter(ReplyWriter):
         self._pending.append(DONE)
 
     def streams_problem(self, problem: ErrorResponse) -> bool:
-        """To Codex a 400 is only a wrong request. It compacts after `response.failed` with this code."""
+        """Stream a context overflow as `response.failed`. Codex compacts after that, but not after a 400."""
         return self._is_streamed and problem.code == OVERFLOW_CODE
 
     def _start(self) -> None:
@@ -458,7 +458,10 @@ class ResponsesWriter(ReplyWriter):
 
 
 def _in_a_response(problem: ErrorResponse) -> Json:
-    """OpenAI's SDK knows only a few codes here. It lacks the one for a full context, on which Codex acts."""
+    """The error of a failed response, with a code that OpenAI's SDK knows.
+
+    A context overflow keeps its own code, because Codex acts on it.
+    """
     if problem.code == OVERFLOW_CODE:
         return problem.error()
     code = _CODE_OF_STATUS.get(problem.status, "server_error")

@@ -89,7 +89,7 @@ class _Body(httpx2.AsyncByteStream):
 
 
 def _said(error: Exception) -> str:
-    """The text of a response's error has the address with its query, which may hold a key."""
+    """An error's description without the URL, whose query may hold a key."""
     return error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
 
 

@@ -30,7 +30,7 @@ def new_id(prefix: str) -> str:
 
 
 def arguments_for_client(call: ToolCall) -> str:
-    """Python's own encoder would hold the GIL several times as long."""
+    """The arguments as JSON text. The standard library's encoder would hold the GIL several times as long."""
     return msgspec.json.format(msgspec.json.encode(call.args, enc_hook=str), indent=0).decode()
 
 
