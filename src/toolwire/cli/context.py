@@ -23,11 +23,9 @@ from toolwire.middleware.messages import is_from_user
 from toolwire.middleware.result_limit import shortened
 from toolwire.middleware.steps import ModelWrapper, Steps
 
-# Learns how many tokens a model's context holds.
-
 
 def context_size(model: ChatToolwire) -> int | None:
-    """From the model's profile if its provider is hosted, and otherwise from its server."""
+    """The context size in tokens: from the model's profile if it is hosted, else from its server."""
     source = core_of(model).source
     if (known := (model.profile or {}).get("max_input_tokens")) or not isinstance(source, Endpoint):
         return known

@@ -156,7 +156,7 @@ def postgres_threads() -> Any:
     return PostgresThreads
 
 
-# Opens the database that `--db` names, and explains its errors.
+# Opening the database, and explaining its errors.
 
 _IN_MEMORY = ":memory:"
 _BUSY_SECONDS = 60

@@ -74,7 +74,7 @@ def get_product(name: str, runtime: ToolRuntime[Shop]) -> dict[str, Any] | str:
 TOOLS = [get_order, get_product]
 
 
-# `toolwire demo`: a hand-built graph with LangGraph's own `ToolNode`.
+# The graph and the command.
 
 _MOST_REPEATS = 3
 _MOST_ROUNDS = 12

@@ -201,7 +201,7 @@ def _expanded(value: Any, subject: str) -> Any:
     return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
 
 
-# Runs MCP servers for the length of a command, and gives their tools.
+# Starting, calling and stopping the servers.
 
 _START_SECONDS = 120  # npx and uvx download a server the first time
 _PING_SECONDS = 3
@@ -333,7 +333,7 @@ class _Server:
 
 
 async def _keep_pinging(session: ClientSession) -> None:
-    """The SDK notices that an HTTP server has died in mid-call only when it sends the next request."""
+    """Ping the server, since the SDK notices that an HTTP server has died only at the next request."""
     while True:
         await asyncio.sleep(_PING_SECONDS)
         with suppress(Exception):  # A broken connection ends the server's task, which reports it.
@@ -341,7 +341,7 @@ async def _keep_pinging(session: ClientSession) -> None:
 
 
 def _without_audio(result: CallToolResult) -> CallToolResult:
-    """LangChain's adapter raises on audio."""
+    """Replace audio in a result with a note, because LangChain's adapter raises on it."""
     result.content = [
         _text(f"[{part.mimeType} left out]") if isinstance(part, AudioContent) else part
         for part in result.content

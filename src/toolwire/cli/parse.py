@@ -83,7 +83,7 @@ def _from_server(
 
 
 def _recorded(exchange: Recorded, format: Format | None, tools: Any, prompt_tail: str) -> dict[str, Any]:
-    """People record failures, so an error is printed as a result and not raised."""
+    """One recorded exchange as a result. An error is not raised, since recordings hold failures too."""
     body = exchange.body.replace("\r\n", "\n")
     if exchange.status >= 400:
         return {"error": error_text(body), "status": exchange.status}

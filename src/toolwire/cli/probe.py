@@ -25,8 +25,6 @@ from toolwire.formats import format_for
 from toolwire.formats.detection import detect_format
 from toolwire.langchain.settings import core_of
 
-# A handful of small requests, and what their replies say about a server.
-
 _TOOL: dict[str, Any] = {
     "name": "get_weather",
     "description": "Get the current weather in a city.",
@@ -201,7 +199,7 @@ class Probe:
         found.quirks_mended = sorted({*found.quirks_mended, *repairs} - {LEAKED})
 
 
-# `toolwire probe`: the findings as a table or as JSON, and the line that works.
+# Printing the findings as a table or as JSON, with the `ChatToolwire(...)` call that works.
 
 _ROWS = {
     "native calls": "native_calls",

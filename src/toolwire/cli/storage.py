@@ -65,7 +65,7 @@ def _matches(pattern: str, tool: BaseTool) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
-# Reads stored threads, without their model or their tools.
+# Reading and listing threads.
 
 
 class DamagedThreadError(ToolwireError):
@@ -141,7 +141,7 @@ def _pauses(writes: Sequence[PendingWrite]) -> list[Interrupt]:
 
 
 async def _replayed_messages(saver: PruningSaver, checkpoint: RunnableConfig) -> list[BaseMessage]:
-    """A thread of deltas stores only writes, and it takes a graph to replay them."""
+    """Rebuild the messages of a thread that is stored as deltas. Only a graph can replay its writes."""
     builder = StateGraph(LongThreadState).add_edge(START, END)
     reader = builder.compile(RunSaver(saver, None, builder.channels, namespace=""))
     return list((await reader.aget_state(checkpoint)).values.get("messages", ()))

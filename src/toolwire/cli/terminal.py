@@ -14,7 +14,7 @@ from rich.console import Console
 
 from toolwire.core.errors import ToolwireError, UsageError
 
-# Printing. Text from a model, a tool or a server is shown as text, never as markup or escapes.
+# Printing.
 
 # Control characters but tab and newline, halves of surrogate pairs, and marks that reorder text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
