@@ -198,7 +198,7 @@ class Recorder:
             os.close(file)
 
     def _end_last_line(self) -> None:
-        """A line that a crash has cut off must not swallow the next one."""
+        """End a last line that a crash has cut off, so that the next entry starts on its own line."""
         with self._path.open("rb") as file:
             is_cut = file.seek(0, os.SEEK_END) and file.seek(-1, os.SEEK_END) >= 0 and file.read() != b"\n"
         if is_cut:

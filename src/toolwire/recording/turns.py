@@ -71,14 +71,14 @@ def _as_message(item: Json) -> Json | None:
 
 
 def _without_servers_fields(message: Message) -> Message:
-    """Signatures and the like mean something only to the recorded server."""
+    """The message without signatures and provider fields, which only the recorded server understands."""
     for call in message.calls:
         call.provider_fields = {}
     return replace(unsigned(message), provider_fields={})
 
 
 def _with_calls_joined(messages: list[Message]) -> list[Message]:
-    """Responses has an item for each call of one reply."""
+    """Merge the calls of one reply into one message. Responses has a separate item for each."""
     joined: list[Message] = []
     for message in messages:
         if joined and joined[-1].role == message.role == "assistant" and message.calls:
