@@ -139,7 +139,7 @@ def _widen_for_prompts(model: torch.nn.Module) -> None:
 # One reply of the embedded model, token by token. Between any two, Ctrl+C or `close` stops it.
 
 _DEFAULT_MAX_TOKENS = 1024
-# A prompt is read in steps, so that its bar moves.
+# A prompt is processed in steps, so that its progress bar moves.
 _PROMPT_STEP_TOKENS = 256
 
 

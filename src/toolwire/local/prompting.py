@@ -107,7 +107,7 @@ class ChatTemplate:
 
 
 def _switches(thinking: Any) -> dict[str, Any]:
-    """Templates have different names for the switch."""
+    """The template variables for `thinking`, under each name that templates use for it."""
     if thinking is None:
         return {}
     effort = {"reasoning_effort": thinking} if isinstance(thinking, str) else {}
@@ -135,7 +135,10 @@ def _without_system_turn(messages: list[Json]) -> list[Json]:
 
 
 def _one_call_a_turn(messages: list[Json]) -> list[Json]:
-    """Llama 3's template refuses a second call in a turn, and gpt-oss's leaves it out without a word."""
+    """Split a turn with several calls into one turn for each call, followed by its result.
+
+    Llama 3's template refuses a second call in a turn, and gpt-oss's silently drops it.
+    """
     turns = []
     waiting: dict[str, Json] = {}
     for message in messages:
@@ -174,7 +177,8 @@ class Prompter:
         self._template = ChatTemplate(tokenizer)
         sample = self._template.sample_call
         if format is None:
-            # A name can say more than a template: Qwen2.5-Coder leaves out the tags that its template has.
+            # The format guessed from the name can be better: Qwen2.5-Coder omits the tags that its template
+            # has.
             knows_more = guess and derived and guess.blocks != derived.blocks and _reads(guess, sample)
             format = (guess if knows_more else derived) or guess or resolve_format("hermes")
         self.format = format
