@@ -10,6 +10,7 @@ from benchmarks.page import write_table
 
 NAMES = [
     "chat",
+    "history",
     "formats",
     "templates",
     "hooks",
