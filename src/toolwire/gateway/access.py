@@ -9,7 +9,7 @@ import msgspec
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from toolwire.gateway.problems import ErrorResponse
+from toolwire.gateway.errors import ErrorResponse
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 LONGEST_BODY_BYTES = 32_000_000

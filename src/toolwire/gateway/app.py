@@ -31,10 +31,10 @@ from toolwire.core.rules.asking import gave_up, judge
 from toolwire.gateway.access import LOOPBACK, check_hosts, check_key, parse_body, read_body
 from toolwire.gateway.chat import ChatWriter, read_chat
 from toolwire.gateway.delivery import Delivery, send_json, with_request_id
+from toolwire.gateway.errors import ErrorResponse, as_error_response
 from toolwire.gateway.incoming import Incoming, in_shape, picked
 from toolwire.gateway.messages import MessagesWriter, read_messages
 from toolwire.gateway.metrics import Metrics, Record, logger
-from toolwire.gateway.problems import ErrorResponse, as_problem
 from toolwire.gateway.responses import ResponsesWriter, read_responses
 from toolwire.gateway.upstreams import AiohttpTransport, Upstream, Upstreams, servers_count
 from toolwire.gateway.writer import UNNAMED, ReplyWriter, new_id
@@ -152,7 +152,7 @@ class _Gateway:
         except ClientDisconnect:
             record.status = _CLIENT_LEFT
         except Exception as error:
-            problem = as_problem(error, request, record.model)
+            problem = as_error_response(error, request, record.model)
             record.status = problem.status
             record.faults[f"failed_{problem.kind}"] += 1
             if isinstance(error, Fault) and error.request_id:
@@ -280,5 +280,5 @@ def _require_usable(reply: Message, writer: ReplyWriter) -> None:
 
 
 async def _refuse(http: HttpRequest, error: Exception) -> Response:
-    problem = as_problem(error)
+    problem = as_error_response(error)
     return JSONResponse(problem.document("chat"), problem.status)

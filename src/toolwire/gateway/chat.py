@@ -9,6 +9,7 @@ from toolwire.core.conversation import Json, Message, ToolCall
 from toolwire.core.errors import UsageError
 from toolwire.core.history.reading import read_history
 from toolwire.core.tools import read_tools
+from toolwire.gateway.errors import ErrorResponse
 from toolwire.gateway.incoming import (
     Incoming,
     Relayed,
@@ -18,7 +19,6 @@ from toolwire.gateway.incoming import (
     open_envelope,
     picked,
 )
-from toolwire.gateway.problems import ErrorResponse
 from toolwire.gateway.writer import DONE, ReplyWriter, arguments_for_client, encode, new_id, openai_usage
 
 _HINTS = ("store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier", "n")

@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Send
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from toolwire.core.conversation import Json
-from toolwire.gateway.problems import ErrorResponse
+from toolwire.gateway.errors import ErrorResponse
 from toolwire.gateway.writer import ReplyWriter, encode
 
 _PING_SECONDS = 5.0
@@ -89,7 +89,7 @@ class Delivery:
             await self._in_time(send_json(self._send, 200, document, self.headers))
 
     async def fail(self, problem: ErrorResponse) -> None:
-        if self._has_started or self.writer.streams_problem(problem):
+        if self._has_started or self.writer.streams_error(problem):
             self.writer.fail(problem)
             with suppress(ClientDisconnect):
                 await self._in_time(self.flush(is_last=True))

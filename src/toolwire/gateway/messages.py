@@ -22,6 +22,7 @@ from toolwire.core.history.tokens import estimate
 from toolwire.core.protocols.messages import FIELDS_BESIDE_DELTA, FIELDS_IN_DELTA
 from toolwire.core.tools import changed_tools, choice_dict, read_choice, read_tools
 from toolwire.gateway.chat import SettingsShape
+from toolwire.gateway.errors import ErrorResponse
 from toolwire.gateway.incoming import (
     Incoming,
     Relayed,
@@ -31,7 +32,6 @@ from toolwire.gateway.incoming import (
     open_envelope,
     picked,
 )
-from toolwire.gateway.problems import ErrorResponse
 from toolwire.gateway.writer import ReplyWriter, counts, new_id, usage_with
 
 _HINTS = (

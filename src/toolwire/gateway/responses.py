@@ -24,6 +24,7 @@ from toolwire.core.errors import UsageError
 from toolwire.core.history.content import text_of
 from toolwire.core.history.reading import read_entry, read_message
 from toolwire.gateway.chat import FunctionShape, SettingsShape, TokenCap
+from toolwire.gateway.errors import OVERFLOW_CODE, ErrorResponse
 from toolwire.gateway.incoming import (
     Incoming,
     Relayed,
@@ -34,7 +35,6 @@ from toolwire.gateway.incoming import (
     open_envelope,
     picked,
 )
-from toolwire.gateway.problems import OVERFLOW_CODE, ErrorResponse
 from toolwire.gateway.writer import DONE, OWN_ID_MARK, ReplyWriter, arguments_for_client, new_id, openai_usage
 
 # Reading a client's request.
@@ -288,7 +288,7 @@ class ResponsesWriter(ReplyWriter):
         self._event("failed", response={**self._response("failed"), "error": _in_a_response(problem)})
         self._pending.append(DONE)
 
-    def streams_problem(self, problem: ErrorResponse) -> bool:
+    def streams_error(self, problem: ErrorResponse) -> bool:
         """Stream a context overflow as `response.failed`. Codex compacts after that, but not after a 400."""
         return self._is_streamed and problem.code == OVERFLOW_CODE
 

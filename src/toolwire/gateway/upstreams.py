@@ -19,8 +19,8 @@ from toolwire.client.request import fit_request, request_body
 from toolwire.core.conversation import Request
 from toolwire.core.errors import UsageError
 from toolwire.core.history.repair import unreported
+from toolwire.gateway.errors import ErrorResponse
 from toolwire.gateway.middleware import HookedModel
-from toolwire.gateway.problems import ErrorResponse
 from toolwire.gateway.writer import UNNAMED
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire

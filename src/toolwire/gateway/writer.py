@@ -14,8 +14,8 @@ from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.core.finish import finish_meaning
 from toolwire.core.history.repair import fresh_id
 from toolwire.core.history.tokens import estimate
+from toolwire.gateway.errors import ErrorResponse
 from toolwire.gateway.incoming import Incoming, envelope_of
-from toolwire.gateway.problems import ErrorResponse
 
 encode = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
@@ -75,7 +75,7 @@ class ReplyWriter(ABC):
         self.has_written |= has_news
         return has_news
 
-    def streams_problem(self, problem: ErrorResponse) -> bool:
+    def streams_error(self, problem: ErrorResponse) -> bool:
         """Whether the client has to get the problem as an event, and not as a status."""
         return False
 

@@ -98,7 +98,7 @@ class ErrorResponse(Exception):
         return {"type": "error", "error": self.error()} if api == "messages" else {"error": self.error()}
 
 
-def as_problem(error: Exception, request: Request | None = None, model: str = "") -> ErrorResponse:
+def as_error_response(error: Exception, request: Request | None = None, model: str = "") -> ErrorResponse:
     """`request` is the client's, and `model` the one that was asked."""
     if isinstance(error, ErrorResponse):
         return error
