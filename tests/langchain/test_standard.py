@@ -9,7 +9,7 @@ from langchain_tests import integration_tests, unit_tests
 from tests.support.ollama import as_lines
 from tests.support.protocols import ollama_events, stream
 from tests.support.server import Answer, Server
-from toolwire import ChatToolwire
+from toolwire import ChatToolwire, UsageError
 
 JOKE = {"setup": "Why do cats purr?", "punchline": "They do not know the words."}
 
@@ -83,6 +83,10 @@ class TestIntegration(integration_tests.ChatModelIntegrationTests):
 @pytest.mark.sweep
 class TestResponses(TestIntegration):
     api = "responses"
+
+    @pytest.mark.xfail(raises=UsageError, strict=True, reason="Responses has no field for a stop sequence.")
+    def test_stop_sequence(self, model):
+        super().test_stop_sequence(model)
 
 
 @pytest.mark.sweep
