@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 
 from benchmarks import gateway_upstream as replies
 from benchmarks import payloads
-from benchmarks.gateway import SHORT, cpu_row, new_client, read_call
+from benchmarks.gateway import SHORT, new_client, read_call
 from benchmarks.gateway_proxies import MODEL, toolwire_before
 from benchmarks.measure import Row, show
 
-REQUESTS, LARGE_REQUESTS, EXCHANGES = 400, 60, 100_000
+TURNS, REQUESTS, LARGE_REQUESTS, EXCHANGES = 40, 50, 10, 100_000
 
 
 async def gateway_rows(recording):
@@ -41,11 +41,23 @@ async def gateway_rows(recording):
             toolwire_before(upstream.url, "--record", str(recording)) as recorded,
             toolwire_before(upstream.url) as plain,
         ):
-            both = {"toolwire": recorded, "without recording": plain}
             return [
-                await cpu_row(f"gateway: {case}", "ms CPU", 1e3 / count, both, partial(ask, client))
+                await cost_row(f"gateway: {case}", count, recorded, plain, partial(ask, client))
                 for case, count, ask in cases
             ]
+
+
+async def cost_row(case, count, recorded, plain, work):
+    """The difference is small, so the two take many short turns, and the machine's drift hits both alike."""
+    for proxy in (recorded, plain):
+        await work(proxy.url)
+    before = recorded.cpu_seconds(), plain.cpu_seconds()
+    for _ in range(TURNS):
+        for proxy in (recorded, plain):
+            await work(proxy.url)
+    scale = 1000 / (TURNS * count)
+    without = {"without recording": scale * (plain.cpu_seconds() - before[1])}
+    return Row(case, "ms CPU", scale * (recorded.cpu_seconds() - before[0]), without)
 
 
 def report_cost(exchange, count, path):

@@ -208,11 +208,12 @@ class Recorder:
 def _line(
     response: Any, sent: Json, raw: bytes, is_broken: bool, started_at: float, tracking: Tracking
 ) -> bytes:
-    request = response.request
-    secrets = secrets_among([*request.headers.items(), *request.url.params.multi_items(), *sent.items()])
+    request, headers = response.request, dict(response.headers.items())
+    query = request.url.params.multi_items() if request.url.query else ()
+    secrets = secrets_among([*request.headers.items(), *query, *sent.items()])
     known = {
         "time": datetime.fromtimestamp(started_at, UTC).isoformat(timespec="milliseconds"),
-        "id": tracking.id or response.headers.get("x-request-id") or response.headers.get("request-id"),
+        "id": tracking.id or headers.get("x-request-id") or headers.get("request-id"),
         "thread": tracking.thread,
         "attempt": tracking.attempt,
         "provider": tracking.provider,
@@ -225,7 +226,7 @@ def _line(
         "seconds": round(time.time() - started_at, 4),
         "url": public(str(request.url)),
         "status": response.status_code,
-        "content_type": response.headers.get("content-type", ""),
+        "content_type": headers.get("content-type", ""),
         "broken": is_broken,
         "body": raw.decode(errors="surrogateescape"),
         "request": sent,
