@@ -44,7 +44,10 @@ def text_stream(deltas):
 
 
 def ollama_stream(deltas):
-    return [as_lines([each]) for each in (*(line(content=word) for word in words(deltas)), line("stop"))]
+    return [
+        as_lines([each])
+        for each in (*(line(content=word) for word in words(deltas)), line("stop", read=20_000))
+    ]
 
 
 def history(length):

@@ -4,7 +4,7 @@ import httpx2
 import pytest
 from langchain_core.exceptions import ContextOverflowError
 
-from tests.support.ollama import URL, Ollama
+from tests.support.ollama import URL, Ollama, line
 from tests.support.streams import mock_model, text_reply
 from toolwire import ChatToolwire
 from toolwire.testing import record, replay
@@ -204,3 +204,24 @@ def test_a_recording_of_the_change_of_protocol_replays(tmp_path):
     client = record(tmp_path / "r.jsonl", transport=httpx2.MockTransport(Ollama().answer))
     ChatToolwire(model="m", base_url=URL, http_client=client).invoke(words(7000))
     assert replay(tmp_path / "r.jsonl").invoke(words(7000)).text == "7000"
+
+
+@pytest.mark.parametrize(
+    ("question", "first"),
+    [
+        ("Write a lot.", line("length", read=96, written=4000, content="The start of")),
+        ("A long prompt. " * 4000, line("stop", read=5, content="An answer to half of it.")),
+    ],
+    ids=["the reply filled the context", "the prompt was truncated"],
+)
+def test_an_answer_that_is_asked_for_again_in_a_larger_context_comes_once(question, first):
+    replies = [first, line("stop", read=20_000, content="The whole answer.")]
+
+    def answer(request):
+        if request.url.path != "/api/chat":
+            return httpx2.Response(200, json={})
+        return httpx2.Response(200, headers={"content-type": "application/x-ndjson"}, json=replies.pop(0))
+
+    client = httpx2.Client(transport=httpx2.MockTransport(answer))
+    model = ChatToolwire(model="m", provider="ollama", base_url="http://127.0.0.1:9", http_client=client)
+    assert model.invoke(question).text == "The whole answer."

@@ -156,7 +156,7 @@ class Turn:
         is_mid_answer = self._request.live and arrived.text and not arrived.has_calls  # It would start twice.
         if fault.cure is not None and not is_mid_answer:
             self._workaround = replace(self._workaround, options=self._workaround.options | fault.cure)
-            self._shown.discard(attempt.shown_words())
+            self._discard_failed(attempt)
             return 0
         if not arrived.has_output:
             if workaround := work_around(fault, attempt, self._source, self._workaround):
@@ -173,9 +173,13 @@ class Turn:
         if not (may_ask and self._asking.next_step(flaw, self.causes) == "ask"):
             raise fault from None
         self._earlier.append((arrived.reply, flaw))
-        if arrived.has_calls or not arrived.text:  # Otherwise a listener would have got the error.
-            self._shown.discard(attempt.shown_words())
+        self._discard_failed(attempt)
         return 0
+
+    def _discard_failed(self, attempt: Attempt) -> None:
+        """An answer that failed is asked for again only if nobody saw it, so its words are not kept."""
+        if attempt.assembler.has_calls or not attempt.assembler.text:
+            self._shown.discard(attempt.shown_words())
 
     def _end(self, attempt: Attempt, reply: Message) -> Generator[list[TurnEvent], None, None]:
         self._workaround = after_reply(reply, attempt, self._workaround)
