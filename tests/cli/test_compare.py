@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
 
@@ -151,7 +152,10 @@ def test_ctrl_c_prints_what_there_is_and_few_requests_run_at_once(server, day, t
     )
     models = models_file(tmp_path, server.url, quick={}, slow={})
     words = ["compare", day, "--models", models, "--samples", "5", "--concurrency", "2", "--json"]
-    with subprocess.Popen([sys.executable, "-m", "toolwire", *words], stdout=subprocess.PIPE) as process:
+    # A shell's background job ignores SIGINT, and its children would too.
+    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [sys.executable, "-m", "toolwire", *words]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=restore) as process:  # noqa: PLW1509
         assert (
             waiting.acquire(timeout=60) and waiting.acquire(timeout=60) and not waiting.acquire(timeout=0.2)
         )
