@@ -3,9 +3,11 @@
 import asyncio
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from itertools import islice
+from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -93,7 +95,6 @@ def test_of_runs_that_start_together_each_one_that_returns_is_in_the_thread(data
             agent.invoke({"messages": text}, thread)
             return text
 
-    threads_with_a_winner = 0
     with open_saver(database) as saver, ThreadPoolExecutor(3) as pool:
         for thread in (config(uuid4().hex) for _ in range(10)):
             if not is_new:
@@ -101,9 +102,7 @@ def test_of_runs_that_start_together_each_one_that_returns_is_in_the_thread(data
             together = threading.Barrier(3)
             returned = set(pool.map(run, [thread] * 3, "abc", [together] * 3)) - {None}
             assert returned <= set(texts(talker(saver).get_state(thread).values))
-            threads_with_a_winner += bool(returned)
-    # If a write stalls past its lease, as on a busy machine, each run can see the other's and stop.
-    assert threads_with_a_winner > 5
+            assert returned
 
 
 def test_a_run_whose_write_outlasts_its_lease_does_not_return():
@@ -125,6 +124,140 @@ def test_a_run_whose_write_outlasts_its_lease_does_not_return():
         with pytest.raises(ThreadBusyError):
             first.result()
     assert agent.get_state(THREAD).values == returned
+
+
+class Connection(InMemorySaver):
+    """One run's way to a shared store. A test can act before each of its calls, and they are counted."""
+
+    def __init__(self, store, before=lambda method, what: None):
+        super().__init__()
+        self.storage, self.writes, self.blobs = store.storage, store.writes, store.blobs
+        self.before, self.calls = before, Counter()
+
+    def _note(self, method, what=None):
+        self.calls[method] += 1
+        self.before(method, what)
+
+    def get_tuple(self, config):
+        self._note("read")
+        return super().get_tuple(config)
+
+    def list(self, config, **options):
+        self._note("read")
+        return super().list(config, **options)
+
+    def put(self, config, checkpoint, *others):
+        self._note("put", texts({"messages": []} | checkpoint["channel_values"]))
+        return super().put(config, checkpoint, *others)
+
+    def put_writes(self, config, writes, *others):
+        self._note("claim" if "claim" in writes[0][0] else "put_writes")
+        super().put_writes(config, writes, *others)
+
+
+@contextmanager
+def stalled_in_its_last_write(store, text="hello"):
+    """Starts a run, and yields a function that lets the write go on and returns the run's error."""
+    stalled, go_on = threading.Event(), threading.Event()
+
+    def stall(method, what):
+        if what == [text, "one"]:
+            stalled.set()
+            go_on.wait(30)
+
+    def finish():
+        go_on.set()
+        return running.exception()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(talker(Connection(store, stall)).invoke, {"messages": text}, THREAD)
+        stalled.wait(30)
+        try:
+            yield finish
+        finally:
+            go_on.set()
+
+
+@pytest.mark.parametrize("lands", ["before the claim", "before its read", "after its read"])
+def test_a_stalled_write_that_lands_during_a_takeover_does_not_stop_both_runs(lands):
+    store, seen, errors = InMemorySaver(), [], []
+    moment = {
+        "before the claim": ["read", "read", "claim"],
+        "before its read": ["read", "read", "claim", "read"],
+        "after its read": ["read", "read", "claim", "read", "claim"],
+    }[lands]
+
+    def before(method, what):
+        seen.append(method)
+        if seen == moment:
+            errors.append(finish())
+        if seen == ["read", "read", "claim", "read"]:
+            time.sleep(0.3)  # The lease runs out, so the run claims the thread again before it writes.
+
+    with stalled_in_its_last_write(store) as finish:
+        returned = talker(Connection(store, before)).invoke({"messages": "second"}, THREAD)
+    [error] = errors
+    assert talker(store).get_state(THREAD).values == returned
+    if lands == "before the claim":
+        assert error is None
+        assert texts(returned) == ["hello", "one", "second", "one"]
+    else:
+        assert isinstance(error, ThreadBusyError)
+
+
+def test_of_two_runs_that_start_a_thread_the_one_whose_write_stalls_does_not_return():
+    store, order = InMemorySaver(), {name: threading.Event() for name in ("empty", "stalled", "go on")}
+    errors = []
+
+    def first_run(method, what):
+        if method == "put" and not what:
+            order["empty"].wait(30)
+        if method == "put" and what == ["hello"]:
+            order["stalled"].set()
+            order["go on"].wait(30)
+
+    def second_run(method, what):
+        if method == "put" and not what:  # Both runs have found the thread empty.
+            order["empty"].set()
+            order["stalled"].wait(30)
+        if method == "put" and what == ["second"]:
+            order["go on"].set()
+            errors.append(running.exception())
+
+    with ThreadPoolExecutor(1) as pool:
+        first = Connection(store, first_run)
+        running = pool.submit(talker(first).invoke, HELLO, THREAD)
+        while not first.calls["put"]:  # So the second run's first checkpoint is the later one.
+            time.sleep(0.01)
+        returned = talker(Connection(store, second_run)).invoke({"messages": "second"}, THREAD)
+    assert [type(error) for error in errors] == [ThreadBusyError]
+    assert talker(store).get_state(THREAD).values == returned
+
+
+def slowly(method, what):
+    time.sleep(0.12)
+
+
+def test_a_slow_checkpointer_is_asked_no_more_often_than_a_quick_one():
+    calls = []
+    for saver in (Connection(InMemorySaver()), Connection(InMemorySaver(), slowly)):
+        model = ScriptedModel([call("echo", text="x"), "done"])
+        create_agent(model, [echo], checkpointer=saver).invoke(HELLO, THREAD)
+        calls.append(saver.calls)
+    quick, slow = calls
+    # One more read, for a first write that outlasts the shortest lease. A check at each step would be 20.
+    assert slow.total() <= quick.total() + 4
+
+
+def test_a_longer_lease_is_waited_for(monkeypatch):
+    store, waits = InMemorySaver(), []
+    abandoned = talker(Connection(store, slowly)).stream(HELLO, THREAD, stream_mode="updates")
+    next(abandoned)
+    monkeypatch.setattr(
+        "toolwire.hooks.run_saver.time", SimpleNamespace(**vars(time) | {"sleep": waits.append})
+    )
+    talker(store).invoke({"messages": "second"}, THREAD)
+    assert 2 < waits[0] <= 5
 
 
 @pytest.mark.parametrize("build", [create_agent, hand_built, attached])
@@ -166,7 +299,7 @@ def test_an_approval_whose_stream_was_abandoned_can_be_given_again(events):
 
 
 def test_a_run_that_has_ended_makes_the_next_one_wait_for_nothing(monkeypatch):
-    monkeypatch.setattr(Lease, "_read_after_a_lease", lambda self: pytest.fail("waited"))
+    monkeypatch.setattr(Lease, "_read_after_a_lease", lambda *args: pytest.fail("waited"))
     agent = approving(InMemorySaver())
     for given in (HELLO, APPROVE):
         agent.invoke(given, THREAD)
