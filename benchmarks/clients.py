@@ -56,6 +56,8 @@ def chat_ollama(pieces):
 
 def toolwire_on_ollama(pieces):
     def answer(request):
+        if request.url.path == "/api/ps":
+            return httpx2.Response(200, json={"models": [{"name": "m", "context_length": 2**15}]})
         if request.url.path != "/api/chat":
             return httpx2.Response(
                 200, json={"model_info": {"general.architecture": "a", "a.context_length": 2**17}}
