@@ -7,6 +7,7 @@ from base64 import b64decode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 import httpx2
@@ -36,6 +37,7 @@ _CONTENT_FIELDS = frozenset(
 )
 
 
+@lru_cache(maxsize=256)
 def names_a_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 

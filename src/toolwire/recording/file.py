@@ -208,9 +208,9 @@ class Recorder:
 def _line(
     response: Any, sent: Json, raw: bytes, is_broken: bool, started_at: float, tracking: Tracking
 ) -> bytes:
-    request, headers = response.request, dict(response.headers.items())
+    request, headers = response.request, response.headers
     query = request.url.params.multi_items() if request.url.query else ()
-    secrets = secrets_among([*request.headers.items(), *query, *sent.items()])
+    secrets = secrets_among([*request.headers.multi_items(), *query, *sent.items()])
     known = {
         "time": datetime.fromtimestamp(started_at, UTC).isoformat(timespec="milliseconds"),
         "id": tracking.id or headers.get("x-request-id") or headers.get("request-id"),
@@ -229,18 +229,22 @@ def _line(
         "content_type": headers.get("content-type", ""),
         "broken": is_broken,
         "body": raw.decode(errors="surrogateescape"),
-        "request": sent,
     }
-    line = _encoded(fields)
-    # Servers quote a key that they refuse, and a user may paste one. Few lines hold any, so look first.
-    return _encoded(hide(fields, secrets)) if may_hold_any(line, secrets) else line
+    # The request is most of a line, and is JSON already. It can be copied in unless it has several lines.
+    written = request.content
+    if b"\n" not in written:
+        pieces = [_encoded(fields)[:-1], b',"request":', written, b"}\n"]
+        # Servers quote a key that they refuse, and a user may paste one. Few lines hold any, so look first.
+        if not any(may_hold_any(piece, secrets) for piece in (pieces[0], written)):
+            return b"".join(pieces)
+    return _encoded(hide(fields | {"request": sent}, secrets)) + b"\n"
 
 
 def _encoded(fields: Json) -> bytes:
     try:
-        return msgspec.json.encode(fields, enc_hook=as_builtin) + b"\n"
+        return msgspec.json.encode(fields, enc_hook=as_builtin)
     except UnicodeEncodeError:  # The reply was not UTF-8.
-        return json.dumps(fields, default=as_builtin).encode() + b"\n"
+        return json.dumps(fields, default=as_builtin).encode()
 
 
 def _as_chat(request: Request) -> Json:
