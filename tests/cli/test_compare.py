@@ -13,6 +13,8 @@ from tests.support.server import Answer, json_answer
 from tests.support.stacks import calling, ours, script, text
 from tests.support.streams import call_reply, delta, events, schema, text_reply
 from toolwire import InvalidToolCallsError, ToolwireError
+from toolwire.core.providers.tools import legal_argument_names
+from toolwire.core.tools import read_tools
 from toolwire.testing import record
 
 READ = schema("db.read", ["path"], path="string")
@@ -73,6 +75,34 @@ def test_a_recording_is_reported_on_as_it_went(toolwire, server, tmp_path, setti
     assert (found["input_tokens"], len(server.bodies)) == (50, requests)
     worst = found["failures"][0]
     assert (worst["tool"], worst["cause"], worst["count"]) == ("db.read", "wrong_argument", 4)
+
+
+def test_a_report_reads_a_reply_as_the_live_turn_did(toolwire, server, tmp_path):
+    def recorded(model, tool, *replies, **settings):
+        server.replies = list(replies)
+        client = record(tmp_path / "day")
+        return ours(server, model, http_client=client, **settings).bind_tools([tool]).invoke("Go.")
+
+    # The reply names a closed model, so markup in its text is no call.
+    markup = '<tool_call>{"name": "db.read", "arguments": {"path": "a"}}</tool_call>'
+    by_gpt = [chunk | {"model": "gpt-5"} for chunk in text_reply(markup)]
+    assert recorded("deployment", READ, by_gpt).text == markup
+    # The server could not parse its own model's call.
+    unparsed = json_answer({"error": "error parsing tool call"}, 500)
+    assert recorded("local", READ, unparsed, call_reply("db.read", '{"path": "a"}')).tool_calls
+    # An argument goes out under a name that the provider takes, and comes back under it.
+    query = schema("query", ["$filter"], **{"$filter": "string"})
+    (sent_as,) = legal_argument_names(read_tools([query])).values()
+    script(server, calling("query", **{sent_as: "x"}))
+    claude = ours(server, "claude-x", provider="anthropic", http_client=record(tmp_path / "day"))
+    assert claude.bind_tools([query]).invoke("Go.").tool_calls[0]["args"] == {"$filter": "x"}
+
+    found = report(toolwire, tmp_path / "day")
+    assert (found["deployment"]["clean"], found["claude-x"]["clean"], found["local"]["asked_again"]) == (
+        1,
+        1,
+        1,
+    )
 
 
 def test_a_retry_and_a_refusal_of_tools_belong_to_their_turn(toolwire, server, tmp_path):

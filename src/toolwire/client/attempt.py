@@ -6,7 +6,7 @@ from dataclasses import replace
 from toolwire.client.faults import Fault, advised, unparsed_call
 from toolwire.client.model import Setup, Source, remember
 from toolwire.client.request import (
-    fit_request,
+    Fitted,
     flaw_in_answer,
     read_json_reply,
     take_answer_from_fence,
@@ -30,7 +30,6 @@ from toolwire.core.deltas import Delta, Ending, ModelName, NativePart, TextForma
 from toolwire.core.errors import StreamError
 from toolwire.core.events import ReasoningDelta, TextDelta
 from toolwire.core.finish import ended_normally, finish_meaning
-from toolwire.core.history.repair import Report
 from toolwire.core.protocols.base import token_cap
 from toolwire.core.providers.catalog import closed_maker_at
 from toolwire.core.providers.tools import message_with
@@ -51,6 +50,7 @@ class Attempt:
     """Takes the deltas of one reply.
 
     Args:
+        fitted: What `fit_request` has made of `request`.
         number: What its events of progress carry as `attempt`. With 0 it makes none.
 
     Attributes:
@@ -58,10 +58,12 @@ class Attempt:
         constraint: What holds this reply to a valid call, if it is a second try.
     """
 
-    def __init__(self, source: Source, request: Request, setup: Setup, report: Report, number: int) -> None:
+    def __init__(
+        self, source: Source, request: Request, setup: Setup, fitted: Fitted, number: int = 0
+    ) -> None:
         self.request = request
         self.provider = setup.provider
-        self._fitted = fitted = fit_request(request, source, setup, report)
+        self._fitted = fitted
         self.sent, self._tools, self.constraint = fitted.request, fitted.tools, fitted.constraint
         allowed = {tool.name for tool in request.allowed_tools}
         readable = {name: tool for name, tool in self._tools.items() if tool.name in allowed}

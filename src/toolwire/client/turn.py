@@ -12,6 +12,7 @@ from toolwire.client.attempt import Attempt
 from toolwire.client.faults import Fault, as_fault
 from toolwire.client.http import in_own_thread
 from toolwire.client.model import NO_WORKAROUND, Model, remember
+from toolwire.client.request import fit_request
 from toolwire.client.retry import adapted, after_reply, lasting, wait_after, work_around
 from toolwire.core.conversation import Json, Message, Request, Text, Thinking, ToolChoice
 from toolwire.core.deltas import CallPiece, Delta, EarlierTry, TextPiece, TurnEvent
@@ -140,12 +141,13 @@ class Turn:
                     Repair("server_tool", at, f"{tool.name} left out: the server does not have it")
                 )
         request = adapted(request, self._workaround, repairs.append)
-        attempt = Attempt(self._source, request, setup, repairs.append, number)
+        fitted = fit_request(request, self._source, setup, repairs.append)
+        attempt = Attempt(self._source, request, setup, fitted, number)
         self._attempts += 1
         attempt.track(self._asked, self._attempts, was_changed=bool(repairs or self._earlier))
         # Later attempts repeat the repairs of the first, and add some to messages that the caller never saw.
-        for repair in () if self._earlier else repairs:
-            if repair not in self._reported:
+        for repair in repairs:
+            if not self._earlier and repair not in self._reported:
                 self._report(repair)
         self._reported.update(repairs)
         return attempt
@@ -183,7 +185,8 @@ class Turn:
 
     def _end(self, attempt: Attempt, reply: Message) -> Generator[list[TurnEvent], None, None]:
         self._workaround = after_reply(reply, attempt, self._workaround)
-        self.usages += [reply.usage] if reply.usage else []
+        if reply.usage:
+            self.usages.append(reply.usage)
         self._remember_workaround()
         yield [*attempt.assembler.rejections()]
         flaw = judge(reply, attempt.request) or attempt.flaw_in_answer(reply)
@@ -264,7 +267,9 @@ class _ShownWords:
         self._needs_gap = {_EVENT_OF[kind] for kind, words in self._words.items() if words.strip()}
 
     def spaced(self, events: list[TurnEvent]) -> list[TurnEvent]:
-        for at, event in enumerate(events) if self._needs_gap else ():
+        if not self._needs_gap:
+            return events
+        for at, event in enumerate(events):
             if isinstance(event, TextDelta | ReasoningDelta) and type(event) in self._needs_gap:
                 self._needs_gap.remove(type(event))
                 events[at] = replace(event, text=_GAP + event.text)

@@ -4,28 +4,21 @@ import hashlib
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
-from toolwire.client.request import is_call_schema, read_json_reply
-from toolwire.core.assembly.assembler import Assembler
+from toolwire.client.request import is_call_schema
 from toolwire.core.conversation import InvalidToolCall, Json, Media, Message, Request, Text, ToolCall, to_json
-from toolwire.core.deltas import TextFormat
 from toolwire.core.errors import ToolwireError, UsageError
 from toolwire.core.history.reading import read_history
 from toolwire.core.history.repair import unsigned
-from toolwire.core.limits import DEFAULT_LIMITS
-from toolwire.core.protocols.base import error_text, token_cap
-from toolwire.core.protocols.events import MISSHAPEN, AnyDecoder
-from toolwire.core.protocols.saved import DONE, read_chunks
-from toolwire.core.providers import PROVIDERS, provider_at
-from toolwire.core.providers.tools import legal_name
-from toolwire.core.rules.asking import check_calls, is_feedback, judge
+from toolwire.core.protocols.base import token_cap
+from toolwire.core.protocols.events import MISSHAPEN
+from toolwire.core.rules.asking import AskingPolicy, is_feedback, judge
 from toolwire.core.tools import read_choice, read_tools
-from toolwire.formats.registry import format_names, leak_format, resolve_format
-from toolwire.formats.stray_markup import own_format
 from toolwire.recording.file import Recorded
+from toolwire.recording.replies import ReplyReader
 
 Outcome = Literal["clean", "repaired", "asked_again", "failed"]
 
@@ -152,47 +145,6 @@ def _digest(lines: list[str]) -> bytes:
     return hashlib.sha256("\n".join(lines).encode(errors="surrogatepass")).digest()
 
 
-def reply_in(exchange: Recorded, asked: Request) -> Message:
-    """The exchange's reply, read and checked as it was when it arrived.
-
-    Raises:
-        ToolwireError: The request failed, or the reply is cut off or cannot be read.
-    """
-    if exchange.status >= 400:
-        raise ToolwireError(f"status {exchange.status}: {error_text(next(iter(_json_in(exchange.body))))}")
-    model = str(exchange.request.get("model", ""))
-    if exchange.format:
-        known = exchange.format if exchange.format in format_names() else "auto"
-        text_format = TextFormat(resolve_format(known))
-    else:
-        provider = PROVIDERS.get(exchange.provider) or provider_at(exchange.url)
-        text_format = TextFormat(leak_format(model, provider), leaked=True)
-    functions = [tool for tool in asked.tools if tool.is_function]
-    tools = {name: tool for tool in functions for name in (tool.name, legal_name(tool.name))}
-    decoder, chunks = AnyDecoder(), read_chunks(exchange.body.replace("\r\n", "\n"))
-    assembler = Assembler(
-        tools, text_format, DEFAULT_LIMITS, 0, asked.messages, asked.options.get("max_tokens")
-    )
-    for chunk in chunks:
-        if isinstance(chunk, dict):
-            assembler.add(decoder.decode(chunk))
-    assembler.add(decoder.end(saw_done=DONE in chunks[-1:]))
-    reply = assembler.reply
-    if not reply.finish_reason:
-        raise ToolwireError("the stream was cut off")
-    if is_call_schema(exchange.request):
-        read_json_reply(reply)
-    check_calls(reply, tools, None if exchange.format else own_format(model), asked)
-    return reply
-
-
-def _json_in(body: str) -> list[Any]:
-    try:
-        return read_chunks(body) or [body]
-    except ToolwireError:
-        return [body]
-
-
 @dataclass(frozen=True, slots=True)
 class Failure:
     """One thing that went wrong in a try. `tool` is empty if it was no call."""
@@ -208,13 +160,14 @@ class TurnResult:
 
     Attributes:
         called: The tools that the last reply calls, sorted. None if there was no usable reply.
+        causes: What was wrong with each try that had a flaw.
         usages: The tokens of each try.
         costs: What the server said that each try cost, where it did.
     """
 
     called: list[str] | None = None
     was_repaired: bool = False
-    unusable_tries: int = 0
+    causes: list[str] = field(default_factory=list)
     seconds: float | None = None
     failures: list[Failure] = field(default_factory=list)
     usages: list[Json] = field(default_factory=list)
@@ -224,20 +177,25 @@ class TurnResult:
     def outcome(self) -> Outcome:
         if self.called is None:
             return "failed"
-        return "asked_again" if self.unusable_tries else "repaired" if self.was_repaired else "clean"
+        if any(cause != "paused" for cause in self.causes):
+            return "asked_again"
+        return "repaired" if self.was_repaired else "clean"
 
     def add_try(self, reply: Message, asked: Request) -> bool:
         """Note one reply, and say whether it needs no further try."""
-        self.usages += [reply.usage] if reply.usage else []
-        self.costs += [reply.metadata["cost"]] if "cost" in reply.metadata else []
+        if reply.usage:
+            self.usages.append(reply.usage)
+        if "cost" in reply.metadata:
+            self.costs.append(reply.metadata["cost"])
         flaw, invalid = judge(reply, asked), reply.invalid_calls
         self.failures += map(_failure_of, invalid)
         if flaw and not invalid and flaw.cause != "paused":
             self.failures.append(Failure("", flaw.cause, flaw.reason))
-        stands = flaw is None or (flaw.may_stand and bool(self.unusable_tries))
+        stands = AskingPolicy().next_step(flaw, self.causes) == "accept"
         self.called = sorted(call.name for call in reply.tool_calls) if stands else None
         self.was_repaired = any(call.repairs for call in reply.tool_calls)
-        self.unusable_tries += bool(invalid or (flaw and flaw.cause != "paused"))
+        if flaw or invalid:  # Beside a valid call, an invalid one is no flaw of the whole reply.
+            self.causes.append(flaw.cause if flaw else "invalid_calls")
         return stands and not invalid
 
 
@@ -259,7 +217,7 @@ class RecordedTurn:
 def turns_in(exchanges: Iterable[tuple[int, Recorded]], name: str) -> Iterator[RecordedTurn]:
     """The turns in the order in which they ended. Concurrent ones may be mixed in the file."""
     unfinished: OrderedDict[bytes, deque[RecordedTurn]] = OrderedDict()
-    count = 0
+    count, reader = 0, ReplyReader()
     for line, exchange in exchanges:
         place = f"{name}, line {line}"
         asked = asked_in(exchange, place)
@@ -274,7 +232,7 @@ def turns_in(exchanges: Iterable[tuple[int, Recorded]], name: str) -> Iterator[R
         else:
             model, provider = str(exchange.request.get("model", "")), exchange.provider
             turn = RecordedTurn(model, provider, exchange.id or place, asked, TurnResult())
-        if _add_exchange(turn, exchange):
+        if _add_exchange(turn, exchange, reader):
             yield turn
             continue
         unfinished.setdefault(key, deque()).append(turn)
@@ -287,12 +245,12 @@ def turns_in(exchanges: Iterable[tuple[int, Recorded]], name: str) -> Iterator[R
         yield from left
 
 
-def _add_exchange(turn: RecordedTurn, exchange: Recorded) -> bool:
+def _add_exchange(turn: RecordedTurn, exchange: Recorded, reader: ReplyReader) -> bool:
     result = turn.result
     if exchange.seconds is not None:
         result.seconds = (result.seconds or 0) + exchange.seconds
     try:
-        return result.add_try(reply_in(exchange, turn.asked), turn.asked)
+        return result.add_try(reader.read(exchange, turn.asked), turn.asked)
     except (ToolwireError, *MISSHAPEN) as error:
         result.failures.append(Failure("", "request_failed", str(error)[:500]))
         return False
