@@ -414,8 +414,8 @@ class Endpoint(Source):
         remember(self._recognised, f"{self._address} {exchange.request.model}", found)
         exchange.truncates = True
         if self.guesses_api and not exchange.surely_fits:
-            problem = f"{self._address} is {found.name}, which may have truncated the prompt."
-            raise Fault(problem, "overflow", cure={})
+            message = f"{self._address} is {found.name}, which may have truncated the prompt."
+            raise Fault(message, "overflow", cure={})
 
     def _may_ignore_tools(self, request: Request, provider: Provider | None) -> bool:
         known = self._facts.get(request.model)

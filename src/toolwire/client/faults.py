@@ -278,9 +278,9 @@ class Fault(ToolwireError):
         self.is_retryable = kind in _TEMPORARY
 
 
-def advised(kind: FaultKind, problem: str) -> Fault:
+def advised(kind: FaultKind, message: str) -> Fault:
     """A fault whose message ends in the advice for its kind."""
-    return Fault(f"{problem}. {ADVICE.get(kind, '')}".rstrip(), kind)
+    return Fault(f"{message}. {ADVICE.get(kind, '')}".rstrip(), kind)
 
 
 def reported(
@@ -443,16 +443,16 @@ class HttpFaults:
         except StreamError as error:
             raise StreamError(self._hidden(str(error), sent, response)) from None
         except TIMEOUTS:
-            problem = "The stream from {} stalled" if response else "{} did not answer in time"
-            raise advised("timeout", problem.format(self._address)) from None
+            message = "The stream from {} stalled" if response else "{} did not answer in time"
+            raise advised("timeout", message.format(self._address)) from None
         except BREAKS as error:
-            problem = (
+            message = (
                 f"The connection to {self._address} broke in the middle of a reply ({error}). Try again."
                 if response
                 else f"Cannot reach {self._address} ({error}). Start the server, or check base_url."
             )
-            raise Fault(self._hidden(problem, sent, response), "connection") from None
+            raise Fault(self._hidden(message, sent, response), "connection") from None
         except UnicodeEncodeError as error:
             found = error.object[error.start : error.end][:8]
-            problem = f"The request holds {found!a}, which cannot be sent as {error.encoding}."
-            raise Fault(problem, "invalid_request") from None
+            message = f"The request holds {found!a}, which cannot be sent as {error.encoding}."
+            raise Fault(message, "invalid_request") from None

@@ -97,15 +97,16 @@ class Function(Source):
         if provider.api == "chat":
             chat = ChatRequest.of(request, provider)
             messages, tools = chat.messages, chat.tools
-            settings = {**chat.options, **({"tool_choice": chat.tool_choice} if chat.tool_choice else {})}
+            settings = dict(chat.options)
+            if chat.tool_choice:
+                settings["tool_choice"] = chat.tool_choice
         else:
             settings = request_body(request, provider)
-            messages, tools = (
-                settings.pop("input", None) or settings.pop("messages", []),
-                settings.pop("tools", []),
-            )
+            messages = settings.pop("input", None) or settings.pop("messages", [])
+            tools = settings.pop("tools", [])
         taken = {name: value for name, value in settings.items() if self._takes_all or name in self._keywords}
-        for name in _NEEDED.keys() & settings.keys() - taken.keys():
+        if lost := [name for name in _NEEDED if name in settings and name not in taken]:
+            name = lost[0]
             raise UsageError(
                 f"The request has a {name}, and the function has no parameter of that name. {_NEEDED[name]}"
             )

@@ -118,7 +118,8 @@ def _work(inbox: _Inbox, idle: list[_Inbox]) -> None:
         with suppress(Exception):
             work()
         del work
-        if is_kept := len(idle) < _MOST_IDLE_THREADS:
+        is_kept = len(idle) < _MOST_IDLE_THREADS
+        if is_kept:
             idle.append(inbox)
         done.set()
         if not is_kept:
@@ -187,7 +188,8 @@ async def send_in_loop(
     """Send with a client of the running loop, since connections belong to their loop."""
     clients = await _clients_of_loop(environment)
     if (client := next(filter(_AsyncClient.has_room, clients), None)) is None:
-        clients.append(client := _AsyncClient(environment, ASYNC_TRANSPORT.get()))
+        client = _AsyncClient(environment, ASYNC_TRANSPORT.get())
+        clients.append(client)
     client.waiting += 1
     try:
         response = await send(client)
@@ -241,7 +243,7 @@ TRACKING = "toolwire_tracking"
 TIMEOUTS = (TimeoutError, httpx2.TimeoutException, httpx.TimeoutException)
 BREAKS = (httpx2.RequestError, httpx.RequestError, OSError)
 _REFUSED = (httpx2.ConnectError, httpx.ConnectError)
-# Connect, read, write and pool. A busy loop is slow to connect.
+# Seconds to connect, read, write and wait for the pool. On a busy event loop, even connecting is slow.
 _DEFAULT_TIMEOUT = (20.0, 600.0, 600.0, 600.0)
 _LONGEST_DOCUMENT_BYTES = 8_000_000
 _UNSET_TIMEOUT = httpx2.Timeout(5.0).as_dict()

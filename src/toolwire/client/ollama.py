@@ -27,7 +27,7 @@ _USUAL_REPLY = 2048
 _LONGEST_RESERVE = 4096  # Coding agents send a cap of 32,000 tokens with every request.
 _LONGEST_UNCAPPED_REPLY = 32768  # Beyond it, the model is taken to be in a loop.
 _FRESH_SECONDS = 1.0
-# Options by which one attempt tells the next of its turn what it found. They are never sent.
+# Options in which a failed attempt passes bounds for the context's size to the next one. They are never sent.
 _LEAST, _MOST = "least_context", "most_context"
 
 
@@ -208,27 +208,27 @@ class Sizing:
     def check_end(self, ending: Ending) -> None:
         """Raises if the context has cut the prompt or the reply."""
         if self._prompt > (self._size or _SMALLEST_DEFAULT) and not self.context.is_in_the_cloud:
-            try:  # Before 0.12.6, Ollama truncates whatever it is told.
+            try:  # Before 0.12.6, Ollama ignores "truncate": false.
                 check_read_whole(self._request, ending)
             except Fault as fault:
                 raise self.after(fault) from None
         if finish_meaning(ending.finish_reason) != "length" or not (usage := ending.usage):
             return
         size, written = self._size or _SMALLEST_DEFAULT, usage["output_tokens"]
-        # "length" is also what a cap gives: the request's, a Modelfile's or the cloud's.
+        # A reply that hits max_tokens also ends with "length", so only the counts show a full context.
         is_full = usage["total_tokens"] >= size - 1 and (self._size or usage["total_tokens"] <= size)
         if is_full and not (self._cap and written >= self._cap):
-            problem = f"The reply has filled the context of {size:,} tokens. Shorten the history."
+            message = f"The reply has filled the context of {size:,} tokens. Shorten the history."
             if written >= (self._cap or _LONGEST_UNCAPPED_REPLY):
-                raise Fault(f"{problem} Or set max_tokens.", "overflow")
+                raise Fault(f"{message} Or set max_tokens.", "overflow")
             self.context.longest_reply = max(self.context.longest_reply, 2 * written)
-            raise self._grown(Fault(problem, "overflow"))
+            raise self._grown(Fault(message, "overflow"))
 
     def after(self, fault: Fault) -> Fault:
         """The server's fault, with its cure if another size is worth a try."""
         if self._asked and is_out_of_memory(fault):
             return self._shrunk(fault)
-        # An estimate is never too low by this much, so the overflow is not that of the context.
+        # The estimate is never 8 times too low. Such a context holds the prompt, so growing it cannot help.
         is_hopeless = self.context.is_in_the_cloud or self._size > 8 * self._prompt
         return self._grown(fault) if fault.kind == "overflow" and not is_hopeless else fault
 
@@ -249,8 +249,8 @@ class Sizing:
         context, half = self.context, self._asked // 2
         if context.loaded >= self._asked:  # It loaded once, and the memory has gone since.
             context.loaded = context.default
-        problem = f"{fault} It could not load a context of {self._asked:,} tokens. Shorten the history."
-        smaller = Fault(f"{problem} Or free memory, or set num_ctx in extra_body.", "overflow")
+        message = f"{fault} It could not load a context of {self._asked:,} tokens. Shorten the history."
+        smaller = Fault(f"{message} Or free memory, or set num_ctx in extra_body.", "overflow")
         half = max(half, context.default)
         if self._asked > half >= max(self._least, self._prompt // 2, _SMALLEST_DEFAULT):
             smaller.cure = {_MOST: half}

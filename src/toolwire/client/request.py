@@ -40,7 +40,7 @@ from toolwire.core.providers.tools import fit_tools, legal_argument_names, messa
 from toolwire.core.rules.asking import Flaw, SecondTry, fitted, second_try
 from toolwire.formats.prompts import demand_for_a_call, write_prompt
 
-# A request's settings as its provider takes them. Each change is reported.
+# Settings: renamed, left out or moved into the allowed range. Each change is reported.
 
 
 def fit_options(given: Json, provider: Provider, report: Report) -> Json:
@@ -49,9 +49,9 @@ def fit_options(given: Json, provider: Provider, report: Report) -> Json:
     def leave_out(name: str, reason: str) -> None:
         report(Repair("setting", 0, f"{name}={options.pop(name)!r} left out: {reason}"))
 
-    for name, own_name in provider.renamed_options.items():
-        if name in options and own_name:
-            options[own_name] = options.pop(name)
+    for name, sent_name in provider.renamed_options.items():
+        if name in options and sent_name:
+            options[sent_name] = options.pop(name)
         elif name in options:
             leave_out(name, "the model refuses it")
     exclusive = [name for name in provider.exclusive_options if name in options]
@@ -199,7 +199,7 @@ _WORDS = {
 def kind_for(
     provider: Provider, second: SecondTry, *, is_server: bool, is_prompted: bool
 ) -> ConstraintKind | None:
-    """The constraint that this request can have."""
+    """The kind of constraint that this provider can put on a second try, if any."""
     kind = provider.constraint
     can_force = "required" in provider.tool_choices and not is_prompted
     if kind is None or (kind == "schema" and not is_server):
@@ -228,14 +228,14 @@ def by_choice(
     kind: ConstraintKind,
     second: SecondTry,
 ) -> Request:
-    """`given` has each tool as it was before it was fitted to the provider."""
+    """Constrain a second try through `tool_choice` and `strict`. `given` has the tools before fitting."""
     is_forced = not second.may_answer and "required" in provider.tool_choices
     # llama-server ignores a named choice, so a server that may be one gets only the wanted tools.
     if is_forced and len(wanted) == 1 < len(request.tools) and not is_unknown(provider):
         request = replace(request, tool_choice=ToolChoice("required", wanted[0].name))
     elif is_forced:
         request = replace(request, tools=wanted, tool_choice=ToolChoice("required"))
-    # On vLLM and SGLang a forced choice binds only the name, and `strict` binds the arguments.
+    # On vLLM and SGLang a forced choice constrains only the tool's name. `strict` constrains its arguments.
     if kind == "strict":
         takes_any = provider.self_hosted and not closed_maker_at(provider, request.model)
         request = replace(
@@ -245,7 +245,7 @@ def by_choice(
 
 
 def by_schema(request: Request, tools: list[Tool], second: SecondTry) -> Request:
-    """The tools stay in the prompt as they were, and the reply is one of `tools`' calls, as JSON."""
+    """Constrain a second try through `response_format`, so that its text is a call to one of `tools`."""
     options = [_call_schema(tool) for tool in tools]
     if second.may_answer:
         options.append(_WORDS)
@@ -414,9 +414,8 @@ def _fitted_tools(tools: list[Tool], provider: Provider) -> list[Tool]:
     if len(written) > _LONGEST_CACHED_TOOLS:
         return fit_tools(tools, provider)
     fitted = list(tools)
-    for at, changes in msgspec.json.decode(
-        _changes_to(written, provider.strict_names, tuple(provider.schema_rules))
-    ):
+    cached = _changes_to(written, provider.strict_names, tuple(provider.schema_rules))
+    for at, changes in msgspec.json.decode(cached):
         fitted[at] = replace(fitted[at], **changes)
     return fitted
 
@@ -429,20 +428,12 @@ def _changes_to(written: bytes, strict_names: bool, schema_rules: tuple[Any, ...
         for name, schema, is_function in msgspec.json.decode(written)
     ]
     fitted = fit_tools(tools, Provider(strict_names=strict_names, schema_rules=schema_rules))
-    return msgspec.json.encode(
-        [
-            (
-                at,
-                {
-                    name: getattr(sent, name)
-                    for name in _FITTED_FIELDS
-                    if getattr(sent, name) != getattr(tool, name)
-                },
-            )
-            for at, (tool, sent) in enumerate(zip(tools, fitted, strict=True))
-            if sent is not tool
-        ]
-    )
+    changes = []
+    for at, (tool, sent) in enumerate(zip(tools, fitted, strict=True)):
+        if sent is not tool:
+            changed = (name for name in _FITTED_FIELDS if getattr(sent, name) != getattr(tool, name))
+            changes.append((at, {name: getattr(sent, name) for name in changed}))
+    return msgspec.json.encode(changes)
 
 
 def _with_extras(tool: Tool, model: str, provider: Provider) -> Tool:
@@ -454,7 +445,9 @@ def _with_extras(tool: Tool, model: str, provider: Provider) -> Tool:
         return replace(tool, marks=marks | extras)
     if "direct" not in extras.get("allowed_callers", ["direct"]):
         raise UsageError(f"The tool {tool.name} has allowed_callers, which only the Messages protocol obeys.")
-    if "cache_control" in extras and closed_maker_at(provider, model) == "anthropic":  # Others cache unasked.
+    if (
+        "cache_control" in extras and closed_maker_at(provider, model) == "anthropic"
+    ):  # Others cache by themselves.
         marks["cache_control"] = extras["cache_control"]
     if examples := extras.get("input_examples"):
         tool = replace(

@@ -30,9 +30,9 @@ def _words(*patterns: str) -> re.Pattern[str]:
 
 _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_WAIT_SECONDS = 8.0
-_LONGEST_STATED_SECONDS = 120.0
+_LONGEST_RETRY_AFTER_SECONDS = 120.0
 _REMEMBERED_SECONDS = 3600.0  # A server may be upgraded, or started with other flags.
-_LONGEST_COMPLAINT = 2000
+_LONGEST_REFUSAL = 2000
 
 _ABOUT_CHOICE = _words(r"tool[ _]choice")
 _ABOUT_NAMES = _words(r"function.{0,3}name|tool.{0,12}name")
@@ -50,7 +50,7 @@ _ABOUT_EFFORT = _words(
     r"effort|think(ing)?[ _](value|level)|(unsupported|invalid) value.{0,80}\b(minimal|medium)\b"
 )
 _EFFORT_KEYS = ("thinking", "think", "reasoning", "reasoning_effort", "effort")
-_HOLD_EFFORTS = ("reasoning", "output_config", "extra_body", "chat_template_kwargs")
+_KEYS_AROUND_EFFORTS = ("reasoning", "output_config", "extra_body", "chat_template_kwargs")
 
 _ABOUT_MEDIA = _words(
     r"image|audio|video|multi-?modal|vision|mmproj|content part|\bpdf|file (input|content|part)"
@@ -74,14 +74,15 @@ _MOST_DROPPED_SINGLY = 8
 _ABOUT_CAP = _words(r"max_?(completion_|output_?|new_)?tokens")
 _ABOUT_THE_PROMPT = _words(r"prompt|\binput|context|remain|\bleft\b|available|afford|this request")
 _WHOLE_NUMBER = re.compile(r"(?<![\w.-])\d{1,9}(?![\w-])")
-_LEAST_MAXIMUM = 1024  # A lower number in a complaint is a status or a minimum.
-# Tried in turn on a schema that a server cannot read. The second moves all but plain keywords into words.
+_LEAST_MAXIMUM = 1024  # A lower number in a refusal is a status or a minimum.
+# Rewrites that are tried in turn on a schema that a server cannot read. The second keeps only the plainest
+# keywords, and moves the others into the descriptions.
 _SCHEMA_STEPS = (("well_formed",), ("no_refs", "plain_root", "enums", "no_meta", "ollama_keywords"))
 
 
 def wait_after(fault: Fault, retried: int) -> float | None:
     """The seconds to wait before the request is sent again, or None if that is of no use."""
-    if not fault.is_retryable or (fault.retry_after or 0) > _LONGEST_STATED_SECONDS:
+    if not fault.is_retryable or (fault.retry_after or 0) > _LONGEST_RETRY_AFTER_SECONDS:
         return None
     wait = min(_FIRST_WAIT_SECONDS * (1 << min(retried, 16)), _LONGEST_WAIT_SECONDS)
     return wait * random.uniform(0.75, 1) if fault.retry_after is None else fault.retry_after
@@ -121,27 +122,30 @@ def work_around(fault: Fault, attempt: Attempt, source: Source, so_far: Workarou
         )
     if source.guesses_api and fault.status_code in PROTOCOLS[provider.api].missing_statuses:
         return replace(so_far, api="chat")
-    # OpenRouter refuses with a 404 what none of its routes takes, and llama-server an image with a 500.
+    # Not every refusal is a 400. OpenRouter answers 404 if none of its providers takes the request, and
+    # llama-server answers 500 to an image that it cannot read.
     if fault.detail is None or fault.kind not in ("invalid_request", "not_found", "permission", "server"):
         return None
-    complaint = error_text(fault.detail)[:_LONGEST_COMPLAINT]
-    # These wordings can mean only a refusal. After the others, a server that answers 500 may only be busy.
-    meets = [_meet_stream, _meet_media_limit, _meet_effort]
-    if fault.kind != "server" or ABOUT_THE_REQUEST.search(complaint):
-        meets += [_meet_signatures, _meet_rules, _meet_media, _meet_cap]
-        meets += [] if fault.kind == "permission" else [_meet_constraint, _meet_schemas]
-    for meet in meets:
-        if (changed := meet(complaint, attempt, so_far)) and changed != so_far:
+    refusal = error_text(fault.detail)[:_LONGEST_REFUSAL]
+    # The first three look for words that only a refusal has. The others match loosely, so after a 500 they
+    # are tried only if the message is about the request: the server may simply be busy.
+    fixes = [_fix_stream, _fix_media_limit, _fix_effort]
+    if fault.kind != "server" or ABOUT_THE_REQUEST.search(refusal):
+        fixes += [_fix_signatures, _fix_rules, _fix_media, _fix_cap]
+        if fault.kind != "permission":
+            fixes += [_fix_constraint, _fix_schemas]
+    for fix in fixes:
+        if (changed := fix(refusal, attempt, so_far)) and changed != so_far:
             return changed
     return None
 
 
-def _meet_stream(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+def _fix_stream(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
     if not attempt.sent.options.get("stream"):
         return None
-    if "stream_options" in complaint and attempt.provider.ask_for_usage:
+    if "stream_options" in refusal and attempt.provider.ask_for_usage:
         return replace(so_far, rules=so_far.rules | {"ask_for_usage": False})
-    if _REFUSES_STREAM.search(complaint):
+    if _REFUSES_STREAM.search(refusal):
         return replace(so_far, unstreamed=so_far.unstreamed | {_features(attempt.request)})
     return None
 
@@ -151,59 +155,59 @@ def _features(request: Request) -> tuple[bool, bool]:
     return bool(request.tools), "response_format" in request.options
 
 
-def _meet_effort(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+def _fix_effort(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
     """As in "Unexpected reasoning effort high. Supported types are xhigh (default), medium, and low"."""
     sent = _efforts_in(attempt.sent.options)
     # OpenAI may refuse an effort only beside tools, and then names the protocol that takes both.
-    if not (sent and _ABOUT_EFFORT.search(complaint)) or "/v1/responses" in complaint:
+    if not (sent and _ABOUT_EFFORT.search(refusal)) or "/v1/responses" in refusal:
         return None
-    named = set(re.findall(r"\w+", complaint.lower())) & set(EFFORTS)
+    named = set(re.findall(r"\w+", refusal.lower())) & set(EFFORTS)
     levels = named - sent
     if so_far.efforts is not None:  # The first list was wrong, so this one has to be shorter.
         levels &= so_far.efforts
-    if not levels and not (ABOUT_THE_REQUEST.search(complaint) or named):
+    if not levels and not (ABOUT_THE_REQUEST.search(refusal) or named):
         return None
     return replace(so_far, efforts=frozenset(levels))
 
 
 def _efforts_in(options: Json) -> set[str]:
     found = {options[key] for key in _EFFORT_KEYS if options.get(key) in EFFORTS}
-    for key in _HOLD_EFFORTS:
+    for key in _KEYS_AROUND_EFFORTS:
         if isinstance(options.get(key), dict):
             found |= _efforts_in(options[key])
     return found
 
 
-def _meet_signatures(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
-    is_refused = _ABOUT_SIGNATURES.search(complaint) and any(m.origin for m in attempt.sent.messages)
+def _fix_signatures(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    is_refused = _ABOUT_SIGNATURES.search(refusal) and any(m.origin for m in attempt.sent.messages)
     return replace(so_far, drops_signatures=True) if is_refused else None
 
 
-def _meet_rules(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
-    """Change a field of `Provider` that the complaint shows to be wrong."""
+def _fix_rules(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    """Change a field of `Provider` that the refusal shows to be wrong."""
     sent, provider = attempt.sent, attempt.provider
     rules: Json = {}
-    if _ABOUT_CHOICE.search(complaint) and sent.tool_choice and sent.tool_choice.mode != "auto":
+    if _ABOUT_CHOICE.search(refusal) and sent.tool_choice and sent.tool_choice.mode != "auto":
         rules = {"tool_choices": ()}
-        if re.search("think|reason", complaint, re.IGNORECASE):  # The next request may not think.
+        if re.search("think|reason", refusal, re.IGNORECASE):  # The next request may not think.
             return replace(so_far, rules_once=so_far.rules_once | rules)
-    elif _ABOUT_NAMES.search(complaint) and not provider.strict_names and _has_illegal_name(sent):
+    elif _ABOUT_NAMES.search(refusal) and not provider.strict_names and _has_illegal_name(sent):
         rules = {"strict_names": True}
-    elif _ABOUT_ARGUMENT_NAMES.search(complaint):
+    elif _ABOUT_ARGUMENT_NAMES.search(refusal):
         rules = {"strict_arguments": True}
-    elif _ABOUT_THINKING.search(complaint) and sent.handling.may_drop_thinking:
+    elif _ABOUT_THINKING.search(refusal) and sent.handling.may_drop_thinking:
         rules = {"renamed_options": {**provider.renamed_options, "thinking": None, "reasoning_effort": None}}
-    elif "'max_completion_tokens' instead" in complaint:
+    elif "'max_completion_tokens' instead" in refusal:
         rules = {"token_cap_field": "max_completion_tokens"}
     return replace(so_far, rules=so_far.rules | rules)
 
 
-def _meet_media_limit(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
-    found = _MEDIA_LIMIT.search(complaint)
-    if not (found or _ONLY_ONE.search(complaint)) or not _ABOUT_MEDIA.search(complaint):
+def _fix_media_limit(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    found = _MEDIA_LIMIT.search(refusal)
+    if not (found or _ONLY_ONE.search(refusal)) or not _ABOUT_MEDIA.search(refusal):
         return None
     most = int(found[found.lastindex or 0]) if found else 1
-    for kind in _refused_kinds(complaint, attempt.request):
+    for kind in _refused_kinds(refusal, attempt.request):
         if (
             len(_places_of(kind, attempt.request.messages)) > most
             and so_far.most_media.get(kind, most + 1) > most
@@ -212,29 +216,31 @@ def _meet_media_limit(complaint: str, attempt: Attempt, so_far: Workaround) -> W
     return None
 
 
-def _meet_media(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+def _fix_media(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
     """Work around a refusal of media by moving those in tool results to a user message, or dropping some.
 
     Media that the user attached are not dropped here, since the question is probably about them.
     """
     messages = attempt.request.messages
-    if not _ABOUT_MEDIA.search(complaint):
+    if not _ABOUT_MEDIA.search(refusal):
         return None
-    for kind in _refused_kinds(complaint, attempt.request):
+    for kind in _refused_kinds(refusal, attempt.request):
         count = sum(messages[at].role == "tool" for at, _ in _places_of(kind, messages))
         if count and attempt.provider.media_in_results:
             return replace(so_far, rules=so_far.rules | {"media_in_results": False})
         if count:
-            is_many = count > _MOST_DROPPED_SINGLY
-            kept = 0 if _READS_NONE.search(complaint) else count // 2 if is_many else count - 1
+            if _READS_NONE.search(refusal):
+                kept = 0
+            else:
+                kept = count // 2 if count > _MOST_DROPPED_SINGLY else count - 1
             return replace(so_far, most_in_results=so_far.most_in_results | {kind: kept})
     return None
 
 
-def _refused_kinds(complaint: str, request: Request) -> list[str]:
-    """The kinds of media in the request that the complaint names. If it names none of them, all."""
+def _refused_kinds(refusal: str, request: Request) -> list[str]:
+    """The kinds of media in the request that the refusal names. If it names none of them, all."""
     sent = [kind for kind in _MEDIA_WORDS if _places_of(kind, request.messages)]
-    return [kind for kind in sent if re.search(_MEDIA_WORDS[kind], complaint, re.IGNORECASE)] or sent
+    return [kind for kind in sent if re.search(_MEDIA_WORDS[kind], refusal, re.IGNORECASE)] or sent
 
 
 def _places_of(kind: str, messages: list[Message]) -> list[tuple[int, int]]:
@@ -247,25 +253,24 @@ def _places_of(kind: str, messages: list[Message]) -> list[tuple[int, int]]:
     ]
 
 
-def _meet_cap(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+def _fix_cap(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
     """As in "the valid range of max_tokens is [1, 8192]", or "max_tokens: 30000 > 8192"."""
     cap = token_cap(dict(attempt.sent.options))
-    if not (_ABOUT_CAP.search(complaint) and isinstance(cap, int)):
+    if not (_ABOUT_CAP.search(refusal) and isinstance(cap, int)):
         return None
-    named = [
-        number for number in map(int, _WHOLE_NUMBER.findall(complaint)) if _LEAST_MAXIMUM <= number < cap
-    ]
+    named = [number for number in map(int, _WHOLE_NUMBER.findall(refusal)) if _LEAST_MAXIMUM <= number < cap]
     if not named:
         return None
     most = max(named)
-    # A model's own limit is a round number. What a long prompt has left says nothing of the next request.
+    # A round number, such as 8192, is the model's limit and is remembered. Another, such as 5731, is the room
+    # that this prompt has left in the context, which says nothing of the next request.
     is_round = most % 1000 == 0 or most % 1024 in (0, 1023)
-    if is_round and not _ABOUT_THE_PROMPT.search(complaint):
+    if is_round and not _ABOUT_THE_PROMPT.search(refusal):
         return replace(so_far, rules=so_far.rules | {"most_tokens": most})
     return replace(so_far, rules_once=so_far.rules_once | {"most_tokens": most})
 
 
-def _meet_constraint(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+def _fix_constraint(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
     if not attempt.constraint:
         return None
     if is_unknown(attempt.provider):
@@ -273,8 +278,8 @@ def _meet_constraint(complaint: str, attempt: Attempt, so_far: Workaround) -> Wo
     return replace(so_far, drops_constraint=True)
 
 
-def _meet_schemas(complaint: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
-    if not _ABOUT_SCHEMAS.search(complaint):
+def _fix_schemas(refusal: str, attempt: Attempt, so_far: Workaround) -> Workaround | None:
+    if not _ABOUT_SCHEMAS.search(refusal):
         return None
     rules = attempt.provider.schema_rules
     schemas = [tool.parameters for tool in attempt.sent.tools if tool.is_function and tool.parameters]
@@ -322,7 +327,7 @@ def _with_efforts(options: Json, levels: frozenset[str], report: Report) -> Json
     changed: Json = {}
     for key, value in options.items():
         sent: Any = value
-        if key in _HOLD_EFFORTS and isinstance(value, dict):
+        if key in _KEYS_AROUND_EFFORTS and isinstance(value, dict):
             sent = _with_efforts(value, levels, report)
         elif key in _EFFORT_KEYS and value in EFFORTS and value not in levels:
             sent = nearest_effort(value, levels) if levels else None

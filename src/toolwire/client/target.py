@@ -55,7 +55,7 @@ class Target:
     def origins(self) -> list[str]:
         """The scheme and host to connect to, and then those to try if nothing listens there."""
         is_usual = self.address == self.provider.base_url and self.provider.former_url
-        addresses = [self.address, *([str(self.provider.former_url)] if is_usual else [])]
+        addresses = [self.address, str(self.provider.former_url)] if is_usual else [self.address]
         return [public(urlsplit(address)._replace(path="").geturl()) for address in addresses]
 
     def path(self, api: Api) -> str:
@@ -93,12 +93,12 @@ class Target:
         variables = [name for name in provider.key_variables if name != "OPENAI_API_KEY" or at_openai]
         key = (given if given is not None else next(filter(None, map(os.environ.get, variables)), "")).strip()
         if not (key.isascii() and key.isprintable()):
-            problem = "The API key holds a line break or a character outside ASCII. Copy it again."
-            raise Fault(problem, "authentication")
+            message = "The API key holds a line break or a character outside ASCII. Copy it again."
+            raise Fault(message, "authentication")
         if not key and variables and not provider.self_hosted and is_home(provider, self.address):
             other = " For another provider, pass provider= or base_url=." if at_openai else ""
-            problem = f"No key for {provider.name}: set {variables[0]}, or pass api_key=.{other}"
-            raise Fault(problem, "authentication")
+            message = f"No key for {provider.name}: set {variables[0]}, or pass api_key=.{other}"
+            raise Fault(message, "authentication")
         return key or None
 
 
@@ -240,7 +240,8 @@ def _marks(name: str, value: Any) -> Iterator[str]:
 
 def _credential(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, str):
-        yield from () if is_placeholder(value) else [f"{name}: {value}"]
+        if not is_placeholder(value):
+            yield f"{name}: {value}"
     elif type(value).__name__ == "BasicAuth":
         yield from map(str, vars(value).values())
     elif not isinstance(value, int):

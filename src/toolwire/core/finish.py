@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # Anthropic's word for a reply that breaks a strict schema. Its SDK says to run none of its calls.
-_DISOWNED = "schema_enforcement_failed"
+_BREAKS_SCHEMA = "schema_enforcement_failed"
 # All meanings but "dropped_call" are LangChain's `normalized_finish_reason`.
 _REASONS = {
     "stop": ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "complete", "completed"),
@@ -21,7 +21,7 @@ _REASONS = {
     # The server could not parse the model's call, and left it out. Gemini and Bedrock.
     "dropped_call": (
         *("function_call_filter", "malformed_function_call", "unexpected_tool_call", "too_many_tool_calls"),
-        *("malformed_tool_use", _DISOWNED),
+        *("malformed_tool_use", _BREAKS_SCHEMA),
     ),
 }
 _MEANINGS = {reason: meaning for meaning, reasons in _REASONS.items() for reason in reasons}
@@ -51,7 +51,8 @@ def was_truncated(finish_reason: str | None) -> bool:
 
 
 def disowns_calls(finish_reason: str | None) -> bool:
-    return finish_reason == _DISOWNED
+    """Whether the server says that none of the reply's calls may run."""
+    return finish_reason == _BREAKS_SCHEMA
 
 
 def finish_reason_in(metadata: Mapping[str, Any]) -> str | None:
@@ -60,7 +61,7 @@ def finish_reason_in(metadata: Mapping[str, Any]) -> str | None:
     return next((reason for reason in found if reason and isinstance(reason, str)), None)
 
 
-# Finish reasons that cast doubt on a reply's calls: valid JSON may still be truncated, or a call be missing.
+# What a finish reason says of the calls: valid JSON may still be truncated, or a call may be missing.
 
 NOT_SENT = "the server announced a call and sent none"
 

@@ -52,7 +52,7 @@ def read_tools(tools: Iterable[Any] | None) -> list[Tool]:
 
 
 def changed_tools(request: Request) -> list[Tool]:
-    """The tools after the blocks by which a system turn of Messages defines, adds or removes one."""
+    """The tools that are on offer now. In Messages, a system turn can define, add or remove one."""
     turns = (message for message in request.messages if message.role == "system")
     blocks = [part.value for turn in turns for part in turn.parts if type(part) is Opaque]
     if not blocks:
@@ -64,8 +64,12 @@ def changed_tools(request: Request) -> list[Tool]:
         name = str(change.get("name"))
         if "definition" in change:
             defined = _read_tool(change["definition"])
-            name, tools[defined.name] = defined.name, defined
-        (removed.add if block.get("type") == "tool_removal" else removed.discard)(name)
+            name = defined.name
+            tools[name] = defined
+        if block.get("type") == "tool_removal":
+            removed.add(name)
+        else:
+            removed.discard(name)
     return [tool for name, tool in tools.items() if name not in removed]
 
 
@@ -125,9 +129,8 @@ def bound_name(name: str, schemas: Mapping[str, Any]) -> str:
 def no_such_tool(name: str, tools: Iterable[str]) -> str:
     """The reason for refusing a call to a tool that is not bound."""
     listed = ", ".join(list(tools)[:_TOOLS_SHOWN])
-    return f"there is no tool called {name[:_LONGEST_NAME]!r}; " + (
-        f"the tools are {listed}" if listed else "no tool is on offer"
-    )
+    offer = f"the tools are {listed}" if listed else "no tool is on offer"
+    return f"there is no tool called {name[:_LONGEST_NAME]!r}; {offer}"
 
 
 def _without_wrappers(name: str) -> Iterator[str]:
@@ -135,8 +138,10 @@ def _without_wrappers(name: str) -> Iterator[str]:
 
     Each stage is yielded, since a tool may really be called "functions.list".
     """
-    yield (name := name.strip())
-    yield (name := _TRAILING_MARKERS.sub("", _LEADING_MARKERS.sub("", name)))
+    name = name.strip()
+    yield name
+    name = _TRAILING_MARKERS.sub("", _LEADING_MARKERS.sub("", name))
+    yield name
     if inner := _NAMESPACE.fullmatch(name):
         yield name.partition(".")[2]
         yield inner[1]
@@ -157,11 +162,11 @@ def _read_tool(tool: Any) -> Tool:
         function["name"],
         function.get("description"),
         function.get("parameters", function.get("input_schema")),
-        _other_fields(function, _READ_KEYS),
-        None if function is tool else _other_fields(tool, _OUTER_KEYS),
+        _unread_fields(function, _READ_KEYS),
+        None if function is tool else _unread_fields(tool, _OUTER_KEYS),
         accepts=tool.accepts if type(tool) is BoundTool else None,
     )
 
 
-def _other_fields(given: Mapping[str, Any], read: frozenset[str]) -> Json | None:
+def _unread_fields(given: Mapping[str, Any], read: frozenset[str]) -> Json | None:
     return None if read.issuperset(given) else {key: given[key] for key in given if key not in read}

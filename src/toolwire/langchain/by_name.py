@@ -91,8 +91,8 @@ def named_model(
     is_closed = closed_maker_at(PROVIDERS[provider], name)
     if given in _SHARED_PROVIDERS and (is_closed or _is_rerouted(given, settings)):
         return cast("BaseChatModel", langchain_model(name, model_provider=given, **settings))
-    our_settings = _translated(settings, provider)
-    return ChatToolwire(**{"model": name, **our_settings, **_place(provider, our_settings)})
+    translated = _translate(settings, provider)
+    return ChatToolwire(**{"model": name, **translated, **_place(provider, translated)})
 
 
 def _split_name(model: str, given: str | None) -> tuple[str, str]:
@@ -117,38 +117,39 @@ def _is_rerouted(provider: str, settings: Json) -> bool:
     return has_variable or any(settings.get(name) for name in _ROUTE_SETTINGS)
 
 
-def _translated(settings: Json, provider: str) -> Json:
-    our_settings = {
+def _translate(settings: Json, provider: str) -> Json:
+    translated = {
         _SETTING_OF.get(k, k): v for k, v in settings.items() if v is not None and k not in _NO_EFFECT
     }
-    if isinstance(our_settings.get("reasoning"), bool | str):  # ChatOllama's word.
-        our_settings["thinking"] = our_settings.pop("reasoning")
+    if isinstance(translated.get("reasoning"), bool | str):  # ChatOllama's word.
+        translated["thinking"] = translated.pop("reasoning")
     in_body = [
         name
-        for name in our_settings
-        if name in _BODY_FIELDS or (name == "thinking" and isinstance(our_settings[name], dict))
+        for name in translated
+        if name in _BODY_FIELDS or (name == "thinking" and isinstance(translated[name], dict))
     ]
     # To ChatOllama, `format` is JSON mode or a schema. Any other value names one of toolwire's formats.
     if provider == "ollama" and (
-        isinstance(our_settings.get("format"), dict) or our_settings.get("format") in ("json", "")
+        isinstance(translated.get("format"), dict) or translated.get("format") in ("json", "")
     ):
         in_body.append("format")
-    client = our_settings.pop("client_kwargs", {}) if provider == "ollama" else {}
+    client = translated.pop("client_kwargs", {}) if provider == "ollama" else {}
     if unknown := client.keys() - {"headers", "timeout"}:
         raise UsageError(f"client_kwargs cannot have {unknown.pop()!r}. Pass a client as http_client=.")
-    headers = {_HEADER_OF[name]: our_settings.pop(name) for name in _HEADER_OF if name in our_settings}
+    headers = {_HEADER_OF[name]: translated.pop(name) for name in _HEADER_OF if name in translated}
     headers = {name: ",".join(value) if isinstance(value, list) else value for name, value in headers.items()}
     if headers := headers | client.get("headers", {}):
-        our_settings["default_headers"] = headers | our_settings.get("default_headers", {})
+        translated["default_headers"] = headers | translated.get("default_headers", {})
     if "timeout" in client:
-        our_settings.setdefault("timeout", client["timeout"])
-    if body := {name: our_settings.pop(name) for name in in_body} | our_settings.pop("model_kwargs", {}):
-        our_settings["extra_body"] = body | our_settings.get("extra_body", {})
-    if (responses := our_settings.pop("use_responses_api", None)) is not None or (
-        provider == "openai" and "reasoning" in body
-    ):
-        our_settings["api"] = "chat" if responses is False else "responses"
-    return our_settings
+        translated.setdefault("timeout", client["timeout"])
+    if body := {name: translated.pop(name) for name in in_body} | translated.pop("model_kwargs", {}):
+        translated["extra_body"] = body | translated.get("extra_body", {})
+    uses_responses = translated.pop("use_responses_api", None)
+    if uses_responses is not None:
+        translated["api"] = "chat" if uses_responses is False else "responses"
+    elif provider == "openai" and "reasoning" in body:  # As in ChatOpenAI, only Responses has that field.
+        translated["api"] = "responses"
+    return translated
 
 
 def _place(provider: str, settings: Json) -> Json:
@@ -160,7 +161,7 @@ def _place(provider: str, settings: Json) -> Json:
     address = given or configured_addresses().get("openai")
     if not address or is_openai(address):
         return {"provider": provider, "base_url": address}
-    # People call any compatible server "openai". The key's variable goes only with the address's variable.
+    # People call any compatible server "openai". One gets OPENAI_API_KEY only if OPENAI_BASE_URL names it.
     has_key = given or "api_key" in settings
     return {"base_url": address, **({} if has_key else {"api_key": os.environ.get("OPENAI_API_KEY")})}
 
@@ -234,7 +235,8 @@ class ConfigurableModel(Runnable[LanguageModelInput, Any]):
         settings = self.defaults | self._settings_in(ensure_config(config))
         model: Any = next((model for known, model in tuple(self.built) if known == settings), None)
         if model is None:
-            self.built.append((settings, model := named_model(**settings)))
+            model = named_model(**settings)
+            self.built.append((settings, model))
         for step in self.steps:
             model = step(model)
         return cast("Runnable[Any, Any]", model)

@@ -29,7 +29,7 @@ from toolwire.langchain.tools import bound_dict
 
 CHECKED = "checked"
 """Set in a message's notes if toolwire read its calls itself, and found whole ones in a truncated reply."""
-# Their protocols end each reply with a finish reason, so a message without one is from a broken stream.
+# These providers end each reply with a finish reason, so a message without one is from a broken stream.
 GIVE_FINISH_REASONS = ("openai", "deepseek", "anthropic")
 _RAW_KEYS = {"tool_use": "partial_json", "function_call": "arguments", "tool_call_chunk": "args"}
 _WORDS = ("text", "thinking", "reasoning")
@@ -43,12 +43,15 @@ def invalidate_cut_calls(message: AIMessage, token_cap: object = None) -> list[s
     has_broken_off = (
         not finish_reason and message.response_metadata.get("model_provider") in GIVE_FINISH_REASONS
     )
-    last, cut_ids, has_invalid = message.tool_calls[-1], [], bool(message.invalid_tool_calls)
-    is_closed = closed_maker(str(message.response_metadata.get("model_name")))  # Its finish reason is true.
+    last, has_invalid = message.tool_calls[-1], bool(message.invalid_tool_calls)
+    cut_ids = []
+    # The API of a closed model always reports a reply that hit the cap, so its tokens need no counting.
+    is_closed = closed_maker(str(message.response_metadata.get("model_name")))
     at_cap = not is_closed and reaches_cap(dict(message.usage_metadata or {}), token_cap)
     for call in list(message.tool_calls):
         raw = raw_texts.get(call["id"], "").strip()
-        # If the last call has no arguments yet, the server may have been writing an earlier one.
+        # Whether the server may have been writing this call when the reply ended. An earlier call is a
+        # candidate if the last has no arguments yet. The last is none if an invalid call shows the cut.
         is_last = not (raw and has_invalid) if call is last else not (raw or last["args"])
         reason = why_finish_spoils_call(finish_reason, is_last=is_last, at_cap=at_cap)
         if raw and isinstance(read := read_call("", call["name"] or "_", raw), InvalidToolCall):
@@ -73,7 +76,7 @@ def check_message(
 
     Args:
         tools: In any form that `bind_tools` takes.
-        answered: The ids of calls that are dealt with, as those for structured output are.
+        answered: The ids of calls that need no check, such as those for structured output.
         are_all: No other tool was bound, so that any other name is wrong.
         parallel: The request's `parallel_tool_calls`.
     """

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, replace
+from itertools import zip_longest
 from typing import Any, cast
 
 from langchain_core.callbacks import (
@@ -116,7 +117,7 @@ class ProgressReporter:
 # The caller's run ends with the last try. An earlier one becomes a run inside it, with that try's raw text
 # and tokens, so that tracers and cost meters see every request that was paid for.
 
-# LangChain hands `_stream` neither the run's callbacks nor its id.
+# LangChain passes `_stream` neither the run's callbacks nor its id, so they travel in this variable.
 _CALL_CONFIG: ContextVar[RunnableConfig | None] = ContextVar("toolwire_call_config", default=None)
 
 
@@ -207,15 +208,16 @@ def live_chunk(event: TextDelta | ReasoningDelta) -> ChatGenerationChunk:
 def closing_chunks(message: AIMessage) -> list[ChatGenerationChunk]:
     """What a stream has not carried yet. Each field comes once, because chunks are added up."""
     written = [(call, to_json(call["args"])) for call in message.tool_calls]
-    spoiled = [(call, UNRUNNABLE_PREFIX + (call["args"] or "")) for call in message.invalid_tool_calls]
+    unrunnable = [(call, UNRUNNABLE_PREFIX + (call["args"] or "")) for call in message.invalid_tool_calls]
     calls = [
         tool_call_chunk(id=call["id"], name=call["name"], args=args, index=index)
-        for index, (call, args) in enumerate([*written, *spoiled])
+        for index, (call, args) in enumerate([*written, *unrunnable])
     ]
     if is_in_graph():
-        chunks = [
-            chunk for at, call in enumerate(calls) for chunk in _split(call, message.tool_calls[at : at + 1])
-        ]
+        pairs = zip_longest(
+            calls, message.tool_calls
+        )  # The invalid calls come last, and are paired with None.
+        chunks = [chunk for call, runnable in pairs for chunk in _split(call, runnable)]
     else:
         chunks = [AIMessageChunk(content="", tool_call_chunks=calls)] if calls else []
     kwargs = {name: value for name, value in message.additional_kwargs.items() if name != "reasoning_content"}
@@ -232,7 +234,7 @@ def closing_chunks(message: AIMessage) -> list[ChatGenerationChunk]:
     return [ChatGenerationChunk(message=chunk) for chunk in (*chunks, last)]
 
 
-def _split(call: ToolCallChunk, runnable: list[ToolCall]) -> list[AIMessageChunk]:
+def _split(call: ToolCallChunk, runnable: ToolCall | None) -> list[AIMessageChunk]:
     """A call as front ends read it from a graph's stream: its name, and then its arguments.
 
     AG-UI drops arguments that share a chunk with the name. LangChain reads "" as a call without arguments
@@ -242,7 +244,7 @@ def _split(call: ToolCallChunk, runnable: list[ToolCall]) -> list[AIMessageChunk
     rest = tool_call_chunk(args=call["args"], index=call["index"])
     return [
         _BLANK_MESSAGE.model_copy(update={**_containers(), "tool_call_chunks": [piece], "tool_calls": whole})
-        for piece, whole in ((opening, []), (rest, runnable))
+        for piece, whole in ((opening, []), (rest, [runnable] if runnable else []))
     ]
 
 

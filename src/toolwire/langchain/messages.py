@@ -41,7 +41,7 @@ _TRANSLATORS = {"messages": "anthropic", "responses": "openai"}
 def content_blocks(message: AIMessage) -> list[Any]:
     reply = read_message(message) if NOTES in message.additional_kwargs else None
     if reply is None or not _has_more_than_text(reply):
-        raise NotImplementedError  # By this, LangChain falls back on its own reading.
+        raise NotImplementedError  # LangChain then reads the blocks itself.
     provider = _TRANSLATORS.get(reply.origin.api if reply.origin else "", "openai")
     blocks = [block for part in reply.parts for block in _blocks_of(part, provider)]
     texts = [block for block in blocks if block["type"] == "text"]
@@ -108,15 +108,15 @@ register_translator(MODEL_PROVIDER, content_blocks, content_blocks)
 
 def to_ai_message(reply: Message) -> AIMessage:
     """A model's reply. Its content is plain text, and the layout has the rest."""
-    metadata, whole = {"model_provider": MODEL_PROVIDER, **reply.metadata}, reply.tool_calls
+    metadata = {"model_provider": MODEL_PROVIDER, **reply.metadata}
+    whole = reply.tool_calls
     if finish_reason := reply.finish_reason:
         meaning = finish_meaning(finish_reason).replace("dropped_call", "error")
         metadata["normalized_finish_reason"] = "tool_call" if meaning == "stop" and whole else meaning
     content: Any = reply.text
     if refusal := reply.provider_fields.get("refusal"):
-        content = ([{"type": "text", "text": content}] if content else []) + [
-            {"type": "refusal", "refusal": refusal}
-        ]
+        content = [{"type": "text", "text": content}] if content else []
+        content.append({"type": "refusal", "refusal": refusal})
     fields = _assistant_fields(reply, metadata, {CHECKED: bool(whole) and was_truncated(finish_reason)})
     return AIMessage(content, **fields)
 
@@ -173,7 +173,7 @@ def convert_history(messages: Any, *, stable_ids: bool) -> list[BaseMessage]:
     for position, original in enumerate(as_history(messages)):
         if isinstance(original, BaseMessage):
             converted.append(original)
-        elif hasattr(original, "to_message"):  # A `Reply`. Its module needs this one.
+        elif hasattr(original, "to_message"):  # A `Reply`, whose module imports this one.
             converted.append(original.to_message())
         elif isinstance(original, dict) and "remove" in (original.get("role"), original.get("type")):
             if not (target := message_field(original, "id")):
@@ -236,7 +236,8 @@ def _build(message: Message, original: Any, notes: Json) -> BaseMessage:
     fields["additional_kwargs"] = kwargs | message.provider_fields | _filled({NOTES: _filled(notes)})
     fields["response_metadata"] = message_field(original, "response_metadata", {})
     if message.role == "tool":
-        status, artifact = "error" if message.is_error else "success", message_field(original, "artifact")
+        status = "error" if message.is_error else "success"
+        artifact = message_field(original, "artifact")
         return ToolMessage(**fields, tool_call_id=message.call_id, status=status, artifact=artifact)
     if message.role == "developer":
         fields["additional_kwargs"]["__openai_role__"] = "developer"
@@ -246,7 +247,8 @@ def _build(message: Message, original: Any, notes: Json) -> BaseMessage:
 
 def _content(message: Message, *, has_layout: bool) -> Any:
     """All but calls and reasoning. Media stay in the protocol that they were written for."""
-    shown = [part for part in message.parts if type(part) in (Text, Media, None if has_layout else Opaque)]
+    kinds = (Text, Media) if has_layout else (Text, Media, Opaque)  # A layout holds the opaque parts itself.
+    shown = [part for part in message.parts if type(part) in kinds]
     if not message.as_list and all(isinstance(part, Text) and not part.fields for part in shown):
         return message.text
     return [

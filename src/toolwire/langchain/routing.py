@@ -57,9 +57,8 @@ def route_tools(
     last, in_graph = messages[-1], is_in_graph()
     if isinstance(last, AIMessage):
         _guard(last, messages, tools, messages_key if in_graph and not isinstance(state, list) else None)
-    if not (
-        _asks_again(messages, AskingPolicy(max_invalid - 1)) or read_message(last, len(messages) - 1).calls
-    ):
+    asks_again = _asks_again(messages, AskingPolicy(max_invalid - 1))
+    if not (asks_again or read_message(last, len(messages) - 1).calls):
         return "__end__"
     if not is_langchain(last) and in_graph:
         # ToolNode would take the last AIMessage instead. A tool node of the user's own may read dicts.
@@ -114,7 +113,8 @@ def _messages(state: Any, key: str) -> Sequence[Any]:
 
 def _guard(reply: AIMessage, messages: Sequence[Any], tools: Sequence[Any], state_key: str | None) -> None:
     """Refuse another model's wrong calls, and answer its invalid ones, which it cannot do itself."""
-    was_changed = bool(invalidate_cut_calls(reply)) | check_message(reply, tools, are_all=True)
+    cut_ids = invalidate_cut_calls(reply)
+    was_changed = check_message(reply, tools, are_all=True) or bool(cut_ids)
     # Ids on all messages show that the reducer is `add_messages`, which can replace one.
     if state_key is None or not all(getattr(message, "id", None) for message in messages):
         return
@@ -135,7 +135,7 @@ def _asks_again(messages: Sequence[Any], policy: AskingPolicy) -> bool:
     if not failed or message_field(messages[-1], "role") != "assistant":
         return False
     reply, flaw = read_message(messages[-1]), failed[0]
-    if flaw.cause == "empty":  # A graph that has a tools node has bound some tool.
+    if flaw.cause == "empty":  # Whether that is a fault depends on the history. Some tool is surely bound.
         if (in_context := judge(reply, Request(read_history(messages[:-1]), [Tool("any")]))) is None:
             return False
         flaw = in_context

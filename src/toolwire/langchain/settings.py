@@ -56,7 +56,7 @@ def _unshown(default: Any = None) -> Any:
     return Field(default=default, exclude=True, repr=False)
 
 
-def _complaint(found: Mapping[str, Any]) -> str:
+def _error_text(found: Mapping[str, Any]) -> str:
     name = found["loc"][0] if found["loc"] else "A setting"
     if found["type"] == "extra_forbidden":
         return f"ChatToolwire has no setting {name!r}; a field of the request's body goes in extra_body=."
@@ -92,7 +92,7 @@ class Settings(BaseChatModel):
     max_retries: int | None = Field(default=None, ge=0)
     """Further attempts while nothing has been delivered. Left out, it is 2, or that of your `client`."""
     reask: int = Field(default=2, ge=0)
-    """How often the model is asked again after an unusable reply. 0 hands back the first as it is."""
+    """How often the model is asked again after an unusable reply. 0 returns the first reply as it is."""
     streaming: bool = True
     """Whether the server is asked for a stream."""
     client: Any = _unshown()
@@ -118,7 +118,7 @@ class Settings(BaseChatModel):
     )
     reasoning_effort: str | None = None
     thinking: StrictBool | str | None = None
-    """False, True or an effort such as "low", sent in the provider's own words."""
+    """False, True or an effort such as "low". It is translated to the provider's own setting."""
 
     format: str | Path | InstanceOf[Format] | None = None
     """Write tools into the prompt, and read calls out of the text, in this format."""
@@ -145,7 +145,7 @@ class Settings(BaseChatModel):
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise UsageError(" ".join(map(_complaint, error.errors()))) from None
+            raise UsageError(" ".join(map(_error_text, error.errors()))) from None
         if (self.client or self.async_client) and (self.base_url or self.api_key or self.default_headers):
             raise UsageError("With client=, give base_url, api_key and default_headers to that client.")
         if self.streaming:  # LangChain reads an explicit True as "build chunks even with no listener".
@@ -183,7 +183,7 @@ class Settings(BaseChatModel):
         text_format = self._core().setup(self.model).text_format
         format = text_format.format
         # Cache entries are stored under these, so a setting that is left out adds nothing,
-        # and "auto" keeps the name of the format that it took over from.
+        # and the format "auto" is written as "think", as in the keys that are already stored.
         name = format and ("think" if format.name == "auto" else format.name)
         optional = {
             "leaked_calls" if text_format.leaked else "format": name,
@@ -210,8 +210,8 @@ class Settings(BaseChatModel):
         return cast("ModelProfile", profile) or None
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
-        own_stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        return super()._get_ls_params(stop or own_stop, **kwargs)
+        model_stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        return super()._get_ls_params(stop or model_stop, **kwargs)
 
     def _options(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in (*_SAMPLING, "extra_body")}
@@ -289,8 +289,10 @@ class Settings(BaseChatModel):
             )
         configured = None if sdk or self.base_url else self._configured_address()
         target = locate(self.provider, str(sdk.base_url) if sdk else self.base_url or configured, self.api)
-        if sdk and not self.api and hasattr(sdk, "chat") == (target.rules(self.model).api == "messages"):
-            target = replace(target, api="chat" if hasattr(sdk, "chat") else "messages")
+        if sdk and not self.api:  # Anthropic's SDK speaks only Messages, and OpenAI's everything else.
+            is_anthropic = not hasattr(sdk, "chat")
+            if is_anthropic != (target.rules(self.model).api == "messages"):
+                target = replace(target, api="messages" if is_anthropic else "chat")
         key = self.api_key.get_secret_value() if self.api_key is not None else None
         if key is None and configured and self.provider and target.provider.name == "openai":
             key = os.environ.get("OPENAI_API_KEY")  # It goes with OPENAI_BASE_URL, and to no other proxy.

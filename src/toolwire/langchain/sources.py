@@ -28,7 +28,7 @@ from toolwire.langchain.messages import to_langchain
 
 # The inner model's raw text, markup and all, must not reach the graph's stream or be counted twice.
 _UNWATCHED: RunnableConfig = {"callbacks": BaseCallbackManager([]), "tags": [TAG_NOSTREAM]}
-# What `additional_kwargs` holds a second time, or has been read elsewhere.
+# These keys of `additional_kwargs` repeat other fields of a chunk, or are read separately.
 _READ_KWARGS = frozenset({"reasoning_content", "tool_calls", "function_call", "parsed"})
 _KEPT_METADATA = ("id", "cost", "citations", "logprobs")
 
@@ -96,7 +96,7 @@ class ChunkDecoder(AnyDecoder):
         ]
 
     def _signatures(self, ending: Ending) -> list[Delta]:
-        """What the inner model wants back. It gets that in the same places of the next request's dicts."""
+        """The signatures and other fields that the inner model needs back in the next request."""
         summed = add_ai_message_chunks(*self._signed)
         calls = [{"id": call_id, "name": "_", "args": {}} for call_id in self._call_indexes]
         message = read_message({**vars(summed), "type": "ai", "tool_calls": calls})

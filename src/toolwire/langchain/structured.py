@@ -35,10 +35,10 @@ class RefusedOutput(OutputParserException, ModelRefusalError):
 
 
 def default_method(setup: Setup, model: str, profile: Mapping[str, Any]) -> str:
-    """ "json_schema" where the server is known to enforce a schema."""
+    """The method is "json_schema" where the server is known to enforce a schema."""
     provider, maker = setup.provider, closed_maker_at(setup.provider, model)
     is_prompted = setup.text_format.format and not setup.text_format.leaked
-    # Anthropic refuses many schemas as a format that it takes as a tool's.
+    # Anthropic accepts many schemas for a tool that it refuses as a response format.
     if is_prompted or maker == "anthropic" or not provider.takes_schema:
         return "function_calling"
     if maker == "openai":

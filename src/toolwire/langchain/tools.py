@@ -69,12 +69,12 @@ def _can_be_inlined(schema: Json) -> bool:
 def _accepts(tool: Any, args: Json, undeclared: list[Path]) -> bool | str:
     """See `Tool.accepts`."""
     if isinstance(tool, TextTool) and not tool.args_schema:
-        return [type(value) for value in args.values()] == [str]  # Its one text, under any key.
+        return [type(value) for value in args.values()] == [str]  # It takes one string, under any key.
     try:
         model, injected, function = _described(tool)
         if not issubclass(model, BaseModel):
             return bool(model.parse_obj(args)) and not undeclared  # Pydantic 1.
-        if _gathers_others(function, model):
+        if _takes_any_keyword(function, model):
             undeclared = [path for path in undeclared if len(path) > 1]
         if injected := injected & set(model.model_fields):
             optional: Any = dict.fromkeys(injected, (Any, None))
@@ -85,7 +85,7 @@ def _accepts(tool: Any, args: Json, undeclared: list[Path]) -> bool | str:
         _validated(model, args)
         return not _drops_any(model, args, undeclared)
     except ValidationError as error:
-        return _own_message(tool, error) or False
+        return _authors_message(tool, error) or False
     except Exception:  # A validator of the user's may raise anything.
         return False
 
@@ -96,7 +96,10 @@ def _validated(model: type[BaseModel], args: Json, extra: Any = None) -> Json:
 
 
 def _drops_any(model: type[BaseModel], args: Json, undeclared: list[Path]) -> bool:
-    """Whether the model comes out the same without one of these keys. An alias or an old name changes it."""
+    """Whether validation silently drops one of these keys: the result is then the same without that key.
+
+    A key that an alias or a validator reads does change the result, though the schema does not list it.
+    """
     unknown = set()
     try:
         _validated(model, args, extra="forbid")
@@ -112,13 +115,13 @@ def _drops_any(model: type[BaseModel], args: Json, undeclared: list[Path]) -> bo
     if whole != _validated(model, args):  # It holds a value such as the time, so no comparison can tell.
         return True
     for paths in by_place.values():
-        with suppress(Exception):  # It cannot do without the key.
+        with suppress(Exception):  # Validation fails without the key, so it is not dropped.
             if _validated(model, without_keys(args, paths)) == whole:
                 return True
     return False
 
 
-def _own_message(tool: Any, error: ValidationError) -> str:
+def _authors_message(tool: Any, error: ValidationError) -> str:
     """What the tool's author wants the model to read: `handle_validation_error`, or a validator's words."""
     handler = getattr(tool, "handle_validation_error", None)
     if callable(handler):
@@ -142,7 +145,7 @@ def _described(tool: Any) -> tuple[Any, set[str], Any]:
     return model, set(getattr(model, "model_fields", ())) - set(tool.args) | {_RUNTIME}, function
 
 
-def _gathers_others(function: Any, model: type[BaseModel]) -> bool:
+def _takes_any_keyword(function: Any, model: type[BaseModel]) -> bool:
     """Whether the model was made from a function with `**kwargs`, and was not written by hand."""
     parameters = inspect.signature(function).parameters.values() if function else ()
     return any(each.kind is each.VAR_KEYWORD and each.name in model.model_fields for each in parameters)

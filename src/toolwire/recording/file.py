@@ -151,7 +151,7 @@ def _is_only_cut(text: str) -> bool:
     return False
 
 
-# Appends each exchange with a server to a recording.
+# Writing a recording.
 
 _logger = logging.getLogger("toolwire.recording")
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -200,8 +200,10 @@ class Recorder:
     def _end_last_line(self) -> None:
         """End a last line that a crash has cut off, so that the next entry starts on its own line."""
         with self._path.open("rb") as file:
-            is_cut = file.seek(0, os.SEEK_END) and file.seek(-1, os.SEEK_END) >= 0 and file.read() != b"\n"
-        if is_cut:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - 1, 0))
+            last_byte = file.read()
+        if last_byte not in (b"", b"\n"):
             self._append(b"\n")
 
 

@@ -1,7 +1,7 @@
 """A message's content as parts, and how a stored message keeps their order."""
 
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from toolwire.core.conversation import (
@@ -39,7 +39,8 @@ _UNSENT = frozenset({"type", "id", "index", "extras", "annotations", "citations"
 _NOT_OF_TEXT = _UNSENT | {"text", "mime_type", "title", "name", "args"}
 _NOT_OF_DOCUMENT = _NOT_OF_TEXT | {"context"}
 _READ_OF_MEDIA = _UNSENT | _DATA_KEYS | _MEDIA_TYPES | {*_DETAILS, "mime_type", "source_type", "metadata"}
-# Blocks that only Messages has in a result, each with the field that tells it from a tool's own record.
+# Blocks that only Messages has in a tool's result. Each has a field of a certain type, which tells it
+# from a tool's data that happens to have the same "type".
 _RESULT_BLOCKS = {"tool_reference": ("tool_name", str), "search_result": ("content", list)}
 _STREAM_KEYS = ("index", "partial_json")
 
@@ -54,9 +55,10 @@ def read_part(part: Any) -> Part:
     if kind == "text-plain" and "text" in part:
         return _plain_document(part)
     if kind in _TEXT_TYPES:
-        fields = _other_fields(part, _NOT_OF_TEXT)
-        cited = {"citations": part["citations"]} if isinstance(part.get("citations"), list) else None
-        return Text(text_of(part.get("text")), fields or None, cited if part.get("citations") else None)
+        fields = _part_fields(part, _NOT_OF_TEXT)
+        citations = part.get("citations")
+        native = {"citations": citations} if citations and isinstance(citations, list) else None
+        return Text(text_of(part.get("text")), fields or None, native)
     if kind in _THINKING_TYPES:
         return _thinking(kind, part)
     if kind == "non_standard" and isinstance(part.get("value"), Mapping):
@@ -116,8 +118,13 @@ def _extras(part: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**part, **extras} if isinstance(extras, Mapping) else part
 
 
-def _other_fields(part: Mapping[str, Any], known: frozenset[str]) -> Json:
-    fields = {key: value for key, value in part.items() if key not in known and value is not None}
+def other_fields(entry: Mapping[str, Any], known: Container[str]) -> Json:
+    """What a provider has put on a call or a part beside the `known` keys, such as a thought signature."""
+    return {key: value for key, value in entry.items() if key not in known and value is not None}
+
+
+def _part_fields(part: Mapping[str, Any], known: frozenset[str]) -> Json:
+    fields = other_fields(part, known)
     if mark := _extras(part).get("cache_control"):
         fields["cache_control"] = mark
     return fields
@@ -129,9 +136,9 @@ def _plain_document(part: Mapping[str, Any]) -> Text | Media:
     if _wants_citations(given):
         data = b64encode(text_of(part["text"]).encode()).decode()
         details = {key: given[key] for key in DOCUMENT_DETAILS if given.get(key)}
-        return Media("file", f"data:text/plain;base64,{data}", details, _other_fields(part, _NOT_OF_DOCUMENT))
+        return Media("file", f"data:text/plain;base64,{data}", details, _part_fields(part, _NOT_OF_DOCUMENT))
     lines = (given.get("title"), given.get("context"), text_of(part["text"]))
-    return Text("\n".join(map(str, filter(None, lines))), _other_fields(part, _NOT_OF_DOCUMENT) or None)
+    return Text("\n".join(map(str, filter(None, lines))), _part_fields(part, _NOT_OF_DOCUMENT) or None)
 
 
 def _wants_citations(document: Mapping[str, Any]) -> bool:
@@ -165,7 +172,8 @@ def _media(kind: str, part: Mapping[str, Any]) -> Media | None:
         kind = "file" if kind == "document" else kind
     elif kind in part:
         given = part[kind] if isinstance(part[kind], Mapping) else {"url": part[kind]}
-        api, written[kind], kind = "chat", given, _CHAT_MEDIA.get(kind, kind)
+        written[kind] = given
+        api, kind = "chat", _CHAT_MEDIA.get(kind, kind)
     url = next(filter(None, map(given.get, ("url", "image_url", "file_url", "file_data"))), "")
     if (data := given.get("base64") or given.get("data")) and given.get("type") != "text":
         mime_type = given.get("mime_type") or given.get("media_type") or given.get("mimeType")
@@ -178,8 +186,9 @@ def _media(kind: str, part: Mapping[str, Any]) -> Media | None:
     if kind == "file":
         described = _extras(part)
         details |= {key: described[key] for key in ("title", "context") if described.get(key)}
-        details |= {"citations": described["citations"]} if _wants_citations(described) else {}
-    fields = _other_fields(part, _READ_OF_MEDIA | {"mimeType", "title", "context"})
+        if _wants_citations(described):
+            details["citations"] = described["citations"]
+    fields = _part_fields(part, _READ_OF_MEDIA | {"mimeType", "title", "context"})
     return Media(kind, str(url), details, fields, (api, written) if api else None)
 
 
@@ -195,17 +204,19 @@ def _media(kind: str, part: Mapping[str, Any]) -> Media | None:
 
 NOTES = "toolwire"
 """The key under which a dict or `additional_kwargs` keeps what it has no field for."""
+# The usual order of a reply's parts: reasoning, text, calls (rank 2), and invalid calls.
 _RANKS: dict[type, int] = {Thinking: 0, Text: 1, InvalidToolCall: 3}
 
 
 def with_thinking_part(reasoning: str, content: str | list[Json]) -> list[Json]:
     """Content with its reasoning in front, as Mistral writes it."""
-    rest = content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
-    return [{"type": "thinking", "thinking": [{"type": "text", "text": reasoning}]}, *rest]
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}] if content else []
+    return [{"type": "thinking", "thinking": [{"type": "text", "text": reasoning}]}, *content]
 
 
 def layout_notes(message: Message) -> Json:
-    """The layout and the origin, unless the flat fields say all: reasoning, text, calls, invalid calls."""
+    """The layout and the origin. Neither is needed for unsigned parts in the usual order of `_RANKS`."""
     ranks = [_RANKS.get(type(part), 2) for part in message.parts]
     is_usual = ranks == sorted(ranks) and ranks.count(0) < 2 and ranks.count(1) < 2
     if message.origin is None:
@@ -252,7 +263,7 @@ def parts_in_order(layout: list[Json], text: str, reasoning: str, calls: list[Ca
 
 def _slices(layout: list[Json], kind: str, whole: str) -> Iterator[str]:
     lengths = [entry["length"] for entry in layout if entry["type"] == kind]
-    if sum(lengths) != len(whole):  # It was edited, so all of it goes where it began.
+    if sum(lengths) != len(whole):  # The text was edited, so the first of its parts gets all of it.
         lengths = [len(whole), *[0] * len(lengths)]
     start = 0
     for length in lengths:

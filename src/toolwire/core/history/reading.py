@@ -26,6 +26,7 @@ from toolwire.core.history.content import (
     detail_text,
     is_part,
     native_api,
+    other_fields,
     parts_in_order,
     read_part,
     text_of,
@@ -184,7 +185,7 @@ def read_entry(entry: Mapping[str, Any]) -> Call:
         if isinstance(call, ToolCall) and not call.repairs and "\\u" not in text:
             call = VerbatimCall(call_id, name, call.args, text=text)
     if not _CALL_KEYS.issuperset(entry):
-        call.provider_fields = _provider_fields(entry)
+        call.provider_fields = other_fields(entry, _CALL_KEYS)
     return call
 
 
@@ -388,11 +389,7 @@ def _invalid_call(entry: Mapping[str, Any], notes: Json) -> InvalidToolCall:
     raw = str(entry.get("args") or "")
     raw = raw.partition(UNRUNNABLE_PREFIX)[2] if raw.lstrip().startswith(UNRUNNABLE_PREFIX) else raw
     name, kind = str(entry.get("name") or ""), notes.get("kinds", {}).get(call_id, "unreadable")
-    return InvalidToolCall(call_id, name, raw, str(reason), _provider_fields(entry), kind)
-
-
-def _provider_fields(entry: Mapping[str, Any]) -> Json:
-    return {key: value for key, value in entry.items() if key not in _CALL_KEYS and value is not None}
+    return InvalidToolCall(call_id, name, raw, str(reason), other_fields(entry, _CALL_KEYS), kind)
 
 
 def _id(value: Any) -> str:

@@ -43,7 +43,7 @@ class Protocol:
         path: Where requests go, below the base URL.
         encode: The body for a request whose history has been repaired.
         starts: Whether an event is one that this protocol's replies can start with.
-        uncarried: The settings that it has no field for.
+        uncarried: The settings that it has no field for, such as `seed` in Messages.
         media_kinds: The kinds of media that it has a part for; None for all.
         rules: The fields of a provider that it overrides everywhere.
         headers: Sent with each request.
@@ -51,7 +51,7 @@ class Protocol:
         is_at_root: `path` starts at the server's root, so a base URL's `/v1` is left out.
         translates_extra_body: `extra_body` is read as settings, in the words of chat completions or its own.
         sizes_context: A request says how large the model's context is to be.
-        missing_statuses: By these a server says that it lacks the protocol, so chat completions are tried.
+        missing_statuses: What a server answers if it lacks this protocol. Chat completions are tried next.
     """
 
     api: Api

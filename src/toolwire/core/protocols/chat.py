@@ -22,6 +22,7 @@ from toolwire.core.history.content import (
     CALL_TYPES,
     DOCUMENT_DETAILS,
     detail_text,
+    other_fields,
     read_part,
     text_of,
     with_thinking_part,
@@ -91,7 +92,7 @@ def encode(request: Request, provider: Provider) -> Json:
         if request.tool_choice:
             body["tool_choice"] = choice_dict(request.tool_choice)
     else:
-        body.pop("parallel_tool_calls", None)  # Refused without tools.
+        body.pop("parallel_tool_calls", None)  # Servers refuse it in a request without tools.
     return body
 
 
@@ -233,10 +234,8 @@ class ChatDecoder(Decoder):
         groq, ending = chunk.get("x_groq") or {}, self.ending
         if error := chunk.get("error") or groq.get("error"):
             raise ReportedError(error)
-        ending.model, ending.id = (
-            ending.model or str(chunk.get("model") or ""),
-            ending.id or str(chunk.get("id") or ""),
-        )
+        ending.model = ending.model or str(chunk.get("model") or "")
+        ending.id = ending.id or str(chunk.get("id") or "")
         # Counts and lists of citations are running totals, so later ones replace earlier ones.
         self._usage = {**(chunk.get("usage") or groq.get("usage") or self._usage)}
         for name in _METADATA:
@@ -247,7 +246,7 @@ class ChatDecoder(Decoder):
         """A chunk of metadata, an error in another shape, or a choice or a delta on its own."""
         if _is_bare_error(chunk):
             raise ReportedError(chunk)
-        if "additional_kwargs" in chunk:  # LangChain has completed its truncated calls.
+        if "additional_kwargs" in chunk:  # LangChain has closed any cut-off JSON in its calls.
             raise UsageError("This is a LangChain message. ChatToolwire.from_stream reads streams of those.")
         if (chunk.get("base_resp") or {}).get("status_code"):  # MiniMax
             raise ReportedError(chunk["base_resp"])
@@ -263,7 +262,7 @@ class ChatDecoder(Decoder):
         if delta := choice.get("delta"):
             self._saw_deltas = self._saw_deltas or any(delta[key] for key in delta.keys() - {"role"})
             deltas = self._delta(delta, whole=False)
-        elif choice.get("message") and not self._saw_deltas:  # After deltas, it is only a repeat.
+        elif choice.get("message") and not self._saw_deltas:  # After deltas, `message` repeats them.
             deltas = self._delta(choice["message"], whole=True)
         else:
             deltas = self._delta({"content": choice.get("text")}, whole=False)
@@ -278,9 +277,8 @@ class ChatDecoder(Decoder):
                     deltas.append(KeptSize(len(repr(tokens))))
         if reason := choice.get("finish_reason"):
             native = choice.get("native_finish_reason")  # OpenRouter calls a dropped call "error" or "stop".
-            reason = (
-                native if isinstance(native, str) and finish_meaning(native) == "dropped_call" else reason
-            )
+            if isinstance(native, str) and finish_meaning(native) == "dropped_call":
+                reason = native
             if finish_meaning(reason) == "error":
                 raise ReportedError(f"the server stopped with finish_reason {reason!r}")
             if ended_normally(ending.finish_reason or "stop"):  # "length" stands after a later "stop".
@@ -305,7 +303,8 @@ class ChatDecoder(Decoder):
             if self.ending.finish_reason and ended_normally(self.ending.finish_reason):
                 self.ending.finish_reason = None  # An early "stop" does not vouch for later calls.
             for entry in [entries] if isinstance(entries, dict) else entries:
-                deltas.append(piece := _call_piece(entry, whole))
+                piece = _call_piece(entry, whole)
+                deltas.append(piece)
                 is_parsed = type((entry.get("function") or entry).get("arguments")) is dict
                 self._parsed_last = piece if is_parsed else None
         return deltas
@@ -328,7 +327,7 @@ class ChatDecoder(Decoder):
 
 
 def _unusual_content(content: Any) -> list[Delta]:
-    if type(content) is int:  # A gateway that decodes a token of digits as JSON.
+    if type(content) is int:  # Some gateways turn a token such as "42" into a number.
         return [TextPiece(str(content))]
     deltas: list[Delta] = []
     for item in content if isinstance(content, list) else [content]:
@@ -359,9 +358,7 @@ def _call_piece(entry: Mapping[str, Any], whole: bool) -> CallPiece:
     if "id" in entry or "name" in function:
         piece.id, piece.name = call_id(entry.get("id")), str(function.get("name") or "")
     if not _ENTRY_KEYS.issuperset(entry):
-        piece.fields = {
-            key: value for key, value in entry.items() if key not in _ENTRY_KEYS and value is not None
-        }
+        piece.fields = other_fields(entry, _ENTRY_KEYS)
     return piece
 
 

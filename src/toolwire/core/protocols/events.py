@@ -16,8 +16,8 @@ from toolwire.core.protocols.chat import CHAT, ChatDecoder, is_error
 
 # Events out of a body's bytes: server-sent ones, or JSON lines.
 #
-# `httpx2.EventSource` cost more per delta than all the rest of a turn, since it decodes to text and builds an
-# object for each event. Here the bytes go to the JSON decoder as they came.
+# `httpx2.EventSource` costs more per delta than all the rest of a turn, since it decodes to text and builds
+# an object for each event. Here the bytes go to the JSON decoder as they came.
 
 _CR, _LF = b"\r\n"
 _ONE_EVENT = re.compile(rb"data: (.*)\n\n").fullmatch
@@ -142,7 +142,7 @@ class AnyDecoder:
     def __init__(self) -> None:
         self.decoder: Decoder = ChatDecoder()
         self._is_known = self._saw_strings = self._saw_calls = self._has_named_model = False
-        self._stranger: Json | None = None
+        self._unknown_event: Json | None = None
 
     def decode(self, event: Json) -> list[Delta]:
         try:
@@ -178,9 +178,10 @@ class AnyDecoder:
     def end(self, *, saw_done: bool = False, finish_reason: str | None = None) -> list[Delta]:
         """The last deltas. `finish_reason` counts if the events gave none."""
         ending = self.decoder.ending
-        if self._stranger is not None and not (ending.has_completion or self._saw_strings):
+        if self._unknown_event is not None and not (ending.has_completion or self._saw_strings):
             raise StreamError(
-                f"The reply holds no completion: no chunk is in {_SHAPES}. One is: {self._stranger!r:.300}"
+                f"The reply holds no completion: no chunk is in {_SHAPES}. "
+                f"One is: {self._unknown_event!r:.300}"
             )
         implied = "stop" if self._saw_strings and not self._saw_calls else None
         ending.finish_reason = ending.finish_reason or finish_reason or implied
@@ -205,7 +206,7 @@ class AnyDecoder:
             return
         protocol = next((protocol for protocol in PROTOCOLS.values() if protocol.starts(event)), None)
         if protocol is None:
-            self._stranger = event
+            self._unknown_event = event
         elif protocol.decoder is not ChatDecoder:
             self.decoder, self._is_known = protocol.decoder(), True
 
@@ -221,7 +222,7 @@ def _as_known_shape(event: Json) -> Json:
         if isinstance(words, str):
             return {_FIELD_OF_TYPE[kind]: words}
     if is_error(event) or kind == "ping" or "additional_kwargs" in event:
-        return event  # The decoder has its own words for these.
+        return event  # The decoder raises a more exact error for these, or skips them.
     is_delta = CHAT.starts(event) and kind in ("", "message") and _UNREAD_KEYS.isdisjoint(filled)
     if is_delta or _METADATA_KEYS.issuperset(filled):
         return event

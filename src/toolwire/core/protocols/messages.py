@@ -32,7 +32,7 @@ from toolwire.core.deltas import (
 )
 from toolwire.core.errors import UsageError
 from toolwire.core.finish import ended_normally, finish_meaning
-from toolwire.core.history.content import DOCUMENT_DETAILS
+from toolwire.core.history.content import DOCUMENT_DETAILS, other_fields
 from toolwire.core.protocols.base import (
     Decoder,
     Protocol,
@@ -48,7 +48,7 @@ from toolwire.core.providers.profiles import profile_of
 from toolwire.core.providers.schemas import closed_schema
 from toolwire.core.tools import function_dict, tool_dict
 
-# The protocol needs a cap. This one is for a model whose own is not known, and a thinking budget is added.
+# The protocol requires `max_tokens`. A model whose maximum is not known gets this, plus its thinking budget.
 _DEFAULT_MAX_TOKENS = 8192
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
 _EVENTS = frozenset(
@@ -56,7 +56,7 @@ _EVENTS = frozenset(
     | {"content_block_start", "content_block_delta", "content_block_stop"}
 )
 _CALL_KEYS = ("type", "id", "name", "input")
-# A reply's own fields, inside the `delta` of its last event and beside it.
+# Fields that describe the whole reply. The `message_delta` event has them in its `delta`, or beside it.
 FIELDS_IN_DELTA = ("stop_sequence", "stop_details", "container", "safeguard_results")
 FIELDS_BESIDE_DELTA = ("context_management", "diagnostics", "input_transformations")
 _JSON_MODE = "Answer with one JSON object, and nothing else."
@@ -64,26 +64,28 @@ _JSON_MODE = "Answer with one JSON object, and nothing else."
 
 def encode(request: Request, provider: Provider) -> Json:
     body = dict(request.options)
-    cap, budget = token_cap(body), (body.get("thinking") or {}).get("budget_tokens", 0)
+    cap = token_cap(body)
+    budget = (body.get("thinking") or {}).get("budget_tokens", 0)
     body["max_tokens"] = _default_cap(request.model, provider, budget) if cap is None else cap
     if stop := body.pop("stop", None):
         body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if user := body.pop("user", None):
         body["metadata"] = {"user_id": user, **body.get("metadata", {})}
-    output, wanted = {}, body.pop("response_format", None) or {}
+    output: Json = {}
+    response_format = body.pop("response_format", None) or {}
     if (effort := body.pop("reasoning_effort", None)) == "none":
         body.setdefault("thinking", {"type": "disabled"})
     elif effort:
         output["effort"] = "low" if effort == "minimal" else effort
-    if wanted.get("type") == "json_schema":
+    if response_format.get("type") == "json_schema":
         output["format"] = {
             "type": "json_schema",
-            "schema": closed_schema(wanted["json_schema"].get("schema") or {}),
+            "schema": closed_schema(response_format["json_schema"].get("schema") or {}),
         }
     if output:
         body["output_config"] = output | body.get("output_config", {})
     system = [part for message in takewhile(_is_system, request.messages) for part in message.parts]
-    if wanted.get("type") == "json_object":
+    if response_format.get("type") == "json_object":
         system.append(Text(_JSON_MODE))
     if blocks := _blocks(system):
         body["system"] = _plain(blocks)
@@ -118,18 +120,21 @@ def encode_messages(messages: list[Message], provider: Provider) -> list[Json]:
     """Alternating user and assistant messages. Tool results become blocks of a user message."""
     turns: list[Json] = []
     for message in dropwhile(_is_system, messages):
-        role = "system" if _is_system(message) else "assistant" if message.role == "assistant" else "user"
-        if message.role == "tool":
-            blocks = [_result(message)]
+        if message.role == "assistant":
+            role, blocks = "assistant", assistant_blocks(message, provider)
+        elif message.role == "tool":
+            role, blocks = "user", [_result(message)]
         else:
-            blocks = assistant_blocks(message, provider) if role == "assistant" else _blocks(message.parts)
+            role, blocks = "system" if _is_system(message) else "user", _blocks(message.parts)
         if turns and turns[-1]["role"] == role:
             turns[-1]["content"] += blocks
         elif role == "system":
             turns.append({**message.provider_fields, "role": role, "content": blocks})
         elif blocks or role == "user":
             turns.append({"role": role, "content": blocks})
-    if turns and turns[0]["role"] != "user":  # A trimmed history.
+    if (
+        turns and turns[0]["role"] != "user"
+    ):  # The first turn has to be the user's, and trimming may have cut it.
         turns.insert(0, {"role": "user", "content": []})
     for turn in turns:
         if turn["role"] == "user":
@@ -168,7 +173,7 @@ def _plain(blocks: list[Json]) -> str | list[Json]:
 def _blocks(parts: list[Part]) -> list[Json]:
     blocks = []
     for part in parts:
-        if isinstance(part, Text) and part.text.strip():  # A blank one is refused.
+        if isinstance(part, Text) and part.text.strip():  # The server refuses a blank text block.
             blocks.append({"type": "text", "text": part.text, **(part.native or {}), **(part.fields or {})})
         elif isinstance(part, Media):
             blocks.append(_media(part))
@@ -182,16 +187,14 @@ def _media(media: Media) -> Json:
         return media.written[1]
     if media.kind not in ("image", "file"):
         raise UsageError(f"The Messages protocol has no part for {media.kind}.")
-    if (inline := media.inline()) and inline[0].startswith("text/"):  # As base64, only a PDF is taken.
+    if (inline := media.inline()) and inline[0].startswith("text/"):  # The server takes only a PDF as base64.
         source = {"type": "text", "media_type": "text/plain", "data": _decoded_text(inline[1])}
     elif inline:
         source = {"type": "base64", "media_type": inline[0], "data": inline[1]}
+    elif media.url:
+        source = {"type": "url", "url": media.url}
     else:
-        source = (
-            {"type": "url", "url": media.url}
-            if media.url
-            else {"type": "file", "file_id": media.details["file_id"]}
-        )
+        source = {"type": "file", "file_id": media.details["file_id"]}
     if media.kind == "image":
         return {"type": "image", "source": source, **media.fields}
     described = {key: media.details[key] for key in DOCUMENT_DETAILS if key in media.details}
@@ -206,7 +209,7 @@ def _result(message: Message) -> Json:
     }
     if message.is_error:
         block["is_error"] = True
-        block["content"] = block["content"] or "The tool failed."  # An empty error is refused.
+        block["content"] = block["content"] or "The tool failed."  # The server refuses an empty error.
     if mark := message.provider_fields.get("cache_control"):
         block["cache_control"] = mark
     return block
@@ -293,7 +296,8 @@ class MessagesDecoder(Decoder):
     def _end_call(self, block: _Block) -> list[Delta]:
         if block.length:
             return []
-        # An `input` object was parsed by the server, which also does so for the start of a truncated call.
+        # The arguments came as an object, not as text. A server also makes one out of a truncated call, so
+        # only the finish reason shows whether the last call is whole.
         given, is_last = block.fields.get("input"), block is self._blocks[-1]
         is_whole = block.is_closed and (ended_normally(self.ending.finish_reason) or not is_last)
         arguments = given if isinstance(given, str) else to_json(given) if given else ""
@@ -330,23 +334,14 @@ class MessagesDecoder(Decoder):
         kind = as_text(fields["type"])
         deltas: list[Delta] = [KeptSize(len(repr({**fields, "text": "", "thinking": ""})))]
         if kind == "tool_use":
-            extra_fields = {
-                key: value for key, value in fields.items() if key not in _CALL_KEYS and value is not None
-            }
-            deltas.append(
-                CallPiece(
-                    block.number,
-                    "",
-                    call_id(fields.get("id")),
-                    as_text(fields.get("name")),
-                    True,
-                    extra_fields,
-                )
-            )
+            given_id, name = call_id(fields.get("id")), as_text(fields.get("name"))
+            deltas.append(CallPiece(block.number, "", given_id, name, True, other_fields(fields, _CALL_KEYS)))
         elif kind in ("text", "thinking"):
             block.citations += fields.get("citations") or ()
             if kind == "text" and block.number and self._blocks[-2].fields["type"] == "text":
-                deltas.append(NativePart({"type": "text"}))  # Citations belong to one block's words.
+                deltas.append(
+                    NativePart({"type": "text"})
+                )  # Keeps two text blocks apart, each with its citations.
             deltas += self._add(index, {"type": f"{kind}_delta", kind: fields.get(kind)})
         return deltas
 
@@ -377,19 +372,23 @@ class MessagesDecoder(Decoder):
             block.length, self._has_thought = block.length + len(text), True
             return [ThinkingPiece(text)]
         elif kind == "signature_delta":
-            block.signature.append(text := as_text(delta.get("signature")))
+            text = as_text(delta.get("signature"))
+            block.signature.append(text)
         elif kind == "citations_delta":
             block.citations.append(delta["citation"])
             text = repr(delta)
         else:  # Such as a compaction's summary, which sets fields of its block.
-            news = {key: value for key, value in delta.items() if key != "type" and value}
-            block.fields, text = {**block.fields, **news}, repr(news) if news else ""
+            changed = {key: value for key, value in delta.items() if key != "type" and value}
+            block.fields = {**block.fields, **changed}
+            text = repr(changed) if changed else ""
         return [KeptSize(len(text))] if text else []
 
 
 def _close(block: _Block) -> list[Delta]:
-    was_closed, block.is_closed = block.is_closed, True
-    native = None if was_closed else (_layout_entry(block) or {}).get("native")
+    if block.is_closed:
+        return []
+    block.is_closed = True
+    native = (_layout_entry(block) or {}).get("native")
     return [NativePart({"type": block.fields["type"], **native})] if native else []
 
 

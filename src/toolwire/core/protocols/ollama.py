@@ -59,7 +59,7 @@ def encode(request: Request, provider: Provider) -> Json:
     body["messages"] = encode_messages(request.messages, provider)
     if request.tools:
         body["tools"] = list(map(tool_dict, request.tools))
-    # Otherwise it drops old messages, and then old tokens, and answers as if it had read them.
+    # Without these, Ollama drops old messages, and then old tokens, and answers as if it had read them.
     return {"truncate": False, "shift": False, **body}
 
 
@@ -131,7 +131,7 @@ class OllamaDecoder(Decoder):
         return deltas
 
     def end(self, saw_done: bool) -> list[Delta]:
-        # Some of its parsers close a call that the cap has cut (ollama#17564).
+        # Some of Ollama's parsers complete a call that max_tokens has cut off (ollama#17564).
         if self._calls and not ended_normally(self.ending.finish_reason):
             return [CallEnd(self._calls - 1, problem="the call may be cut off"), self.ending]
         return [self.ending]

@@ -29,7 +29,7 @@ from toolwire.core.deltas import (
 )
 from toolwire.core.errors import UsageError
 from toolwire.core.finish import ended_normally
-from toolwire.core.history.content import DOCUMENT_DETAILS, text_of
+from toolwire.core.history.content import DOCUMENT_DETAILS, other_fields, text_of
 from toolwire.core.protocols.base import (
     Decoder,
     Protocol,
@@ -53,7 +53,7 @@ _ITEM_OF_DELTA = {
 }
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _CALL_KEYS = ("type", "id", "call_id", "name", "arguments", "status")
-# The client would have to run these, and `ToolNode` runs only functions.
+# Calls of these types are for the client to run. `ToolNode` runs only functions, so they become invalid.
 _UNRUNNABLE = (
     "custom_tool_call",
     "local_shell_call",
@@ -70,16 +70,15 @@ def encode(request: Request, provider: Provider) -> Json:
     if effort := body.pop("reasoning_effort", None):
         body["reasoning"] = {"effort": effort, **body.get("reasoning", {})}
     text = {"verbosity": body.pop("verbosity")} if "verbosity" in body else {}
-    if wanted := body.pop("response_format", None):
-        text["format"] = {"type": wanted["type"], **wanted.get("json_schema", {})}
-        if wanted["type"] == "json_schema":
+    if response_format := body.pop("response_format", None):
+        text["format"] = {"type": response_format["type"], **response_format.get("json_schema", {})}
+        if response_format["type"] == "json_schema":
             text["format"].setdefault("strict", False)
     if text:
         body["text"] = text | body.get("text", {})
-    include = [
-        *body.get("include", ()),
-        *(["message.output_text.logprobs"] if body.pop("logprobs", None) else ()),
-    ]
+    include = list(body.get("include", ()))
+    if body.pop("logprobs", None):
+        include.append("message.output_text.logprobs")
     if provider.thinking_words and not provider.unsigned_thinking:  # Models that do not think refuse it.
         include.append(_ENCRYPTED)
     if include:
@@ -186,7 +185,7 @@ def _part(part: Part) -> Json:
         data |= {key: value for key, value in part.details.items() if key != "filename"}
     elif part.inline():
         details = {key: value for key, value in part.details.items() if key not in DOCUMENT_DETAILS}
-        data = {"file_data": part.url, "filename": "file.pdf", **details}  # It needs a name.
+        data = {"file_data": part.url, "filename": "file.pdf", **details}  # The server requires a name.
     else:
         data = {"file_url": part.url} if part.url else {"file_id": part.details["file_id"]}
     return {"type": f"input_{part.kind}", **data, **part.fields}
@@ -248,7 +247,7 @@ class ResponsesDecoder(Decoder):
         for item in self._items:
             kind, fields = item.fields["type"], item.fields
             if kind == "function_call" or kind in _UNRUNNABLE:
-                deltas.append(CallEnd(item.number, problem=self._problem(item)))
+                deltas.append(CallEnd(item.number, problem=self._why_unusable(item)))
                 entry: Json = {"type": "call", "index": item.number}
             elif kind == "message":
                 entry = {"type": "text", "length": item.length, "native": self._text_fields(fields)}
@@ -265,7 +264,7 @@ class ResponsesDecoder(Decoder):
             self.ending.layout.append(entry)
         return [*deltas, self.ending]
 
-    def _problem(self, item: _Item) -> str:
+    def _why_unusable(self, item: _Item) -> str:
         if item.fields["type"] in _UNRUNNABLE:
             return f"it is a {item.fields['type']}, and only function calls can run"
         if item.fields.get("status") == "incomplete":
@@ -379,13 +378,12 @@ class ResponsesDecoder(Decoder):
         item.fields, item.is_done = fields, True
         deltas: list[Delta] = []
         if kind == "function_call":
-            extra_fields = {
-                key: value for key, value in fields.items() if key not in _CALL_KEYS and value is not None
-            }
-            extra_fields |= {"item_id": fields["id"]} if fields.get("id") else {}
-            name, given = (
-                ("", "") if had_name else (as_text(fields.get("name")), call_id(fields.get("call_id")))
-            )
+            extra_fields = other_fields(fields, _CALL_KEYS)
+            if fields.get("id"):
+                extra_fields["item_id"] = fields["id"]
+            name = given = ""
+            if not had_name:
+                name, given = as_text(fields.get("name")), call_id(fields.get("call_id"))
             return [
                 CallPiece(item.number, "", given, name, False, extra_fields),
                 *self._all_arguments(item, fields.get("arguments")),
@@ -404,7 +402,8 @@ class ResponsesDecoder(Decoder):
             return [*deltas, KeptSize(len(repr(fields)) - item.length)]
         if kind == "reasoning" and not item.length:
             for section, part in enumerate(fields.get("content") or fields.get("summary") or ()):
-                deltas += self._think(item, text, section) if (text := text_of([part])) else []
+                if text := text_of([part]):
+                    deltas += self._think(item, text, section)
         if kind not in _UNRUNNABLE:
             deltas.append(NativePart(fields))
         return [*deltas, KeptSize(len(repr(fields)))]

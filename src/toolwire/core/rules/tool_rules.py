@@ -204,7 +204,7 @@ class Evidence:
                     self._found.setdefault(message.name or call.name, []).append((call, _text_of(message)))
             elif message.role in ("user", "system", "developer") and WRITTEN_BY not in message.metadata:
                 said.append(_text_of(message))
-        self._said = _Text(said)
+        self._users_text = _Text(said)
 
     def unknown_values(self, args: Json, rule: Mapping[str, tuple[str, ...]]) -> list[UnknownValue]:
         """The first few values of a call that break its rule."""
@@ -212,11 +212,11 @@ class Evidence:
         for argument, look_ups in rule.items():
             needs_look_up = bool(look_ups) and not any(name in self._tried for name in look_ups)
             for value in _values_at(args, argument):
-                is_said = self._said.holds(value)
+                is_from_user = self._users_text.holds(value)
                 is_word = isinstance(value, str) and _PLAIN_WORDS.fullmatch(value)
-                if (is_said and not (is_word and needs_look_up)) or self._was_found(value, look_ups):
+                if (is_from_user and not (is_word and needs_look_up)) or self._was_found(value, look_ups):
                     continue
-                unknown.append(UnknownValue(argument, value, look_ups, is_said))
+                unknown.append(UnknownValue(argument, value, look_ups, is_from_user))
                 if len(unknown) == _MOST_REPORTED:
                     return unknown
         return unknown
@@ -228,12 +228,16 @@ class Evidence:
         """
         found = [pair for name in look_ups for pair in self._found.get(name, ())]
         if look_ups not in self._texts:
-            self._texts[look_ups] = _Text(text for _, text in found), _Text(_asked(call) for call, _ in found)
+            self._texts[look_ups] = (
+                _Text(text for _, text in found),
+                _Text(_arguments_text(call) for call, _ in found),
+            )
         results, arguments = self._texts[look_ups]
         if not results.holds(value):
             return False
         return not arguments.holds(value) or any(
-            _Text([text]).holds(value) and not _Text([_asked(call)]).holds(value) for call, text in found
+            _Text([text]).holds(value) and not _Text([_arguments_text(call)]).holds(value)
+            for call, text in found
         )
 
 
@@ -241,7 +245,7 @@ def _text_of(message: Message) -> str:
     return "\n".join(getattr(part, "text", "") for part in message.parts)
 
 
-def _asked(call: ToolCall) -> str:
+def _arguments_text(call: ToolCall) -> str:
     return "\n".join(map(str, _values_at(call.args, "")))
 
 
