@@ -36,7 +36,7 @@ from toolwire.gateway.incoming import Incoming, in_shape, picked
 from toolwire.gateway.messages import MessagesWriter, read_messages
 from toolwire.gateway.metrics import Metrics, Record, logger
 from toolwire.gateway.responses import ResponsesWriter, read_responses
-from toolwire.gateway.upstreams import AiohttpTransport, Upstream, Upstreams, servers_count
+from toolwire.gateway.upstreams import AiohttpTransport, Upstream, Upstreams, count_at_server
 from toolwire.gateway.writer import UNNAMED, ReplyWriter, new_id
 from toolwire.hooks.plan import Middleware
 from toolwire.langchain.chat import ChatToolwire
@@ -46,18 +46,23 @@ from toolwire.recording.file import Recorder
 
 _Result = TypeVar("_Result")
 _CLIENT_LEFT = 499
-_LARGE_BYTES = (
-    256_000  # The work on a body this long is done in a thread, so that others are served meanwhile.
-)
+# The work on a body this long is done in a thread, so that other requests are served meanwhile.
+_LARGE_BYTES = 256_000
 _LEFT_OUT_HEADER = "x-toolwire-left-out"
-# OpenAI's SDK wants "/v1" in its address, and Anthropic's adds it. Either gets either address.
+# OpenAI's SDK expects "/v1" in its base URL, and Anthropic's adds it. Both work here with it or without.
 _PREFIXES = ("/v1", "/v1/v1", "")
-# OpenRouter and LiteLLM take the last two for further models, which the operator has not named.
-_CHOOSE_MODELS = ("model", "models", "fallbacks")
-_SIDES: dict[Api, tuple[Callable[[Json], Incoming], Callable[[Incoming], ReplyWriter]]] = {
-    "chat": (read_chat, ChatWriter),
-    "responses": (read_responses, ResponsesWriter),
-    "messages": (read_messages, MessagesWriter),
+# Fields that choose a model. OpenRouter and LiteLLM read the last two as fallback models, through which a
+# client could reach models that the operator has not named.
+_MODEL_FIELDS = ("model", "models", "fallbacks")
+_READERS: dict[Api, Callable[[Json], Incoming]] = {
+    "chat": read_chat,
+    "responses": read_responses,
+    "messages": read_messages,
+}
+_WRITERS: dict[Api, Callable[[Incoming], ReplyWriter]] = {
+    "chat": ChatWriter,
+    "responses": ResponsesWriter,
+    "messages": MessagesWriter,
 }
 
 
@@ -88,8 +93,8 @@ def create_app(
         raise UsageError("The gateway's key is empty.")
     upstreams = Upstreams(model, middleware, any_model)
     hosts = None if key and hosts is LOOPBACK else hosts
-    gateway = _Gateway(upstreams, key and key.strip(), hosts, Recorder(record) if record else None)
-    posts = {PROTOCOLS[api].path: _Route(gateway, api, gateway.complete) for api in _SIDES}
+    gateway = _Gateway(upstreams, key.strip() if key else None, hosts, Recorder(record) if record else None)
+    posts = {PROTOCOLS[api].path: _Route(gateway, api, gateway.complete) for api in _READERS}
     posts["/messages/count_tokens"] = _Route(gateway, "messages", gateway.count)
     routes = [Route("/metrics", gateway.metrics), Route("/health", gateway.health)]
     for prefix in _PREFIXES:
@@ -120,13 +125,13 @@ class _Gateway:
         return Response(self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self, http: HttpRequest) -> Response:
-        """In a shape that OpenAI's and Anthropic's SDKs and Codex all read."""
+        """List the models, in a shape that OpenAI's and Anthropic's SDKs and Codex all read."""
         self._admit(http)
-        data = [_described(name) for name in await self._upstreams.names()]
+        data = [_model_entry(name) for name in await self._upstreams.names()]
         return JSONResponse({"object": "list", "data": data, "has_more": False, "models": []})
 
     async def model(self, http: HttpRequest) -> Response:
-        """Any name that a request could choose a model by is found."""
+        """Describe one model. Any name that a request may use is found, also one that only matches a glob."""
         self._admit(http)
         name = http.path_params["name"]
         if not name:
@@ -134,34 +139,37 @@ class _Gateway:
         self._upstreams.chosen_by(name)
         if self._upstreams.any_model and {name, f"{name}:latest"}.isdisjoint(await self._upstreams.names()):
             raise ErrorResponse(404, f"There is no model {name[:100]!r}.", "unknown_model", "model_not_found")
-        return JSONResponse(_described(name))
+        return JSONResponse(_model_entry(name))
 
     async def serve(self, api: Api, work: "_Work", scope: Scope, receive: Receive, send: Send) -> None:
-        record, delivery, request = Record(api, new_id("req")), None, None
+        """Answer one POST: read it, run `work`, send the result or the error, and log it."""
+        record = Record(api, new_id("req"))
+        delivery = request = None
         send = with_request_id(send, record.id)
         usual_transport = ASYNC_TRANSPORT.set(AiohttpTransport)
         try:
             upstream, incoming = await self._read(api, HttpRequest(scope, receive))
-            request, record.model = incoming.request, incoming.request.model or UNNAMED
-            delivery = Delivery(
-                await _run(request, _SIDES[api][1], incoming), receive, send, upstream.timeout
-            )
+            request = incoming.request
+            record.model = request.model or UNNAMED
+            writer = await _run(request, _WRITERS[api], incoming)
+            delivery = Delivery(writer, receive, send, upstream.timeout)
             if (document := await delivery.run(work(upstream, delivery, record))) is None:
                 raise ClientDisconnect
             await delivery.succeed(document)
         except ClientDisconnect:
             record.status = _CLIENT_LEFT
         except Exception as error:
-            problem = as_error_response(error, request, record.model)
-            record.status = problem.status
-            record.faults[f"failed_{problem.kind}"] += 1
+            error_response = as_error_response(error, request, record.model)
+            record.status = error_response.status
+            record.faults[f"failed_{error_response.kind}"] += 1
             if isinstance(error, Fault) and error.request_id:
                 record.notes["server_id"] = str(error.request_id)
-            if problem.kind == "internal":
+            if error_response.kind == "internal":
                 logger.exception("The request %s failed inside the gateway.", record.id)
-            await (
-                delivery.fail(problem) if delivery else send_json(send, problem.status, problem.document(api))
-            )
+            if delivery:
+                await delivery.fail(error_response)
+            else:
+                await send_json(send, error_response.status, error_response.document(api))
         finally:
             ASYNC_TRANSPORT.reset(usual_transport)
             self._metrics.keep(record)
@@ -175,11 +183,10 @@ class _Gateway:
             _require_usable(reply, delivery.writer)  # A hook may have changed or replaced the model's reply.
         else:
             reply = await ask(upstream.model, request)
-        if (
-            len(record.usages) > 1 and reply.usage
-        ):  # The input stays the last try's: it is the context's size.
-            written = sum(usage["output_tokens"] for usage in record.usages)
-            reply = replace(reply, usage={**reply.usage, "output_tokens": written})
+        if len(record.usages) > 1 and reply.usage:
+            # Output is summed over all attempts. Input is not, since clients read it as the context's size.
+            output_tokens = sum(usage["output_tokens"] for usage in record.usages)
+            reply = replace(reply, usage={**reply.usage, "output_tokens": output_tokens})
         return await _run(request, delivery.writer.finish, reply)
 
     async def count(self, upstream: Upstream, delivery: Delivery, record: Record) -> Json:
@@ -187,9 +194,10 @@ class _Gateway:
 
         With middleware the server is never asked, since it would get text that the middleware might redact.
         """
-        incoming, record.api = delivery.writer.incoming, "count_tokens"
+        record.api = "count_tokens"
+        incoming = delivery.writer.incoming
         request = incoming.request = replace(incoming.request, live=False)
-        counted = None if upstream.hooked else await servers_count(upstream.model, request)
+        counted = None if upstream.hooked else await count_at_server(upstream.model, request)
         return {"input_tokens": counted or await _run(request, estimate, request.messages, request.tools)}
 
     def _admit(self, http: HttpRequest) -> None:
@@ -201,17 +209,21 @@ class _Gateway:
         body = await read_body(http)
         is_large = len(body) >= _LARGE_BYTES
         incoming = await in_own_thread(partial(_parsed, api, body)) if is_large else _parsed(api, body)
-        upstream, options = self._upstreams.chosen_by(incoming.request.model), incoming.request.options
+        upstream = self._upstreams.chosen_by(incoming.request.model)
+        options = incoming.request.options
         if not self._upstreams.any_model:
-            for name in _CHOOSE_MODELS:
+            for name in _MODEL_FIELDS:
                 options.pop(name, None)
-            options.update({"model": upstream.model.name} if upstream.model.name else {})
+            if upstream.model.name:
+                options["model"] = upstream.model.name
         if api == "messages" and (betas := http.headers.getlist("anthropic-beta")):
-            incoming.add_own_option("extra_headers", {"anthropic-beta": ",".join(betas)})
+            incoming.add_native_option("extra_headers", {"anthropic-beta": ",".join(betas)})
         incoming.request = replace(incoming.request, handling=incoming.relayed.handling(is_large=is_large))
         return upstream, incoming
 
     async def _ask(self, delivery: Delivery, record: Record, model: Model, request: Request) -> Message:
+        """Run one turn of the model. If the request is live, its text goes to the client as it arrives."""
+
         def report(repair: Repair) -> None:
             record.add_repair(repair)
             if "left_out" in record.notes:
@@ -220,7 +232,8 @@ class _Gateway:
                 )
 
         request = replace(request, tracking=Tracking(record.id, on_response=self._on_response))
-        turn, writer = Turn(model, request, report=report), delivery.writer
+        turn = Turn(model, request, report=report)
+        writer = delivery.writer
         record.model = request.model or model.name or UNNAMED
         try:
             with model_run(record.model), model_errors():
@@ -252,14 +265,14 @@ class _Route:
         await self.gateway.serve(self.api, self.work, scope, receive, send)
 
 
-def _described(name: str) -> Json:
+def _model_entry(name: str) -> Json:
     fields = {"object": "model", "type": "model", "created": 0, "created_at": "1970-01-01T00:00:00Z"}
     return {"id": name, "display_name": name, "owned_by": "toolwire", **fields}
 
 
 def _parsed(api: Api, body: bytearray) -> Incoming:
     try:
-        return _SIDES[api][0](in_shape(parse_body(body), dict[str, Any]))
+        return _READERS[api](in_shape(parse_body(body), dict[str, Any]))
     except MISSHAPEN as error:
         raise UsageError(f"The body is not in the shape of a {api} request ({error!r}).") from None
 
@@ -272,7 +285,8 @@ async def _run(request: Request, work: Callable[..., _Result], *args: Any) -> _R
 
 
 def _require_usable(reply: Message, writer: ReplyWriter) -> None:
-    if not writer.speaks_like(reply):  # A server's own items, or a picture, do not reach this client.
+    """Raise if the client would get an empty reply, or one with invalid calls."""
+    if not writer.is_native_reply(reply):  # Judge it without the parts that this client's protocol lacks.
         reply = replace(unsigned(reply), provider_fields=picked(reply.provider_fields, ["refusal"]))
     reply = replace(reply, metadata={"finish_reason": "stop", **reply.metadata})  # A hook's reply has none.
     if (flaw := judge(reply, writer.incoming.request)) and flaw.cause in ("empty", "invalid_calls"):
@@ -280,5 +294,5 @@ def _require_usable(reply: Message, writer: ReplyWriter) -> None:
 
 
 async def _refuse(http: HttpRequest, error: Exception) -> Response:
-    problem = as_error_response(error)
-    return JSONResponse(problem.document("chat"), problem.status)
+    error_response = as_error_response(error)
+    return JSONResponse(error_response.document("chat"), error_response.status)

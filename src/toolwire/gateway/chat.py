@@ -21,7 +21,17 @@ from toolwire.gateway.incoming import (
 )
 from toolwire.gateway.writer import DONE, ReplyWriter, arguments_for_client, encode, new_id, openai_usage
 
-_HINTS = ("store", "metadata", "service_tier", "prediction", "prompt_cache_key", "safety_identifier", "n")
+# Fields that only this protocol has. A server of another protocol is asked without them.
+_OPTIONAL_FIELDS = (
+    "store",
+    "metadata",
+    "service_tier",
+    "prediction",
+    "prompt_cache_key",
+    "safety_identifier",
+    "n",
+)
+# A request with one of these is refused unless the server speaks this protocol.
 _NEED_CHAT = ("audio", "modalities", "web_search_options")
 _FINISH_REASONS = {"tool_call": "tool_calls", "length": "length", "content_filter": "content_filter"}
 TokenCap = Annotated[int, Meta(ge=1)] | None
@@ -83,8 +93,8 @@ def read_chat(body: Json) -> Incoming:
     for message in messages:
         _open_envelopes(message)
     tools = read_tools(body.get("tools"))
-    needs = tuple(name for name in _NEED_CHAT if body.get(name) not in (None, ["text"]))
-    relayed = Relayed("chat", (*_HINTS, *_NEED_CHAT), needs=needs)
+    native_only_fields = tuple(name for name in _NEED_CHAT if body.get(name) not in (None, ["text"]))
+    relayed = Relayed("chat", (*_OPTIONAL_FIELDS, *_NEED_CHAT), native_only_fields=native_only_fields)
     request = core_request(body, ["messages"], messages, tools, shape.tool_choice)
     if shape.response_format and shape.response_format.type == "text":
         del request.options["response_format"]
@@ -95,7 +105,9 @@ def read_chat(body: Json) -> Incoming:
 
 def _open_envelopes(message: Message) -> None:
     details = message.provider_fields.get("reasoning_details")
-    for detail in details if isinstance(details, list) else ():
+    if not isinstance(details, list):
+        return
+    for detail in details:
         if isinstance(detail, dict) and is_envelope(detail.get("data")):
             message.provider_fields.pop("reasoning_details", None)
             open_envelope(message, detail["data"])
@@ -105,8 +117,8 @@ class ChatWriter(ReplyWriter):
     def ping(self) -> None:
         self._pending.append(b": ping\n\n")
 
-    def fail(self, problem: ErrorResponse) -> None:
-        self._emit({"error": {**problem.error(), "status": problem.status}})
+    def fail(self, error_response: ErrorResponse) -> None:
+        self._emit({"error": {**error_response.error(), "status": error_response.status}})
 
     def _start(self) -> None:
         self._head = {
@@ -114,29 +126,29 @@ class ChatWriter(ReplyWriter):
             "object": "chat.completion.chunk",
             "created": int(time.time()),
         }
-        self._words: dict[str, list[str]] = {"content": [], "reasoning_content": []}
+        self._text_pieces: dict[str, list[str]] = {"content": [], "reasoning_content": []}
         self._calls: list[Json] = []
         self._fields: Json = {}
         self._delta({"role": "assistant", "content": ""})
-        # All of an event but its words is the same each time.
+        # Text events differ only in their delta, so all that comes before it is encoded once.
         event = encode({**self._head, "model": self.model, "choices": []})
-        self._opening = b'data: %b{"index":0,"finish_reason":null,"delta":' % event.removesuffix(b"]}")
+        self._event_prefix = b'data: %b{"index":0,"finish_reason":null,"delta":' % event.removesuffix(b"]}")
 
     def _delta(self, delta: Json, **choice: Any) -> None:
         choices = [{"index": 0, "delta": delta, "finish_reason": None, **choice}]
         self._emit({**self._head, "model": self.model, "choices": choices})
 
-    def _write_words(self, field: str, text: str) -> None:
+    def _write_text(self, field: str, text: str) -> None:
         if self._is_streamed:
-            self._pending.append(b"%b%b}]}\n\n" % (self._opening, encode({field: text})))
+            self._pending.append(b"%b%b}]}\n\n" % (self._event_prefix, encode({field: text})))
         else:
-            self._words[field].append(text)
+            self._text_pieces[field].append(text)
 
     def _text(self, text: str, native: Json | None = None) -> None:
-        self._write_words("content", text)
+        self._write_text("content", text)
 
     def _thinking(self, text: str) -> None:
-        self._write_words("reasoning_content", text)
+        self._write_text("reasoning_content", text)
 
     def _native(self, fields: Json, *, is_whole: bool) -> None:
         """This protocol has no such parts."""
@@ -166,9 +178,10 @@ class ChatWriter(ReplyWriter):
         if self.incoming.wants_usage:
             self._emit({**totals, "choices": []})
         self._pending.append(DONE)
-        words = {name: "".join(pieces) for name, pieces in self._words.items() if pieces}
-        message = {**fields, "role": "assistant", "content": None, **words}
-        message |= {"tool_calls": self._calls} if self._calls else {}
+        texts = {name: "".join(pieces) for name, pieces in self._text_pieces.items() if pieces}
+        message = {**fields, "role": "assistant", "content": None, **texts}
+        if self._calls:
+            message["tool_calls"] = self._calls
         return {
             **totals,
             "object": "chat.completion",

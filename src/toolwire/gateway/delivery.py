@@ -46,22 +46,26 @@ class Delivery:
         self._sent_at = time.monotonic()
 
     async def run(self, work: Coroutine[Any, Any, Json]) -> Json | None:
-        """The result of `work`, with pings meanwhile. If the client leaves, the work is cancelled: None."""
+        """Return the result of `work`, and send pings meanwhile. If the client leaves, cancel it and return
+        None.
+        """
         working = asyncio.ensure_future(work)
         watching = asyncio.ensure_future(self._wait_for_disconnect())
         is_streamed = self.writer.incoming.request.live
         try:
             while True:
-                quiet_for = self._sent_at + _PING_SECONDS - time.monotonic() if is_streamed else _PING_SECONDS
-                if self._sending_since is not None:
-                    quiet_for = _PING_SECONDS
+                until_ping = _PING_SECONDS
+                if is_streamed and self._sending_since is None:
+                    until_ping -= time.monotonic() - self._sent_at
                 await asyncio.wait(
                     (working, watching),
-                    timeout=min(quiet_for, self._timeout / 4),
+                    timeout=min(until_ping, self._timeout / 4),
                     return_when=asyncio.FIRST_COMPLETED,
                 )
-                if working.done() or watching.done():
-                    return working.result() if working.done() else None
+                if working.done():
+                    return working.result()
+                if watching.done():
+                    return None
                 if self._sending_since is not None:
                     if time.monotonic() - self._sending_since > self._timeout:
                         return None
@@ -74,8 +78,11 @@ class Delivery:
             await asyncio.wait((working, watching))
 
     async def flush(self, *, is_last: bool = False) -> None:
-        """Waits while the client is slow, and so does the reading of the server's reply."""
-        body, self._sent_at = self.writer.take(), time.monotonic()
+        """Send what the writer holds. A slow client makes this wait, which also pauses reading from the
+        server.
+        """
+        body = self.writer.take()
+        self._sent_at = time.monotonic()
         if not self._has_started:
             self._has_started = True
             await _start(self._send, 200, _STREAM_HEADERS | self.headers)
@@ -88,18 +95,23 @@ class Delivery:
         else:
             await self._in_time(send_json(self._send, 200, document, self.headers))
 
-    async def fail(self, problem: ErrorResponse) -> None:
-        if self._has_started or self.writer.streams_error(problem):
-            self.writer.fail(problem)
+    async def fail(self, error_response: ErrorResponse) -> None:
+        if self._has_started or self.writer.streams_error(error_response):
+            self.writer.fail(error_response)
             with suppress(ClientDisconnect):
                 await self._in_time(self.flush(is_last=True))
         else:
             await send_json(
-                self._send, problem.status, problem.document(self.writer.incoming.api), problem.headers
+                self._send,
+                error_response.status,
+                error_response.document(self.writer.incoming.api),
+                error_response.headers,
             )
 
     async def _send(self, message: Message) -> None:
-        """`run` watches how long this takes. A timer for each delta would cost more than the delta."""
+        """Send, and note since when, so that `run` can time it out. A timer for each delta would cost too
+        much.
+        """
         self._sending_since = time.monotonic()
         await self._send_unbounded(message)
         self._sending_since = None

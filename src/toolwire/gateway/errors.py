@@ -1,4 +1,4 @@
-"""A failure as a client is told of it, in that client's protocol."""
+"""Turns an exception into the error response that a client gets, in that client's protocol."""
 
 import math
 import re
@@ -16,16 +16,18 @@ from toolwire.core.protocols.base import error_text
 
 OVERFLOW_CODE = "context_length_exceeded"
 
-_COMPACT = "prompt is too long"
-_LOWER_CAP = "input length and `max_tokens` exceed context limit"
+_PROMPT_TOO_LONG = "prompt is too long"
+_CAP_TOO_HIGH = "input length and `max_tokens` exceed context limit"
 # With room for fewer output tokens than this, Claude Code gives up instead of compacting its history.
-_LEAST_ROOM = 4096
+_MIN_OUTPUT_TOKENS = 4096
 _NUMBER = r"(\d[\d,]{0,12})"
+# The context size in a server's error, as in "maximum context length is 8192 tokens".
 _LIMIT = re.compile(
     rf"(?:context (?:length|size|window|limit)|max_model_len|must be <=|tokens allowed|prompt length is)"
     rf"(?: is| of)?[ (=:]*{_NUMBER}",
     re.IGNORECASE,
 )
+# The prompt's size in a server's error, as in "9000 in the messages". These are the wordings of
 # vLLM, SGLang, OpenAI, TGI, OpenRouter, llama-server and Gemini.
 _INPUT = re.compile(
     rf"{_NUMBER} (?:tokens from the input|in the messages|in your prompt|input tokens|`inputs`|of \w+ input)"
@@ -33,28 +35,34 @@ _INPUT = re.compile(
 )
 
 
-def worded(complaint: str, cap: object, estimate: int) -> str:
-    """Ask for a lower cap if the prompt leaves room for a reply, and else for a shorter prompt.
+def _overflow_message(server_message: str, max_tokens: object, estimated_tokens: int) -> str:
+    """Reword a server's context overflow error as Anthropic would, so that Claude Code acts on it.
+
+    It asks for a lower `max_tokens` if the prompt leaves room for a reply, and else for a shorter prompt.
 
     Args:
-        cap: The client's cap on output tokens.
-        estimate: The prompt's tokens, for a server that gives none or only a lower bound.
+        max_tokens: The client's cap on output tokens.
+        estimated_tokens: The prompt's size, for a server that reports none or only a lower bound.
     """
-    limit = _LIMIT.search(complaint)
-    if _COMPACT in complaint or _LOWER_CAP in complaint:
-        return complaint
-    if not limit:
-        return f"{_COMPACT}: {complaint}"
-    most = _whole(limit[1])
-    stated = sum(_whole("".join(found)) for found in _INPUT.findall(complaint))
-    read = max(stated, estimate) if not stated or "at least" in complaint else stated
-    if isinstance(cap, int) and read + _LEAST_ROOM <= most < read + cap:
-        return f"{_LOWER_CAP}: {read} + {cap} > {most}. The server said: {complaint}"
-    sizes = f"{read} tokens > {most} maximum. The server said: " if read > most else ""
-    return f"{_COMPACT}: {sizes}{complaint}"
+    if _PROMPT_TOO_LONG in server_message or _CAP_TOO_HIGH in server_message:
+        return server_message
+    match = _LIMIT.search(server_message)
+    if not match:
+        return f"{_PROMPT_TOO_LONG}: {server_message}"
+    limit = _parse_int(match[1])
+    prompt_tokens = sum(_parse_int("".join(groups)) for groups in _INPUT.findall(server_message))
+    if not prompt_tokens or "at least" in server_message:
+        prompt_tokens = max(prompt_tokens, estimated_tokens)
+    if (
+        isinstance(max_tokens, int)
+        and prompt_tokens + _MIN_OUTPUT_TOKENS <= limit < prompt_tokens + max_tokens
+    ):
+        return f"{_CAP_TOO_HIGH}: {prompt_tokens} + {max_tokens} > {limit}. The server said: {server_message}"
+    sizes = f"{prompt_tokens} tokens > {limit} maximum. The server said: " if prompt_tokens > limit else ""
+    return f"{_PROMPT_TOO_LONG}: {sizes}{server_message}"
 
 
-def _whole(number: str) -> int:
+def _parse_int(number: str) -> int:
     return int(number.replace(",", ""))
 
 
@@ -81,7 +89,10 @@ NO_RETRY = {"x-should-retry": "false"}
 
 @dataclass
 class ErrorResponse(Exception):
-    """`kind` is a word for the log and the counters. It holds no content."""
+    """An error to send to the client.
+
+    `kind` labels it in the log and the metrics, so it must hold nothing of the request's content.
+    """
 
     status: int
     message: str
@@ -99,7 +110,7 @@ class ErrorResponse(Exception):
 
 
 def as_error_response(error: Exception, request: Request | None = None, model: str = "") -> ErrorResponse:
-    """`request` is the client's, and `model` the one that was asked."""
+    """The response for any exception. `request` is the client's, and `model` the one that was asked."""
     if isinstance(error, ErrorResponse):
         return error
     if isinstance(error, Fault):
@@ -118,17 +129,17 @@ def as_error_response(error: Exception, request: Request | None = None, model: s
 def _from_fault(fault: Fault, request: Request | None, model: str) -> ErrorResponse:
     status = fault.status_code if (fault.status_code or 0) >= 400 else None
     message = str(fault) if fault.detail is None else error_text(fault.detail)
-    problem = ErrorResponse(status or _STATUS_OF_KIND.get(fault.kind, 502), message, fault.kind, fault.code)
+    response = ErrorResponse(status or _STATUS_OF_KIND.get(fault.kind, 502), message, fault.kind, fault.code)
     if fault.kind == "overflow" and request:
         size = estimate(request.messages, request.tools)
-        problem.status, problem.code = 400, OVERFLOW_CODE
-        problem.message = worded(message, request.options.get("max_tokens"), size)
+        response.status, response.code = 400, OVERFLOW_CODE
+        response.message = _overflow_message(message, request.options.get("max_tokens"), size)
     if fault.kind == "authentication":  # With a 401, the caller would take its own key for the wrong one.
-        problem.status, problem.code = 502, "upstream_authentication"
-        problem.message = f"The gateway's own key for the server of {model!r} failed, not yours: {message}"
+        response.status, response.code = 502, "upstream_authentication"
+        response.message = f"The gateway's own key for the server of {model!r} failed, not yours: {message}"
     if fault.retry_after is not None:
-        problem.headers["retry-after"] = str(math.ceil(fault.retry_after))
-        problem.headers["retry-after-ms"] = str(round(fault.retry_after * 1000))
+        response.headers["retry-after"] = str(math.ceil(fault.retry_after))
+        response.headers["retry-after-ms"] = str(round(fault.retry_after * 1000))
     if not fault.is_retryable:
-        problem.headers |= NO_RETRY
-    return problem
+        response.headers |= NO_RETRY
+    return response

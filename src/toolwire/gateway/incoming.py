@@ -21,33 +21,37 @@ from toolwire.core.tools import read_choice
 
 # How a turn handles a client's request, which may go out in another protocol than it came in.
 
+# Options that only the operator may set.
 # With these, a client could get past the operator's cap on llama-server or Ollama, or take all its memory.
-_OPERATORS_OWN = frozenset(
+_OPERATOR_ONLY_OPTIONS = frozenset(
     {"n_predict", "num_predict", "num_ctx", "options", "keep_alive", "truncate", "shift"}
     | {"num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock", "numa"}
     | {"low_vram", "f16_kv", "draft_num_predict", "least_context", "most_context"}
 )
+# The type prefixes of Anthropic's built-in tools that the client runs, as in "bash_20250124".
 _RUN_BY_CLIENT = ("bash_", "text_editor_", "computer_", "memory_")
 
 
 @dataclass(frozen=True, slots=True)
 class Relayed:
-    """How a client wrote its request. Each attempt goes by it, since a fallback changes the protocol.
+    """What is specific to the client's protocol in a request.
+
+    The request is adapted anew for each attempt, since a fallback model may speak another protocol.
 
     Attributes:
-        own_options: The options that only `api` has, such as `store`. Another protocol does without.
-        thinking: What stands for some of those in another protocol.
-        needs: The fields that another protocol can neither carry nor do without.
-        portable: Takes out of the messages and the tools what only `api` has.
-        native: Puts back, for a server of that protocol, what was moved as the request was read.
+        native_options: The options that only `api` has, such as `store`. Other protocols' servers get none.
+        thinking: The client's thinking setting in toolwire's terms, for a server of another protocol.
+        native_only_fields: The fields that another protocol can neither carry nor do without.
+        to_portable: Removes what only `api` has from the messages and the tools.
+        to_native: For a server that speaks `api`, puts back what was moved when the request was read.
     """
 
     api: Api
-    own_options: tuple[str, ...] = ()
+    native_options: tuple[str, ...] = ()
     thinking: bool | str | None = None
-    needs: tuple[str, ...] = ()
-    portable: Callable[[Request], Request] | None = None
-    native: Callable[[Request], Request] | None = None
+    native_only_fields: tuple[str, ...] = ()
+    to_portable: Callable[[Request], Request] | None = None
+    to_native: Callable[[Request], Request] | None = None
 
     def handling(self, *, is_large: bool) -> Handling:
         return Handling(
@@ -68,9 +72,10 @@ class Relayed:
     def _adapt(
         self, request: Request, provider: Provider | None, model: str
     ) -> tuple[Request, Provider | None]:
-        is_same_protocol = provider and provider.api == self.api
-        rules = _without_caution(provider, model) if provider and is_same_protocol else provider
-        return _for_server(self, request, provider, model), rules
+        request = _for_server(self, request, provider, model)
+        if provider and provider.api == self.api:
+            provider = _with_relaxed_rules(provider, model)
+        return request, provider
 
 
 def _for_server(relayed: Relayed, request: Request, provider: Provider | None, model: str) -> Request:
@@ -79,40 +84,39 @@ def _for_server(relayed: Relayed, request: Request, provider: Provider | None, m
     Raises:
         UsageError: Something can neither be carried nor left out.
     """
-    if not _OPERATORS_OWN.isdisjoint(request.options):
-        request = replace(
-            request, options={k: v for k, v in request.options.items() if k not in _OPERATORS_OWN}
-        )
+    if not _OPERATOR_ONLY_OPTIONS.isdisjoint(request.options):
+        allowed = {
+            name: value for name, value in request.options.items() if name not in _OPERATOR_ONLY_OPTIONS
+        }
+        request = replace(request, options=allowed)
     if provider and provider.api == relayed.api:
         # A known self-hosted server runs no tools. An unknown one may be a proxy for one that does.
-        runs_none = provider.self_hosted and provider.name != UNKNOWN.name
-        request = _without_server_tools(request) if runs_none else request
-        return relayed.native(request) if relayed.native else request
+        if provider.self_hosted and provider.name != UNKNOWN.name:
+            request = _without_server_tools(request)
+        return relayed.to_native(request) if relayed.to_native else request
     request = _without_server_tools(request)
     uncarried = PROTOCOLS[provider.api].uncarried if provider else ()
-    options = {name: value for name, value in request.options.items() if name not in relayed.own_options}
+    options = {name: value for name, value in request.options.items() if name not in relayed.native_options}
     tools = (f"tools: {tool.name}" for tool in request.tools if not tool.is_function)
-    if lost := [*relayed.needs, *tools, *filter(options.get, uncarried)]:
+    if lost := [*relayed.native_only_fields, *tools, *filter(options.get, uncarried)]:
         raise UsageError(f"`{lost[0]}` cannot be carried to the model behind this gateway. Leave it out.")
     options = {name: value for name, value in options.items() if name not in uncarried}
-    if provider and _can_think_so(provider, model, relayed.thinking):
+    if provider and _supports_thinking(provider, model, relayed.thinking):
         options["thinking"] = relayed.thinking
     request = replace(request, options=options)
-    return relayed.portable(request) if relayed.portable else request
+    return relayed.to_portable(request) if relayed.to_portable else request
 
 
-def _without_caution(provider: Provider, model: str) -> Provider:
+def _with_relaxed_rules(provider: Provider, model: str) -> Provider:
     """Relax the provider's most cautious rules, for a request that the client wrote for such a server."""
     is_unknown = provider.name == UNKNOWN.name
-    if provider.api == "messages":  # An unknown server of a Claude is a proxy for Anthropic's.
+    if provider.api == "messages":  # An unknown server with a Claude model is a proxy for Anthropic.
         is_claude = is_unknown and "claude-opus-5" in family_of(model).lineage
         return replace(provider, system_rule="after_user") if is_claude else provider
     takes_parts = provider.api == "responses" or provider.name in ("openai", "azure")
-    return (
-        replace(provider, text_parts="anywhere")
-        if takes_parts and provider.text_parts == "user"
-        else provider
-    )
+    if takes_parts and provider.text_parts == "user":
+        return replace(provider, text_parts="anywhere")
+    return provider
 
 
 def _without_server_tools(request: Request) -> Request:
@@ -125,7 +129,7 @@ def _without_server_tools(request: Request) -> Request:
     return request if is_forced or len(kept) == len(request.tools) else replace(request, tools=kept)
 
 
-def _can_think_so(provider: Provider, model: str, thinking: bool | str | None) -> bool:
+def _supports_thinking(provider: Provider, model: str, thinking: bool | str | None) -> bool:
     """Whether the model can follow this thinking setting. Clients send one whatever the model is."""
     if thinking is None or thinking not in (True, False, *EFFORTS):
         return False
@@ -139,17 +143,18 @@ def _can_think_so(provider: Provider, model: str, thinking: bool | str | None) -
 _Shape = TypeVar("_Shape")
 # A server behind the gateway, such as LiteLLM, may take these for an address or a key.
 _NEVER_SENT = frozenset({"api_key", "api_base", "base_url", "extra_headers", "extra_query", "user_config"})
-# The core reads these as settings of its own. From a client they are ordinary fields of the body.
+# toolwire has settings of these names. From a client they are ordinary fields, and go into `extra_body`.
 _SENT_AS_THEY_ARE = ("timeout", "extra_body", "tool_choice")
 _ENVELOPE = "toolwire:"
 
 
 @dataclass
 class Incoming:
-    """One request.
+    """A client's request, once it has been read.
 
     Attributes:
-        tool_origins: For a function that stands for another kind of tool, how its call is written.
+        tool_origins: By the name that the model sees, each tool's type, name and namespace as the client
+            declared them. Calls are written back in those terms.
         body: The request as it came.
     """
 
@@ -161,33 +166,34 @@ class Incoming:
     tool_origins: dict[str, Json] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        given = tuple(name for name in self.relayed.own_options if name in self.request.options)
-        self.relayed = replace(self.relayed, own_options=given)
+        given = tuple(name for name in self.relayed.native_options if name in self.request.options)
+        self.relayed = replace(self.relayed, native_options=given)
 
-    def add_own_option(self, name: str, value: Any) -> None:
+    def add_native_option(self, name: str, value: Any) -> None:
         """An option that goes only to a server of the client's protocol."""
-        self.relayed = replace(self.relayed, own_options=(*self.relayed.own_options, name))
+        self.relayed = replace(self.relayed, native_options=(*self.relayed.native_options, name))
         self.request = replace(self.request, options={**self.request.options, name: value})
 
 
 def in_shape(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
-    """Raises `UsageError`, naming the field, if `value` is not in that shape."""
+    """Validate `value` as `shape`, or raise a `UsageError` that names the field. `at` is the value's JSON
+    path.
+    """
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
-        problem = str(error)
-        raise UsageError(
-            problem.replace("`$", f"`{at}") if "`$" in problem else f"{problem} - at `{at}`"
-        ) from None
+        message = str(error)  # msgspec gives a path from `$`, the root of `value`, unless that is at fault.
+        message = message.replace("`$", f"`{at}") if "`$" in message else f"{message} - at `{at}`"
+        raise UsageError(message) from None
 
 
 def core_request(
-    body: Json, read: Iterable[str], messages: list[Message], tools: list[Tool], choice: Any
+    body: Json, consumed_fields: Iterable[str], messages: list[Message], tools: list[Tool], choice: Any
 ) -> Request:
-    """`read` names the fields of `body` that are not passed on as options."""
+    """Build the core request. The fields of `body` become its options, except those in `consumed_fields`."""
     if not any(message.role in ("user", "assistant", "system", "developer") for message in messages):
         raise UsageError("`messages` or `input` has to hold at least one message that is no tool's result.")
-    left_out = {*read, *_NEVER_SENT, "tools", "tool_choice", "stream", "stream_options"}
+    left_out = {*consumed_fields, *_NEVER_SENT, "tools", "tool_choice", "stream", "stream_options"}
     options = {name: value for name, value in body.items() if name not in left_out and value is not None}
     for name in ("max_completion_tokens", "max_output_tokens"):
         if name in options:
@@ -199,14 +205,14 @@ def core_request(
     except UsageError:
         if all(tool.is_function for tool in tools):
             raise
-        chosen, options["tool_choice"] = None, choice  # It may force one of the server's own tools.
+        chosen, options["tool_choice"] = None, choice  # It may force a server-side tool.
     if kept := {name: options.pop(name) for name in _SENT_AS_THEY_ARE if name in options}:
         options["extra_body"] = kept
     return Request(messages, tools, chosen, options, live=bool(body.get("stream")))
 
 
 def _allowed(choice: Json, tools: list[Tool]) -> tuple[Any, list[Tool]]:
-    """A choice among some of the tools, as its mode and those tools."""
+    """Turn an `allowed_tools` choice into its mode ("auto" or "required") and the tools that it allows."""
     named = (entry.get("function", entry) for entry in choice["tools"])
     names = {flat_name(each.get("namespace"), each.get("name")) or each["type"] for each in named}
     if unknown := names - {tool.name for tool in tools}:
@@ -215,17 +221,20 @@ def _allowed(choice: Json, tools: list[Tool]) -> tuple[Any, list[Tool]]:
 
 
 def flat_name(namespace: str | None, name: str | None) -> str:
+    """The name under which the model sees a tool of a namespace, such as "crm__find_user"."""
     return f"{namespace}__{name}" if namespace else name or ""
 
 
 def picked(body: Json, names: Iterable[str]) -> Json:
+    """The entries of `body` that have one of these names and are not None."""
     return {name: body[name] for name in names if body.get(name) is not None}
 
 
 def envelope_of(reply: Message) -> str | None:
-    """What the server wants back and the client's protocol has no place for, as one opaque text.
+    """Pack what the server needs back, but the client's protocol has no field for, into one opaque string.
 
-    The client returns it as it would a signature, so the gateway keeps no state.
+    An example is Anthropic's thinking signatures, for a client of chat completions. The client takes this
+    "envelope" for encrypted reasoning and returns it with the history, so the gateway keeps no state.
     """
     notes: Json = {
         **layout_notes(reply),
@@ -245,6 +254,7 @@ def is_envelope(text: Any) -> bool:
 
 
 def open_envelope(message: Message, text: str) -> None:
+    """Restore to a message of the history what `envelope_of` packed."""
     try:
         apply_notes(message, json.loads(base64.urlsafe_b64decode(text.removeprefix(_ENVELOPE))))
     except (ValueError, *MISSHAPEN):

@@ -32,15 +32,17 @@ from toolwire.gateway.incoming import (
     open_envelope,
     picked,
 )
-from toolwire.gateway.writer import ReplyWriter, counts, new_id, usage_with
+from toolwire.gateway.writer import ReplyWriter, new_id, token_counts, usage_with
 
-_HINTS = (
+# Fields that only this protocol has. A server of another protocol is asked without them.
+_OPTIONAL_FIELDS = (
     *("metadata", "thinking", "context_management", "service_tier", "cache_control", "speed", "safeguards"),
     *("inference_geo", "diagnostics", "billing_policy", "compaction", "server_timeout_minutes"),
     *("fallbacks", "fallback_credit_token"),
 )
+# A request with one of these is refused unless the server speaks this protocol.
 _NEED_MESSAGES = ("container", "mcp_servers", "thread", "resumption", "prefill")
-_READ = ("messages", "system", "stop_sequences", "output_format")
+_CONSUMED_FIELDS = ("messages", "system", "stop_sequences", "output_format")
 _STOP_REASONS = {
     "tool_call": "tool_use",
     "length": "max_tokens",
@@ -90,39 +92,45 @@ def read_messages(body: Json) -> Incoming:
     tools, choice = read_tools(body.get("tools")), shape.tool_choice
     # "adaptive" leaves it to the model, which is also what no setting does.
     thinking = {"enabled": True, "disabled": False}.get(str((shape.thinking or {}).get("type")))
-    protocol_keys, needs = (
-        (*_HINTS, *_NEED_MESSAGES, "output_config"),
-        tuple(filter(body.get, _NEED_MESSAGES)),
-    )
-    relayed = Relayed("messages", protocol_keys, thinking, needs, _portable)
-    request = core_request(body, _READ, [*system, *messages], tools, choice)
+    native_options = (*_OPTIONAL_FIELDS, *_NEED_MESSAGES, "output_config")
+    native_only_fields = tuple(name for name in _NEED_MESSAGES if body.get(name))
+    relayed = Relayed("messages", native_options, thinking, native_only_fields, _portable)
+    request = core_request(body, _CONSUMED_FIELDS, [*system, *messages], tools, choice)
     if shape.stop_sequences:
         request.options["stop"] = shape.stop_sequences
     if isinstance(choice, dict) and choice.get("disable_parallel_tool_use"):
         request.options["parallel_tool_calls"] = False
-    if wanted := shape.output_format or (shape.output_config and shape.output_config.format):
-        described = {"name": "output", "schema": wanted.schema}
+    output_format = shape.output_format
+    if not output_format and shape.output_config:
+        output_format = shape.output_config.format
+    if output_format:
+        described = {"name": "output", "schema": output_format.schema}
         request.options["response_format"] = {"type": "json_schema", "json_schema": described}
     return Incoming("messages", request, relayed)
 
 
 def _portable(request: Request) -> Request:
-    """Without what servers of other protocols refuse: cache marks, own blocks, the attribution line."""
+    """Remove what other protocols refuse: `cache_control`, Anthropic's blocks, the attribution line."""
     tools = [
         replace(tool, fields=picked(tool.fields, ["strict"])) if tool.fields else tool
         for tool in changed_tools(request)
         if tool.is_function
     ]
     read_choice(choice_dict(request.tool_choice), tools)  # Raises if the chosen tool has been removed.
-    messages = (_unmarked(message) for message in request.messages)
-    return replace(request, messages=[m for m in messages if m.role != "system" or m.text], tools=tools)
+    messages = [
+        message
+        for message in map(_portable_message, request.messages)
+        if message.role != "system" or message.text
+    ]
+    return replace(request, messages=messages, tools=tools)
 
 
-def _unmarked(message: Message) -> Message:
+def _portable_message(message: Message) -> Message:
+    """One message for `_portable`. Unless it is the user's, plain text blocks are joined into one string."""
     if not (message.as_list or message.provider_fields or message.role in ("assistant", "system")):
         return message
-    parts = [_unmarked_part(part, message.role) for part in message.parts]
-    as_list, fields = message.as_list, _without_mark(message.provider_fields)
+    parts = [_portable_part(part, message.role) for part in message.parts]
+    as_list, fields = message.as_list, _without_cache_control(message.provider_fields)
     if message.role == "system":
         parts, fields = [part for part in parts if not isinstance(part, Opaque)], {}
     texts = [part.text for part in parts if isinstance(part, Text) and not part.fields]
@@ -134,17 +142,15 @@ def _unmarked(message: Message) -> Message:
     return message
 
 
-def _unmarked_part(part: Part, role: str) -> Part:
+def _portable_part(part: Part, role: str) -> Part:
     if isinstance(part, Opaque) and role == "tool":
         return Text(to_json(part.value))
-    return (
-        replace(part, fields=_without_mark(part.fields))
-        if isinstance(part, (Text, Media)) and part.fields
-        else part
-    )
+    if isinstance(part, (Text, Media)) and part.fields:
+        return replace(part, fields=_without_cache_control(part.fields))
+    return part
 
 
-def _without_mark(fields: Json) -> Json:
+def _without_cache_control(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if name != "cache_control"}
 
 
@@ -159,11 +165,11 @@ def _open_envelopes(message: Message) -> None:
 
 class MessagesWriter(ReplyWriter):
     def ping(self) -> None:
-        self._greet()
+        self._start_message()
         self._emit({"type": "ping"})
 
-    def fail(self, problem: ErrorResponse) -> None:
-        self._emit(problem.document("messages"))
+    def fail(self, error_response: ErrorResponse) -> None:
+        self._emit(error_response.document("messages"))
 
     def _start(self) -> None:
         self._head = {"id": new_id("msg"), "type": "message", "role": "assistant", "model": self.model}
@@ -171,25 +177,26 @@ class MessagesWriter(ReplyWriter):
         self._open_kind = ""
         self._pieces: list[str] = []
         self._follows_thinking = False
-        self._has_greeted = not self._is_streamed
+        self._has_started_message = not self._is_streamed
         self._first_usage: Json = {}
 
-    def _starts_with(self, event: Json) -> None:
+    def _on_server_start(self, event: Json) -> None:
         self._first_usage = event["usage"]
 
-    def _greet(self) -> None:
+    def _start_message(self) -> None:
         """Write the stream's first event, once. It waits for the first output, to report the input tokens."""
-        if self._has_greeted:
+        if self._has_started_message:
             return
-        self._has_greeted, request = True, self.incoming.request
-        usage = {**_counted(self._reply), "output_tokens": 0} if self._reply else self._first_usage
+        self._has_started_message = True
+        request = self.incoming.request
+        usage = {**_anthropic_usage(self._reply), "output_tokens": 0} if self._reply else self._first_usage
         if not any(count for name, count in usage.items() if name.endswith("input_tokens")):
             usage = {"input_tokens": estimate(request.messages, request.tools), "output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         self._emit({"type": "message_start", "message": {**self._head, **empty, "usage": usage}})
 
     def _open(self, block: Json) -> None:
-        self._greet()
+        self._start_message()
         self._close()
         self._emit({"type": "content_block_start", "index": len(self._blocks), "content_block": block})
         self._blocks.append(block)
@@ -229,9 +236,10 @@ class MessagesWriter(ReplyWriter):
     def _native(self, fields: Json, *, is_whole: bool) -> None:
         if not is_whole:
             return
-        if fields["type"] == "text":  # The end of a block whose words have been written.
-            for citation in fields.get("citations", ()) if self._open_kind == "text" else ():
-                self._delta("citations", citation=citation)
+        if fields["type"] == "text":  # The end of a block whose text has been written.
+            if self._open_kind == "text":
+                for citation in fields.get("citations", ()):
+                    self._delta("citations", citation=citation)
             self._close()
         elif fields["type"] == "thinking":
             if self._open_kind != "thinking":
@@ -240,9 +248,9 @@ class MessagesWriter(ReplyWriter):
             self._delta("signature", signature=fields["signature"])
             self._close()
         else:
-            self._whole(fields)
+            self._write_block(fields)
 
-    def _whole(self, block: Json) -> None:
+    def _write_block(self, block: Json) -> None:
         self._open({**block, "input": {}} if "input" in block else block)
         if "input" in block:
             self._delta("input_json", partial_json=to_json(block["input"]))
@@ -250,40 +258,39 @@ class MessagesWriter(ReplyWriter):
         self._close()
 
     def _call(self, call: ToolCall) -> None:
-        self._whole(
+        self._write_block(
             {**call.provider_fields, "type": "tool_use", "id": call.id, "name": call.name, "input": call.args}
         )
 
     def _envelope(self, text: str) -> None:
-        self._whole({"type": "redacted_thinking", "data": text})
+        self._write_block({"type": "redacted_thinking", "data": text})
 
     def _end(self, reply: Message, meaning: str, is_native: bool) -> Json:
         if (refusal := reply.provider_fields.get("refusal")) and not is_native:
             self._text(str(refusal))
             meaning = "refusal"
-        self._greet()
+        self._start_message()
         self._close()
-        own_reason = (
-            reply.finish_reason
-            if is_native and reply.finish_reason in ("stop_sequence", "pause_turn", "compaction")
-            else None
-        )
-        ending = {"stop_reason": own_reason or _STOP_REASONS.get(meaning, "end_turn"), "stop_sequence": None}
+        stop_reason = _STOP_REASONS.get(meaning, "end_turn")
+        if is_native and reply.finish_reason in ("stop_sequence", "pause_turn", "compaction"):
+            stop_reason = reply.finish_reason
+        ending: Json = {"stop_reason": stop_reason, "stop_sequence": None}
         ending |= picked(reply.metadata, FIELDS_IN_DELTA)
         beside = {
             **picked(reply.metadata, FIELDS_BESIDE_DELTA),
-            "usage": usage_with(reply, is_native, _counted(reply)),
+            "usage": usage_with(reply, is_native, _anthropic_usage(reply)),
         }
         self._emit({"type": "message_delta", "delta": ending, **beside})
         self._emit({"type": "message_stop"})
         return {**self._head, "model": self.model, "content": self._blocks, **ending, **beside}
 
 
-def _counted(reply: Message) -> Json:
-    read, written, cached, cached_now, _ = counts(reply)
+def _anthropic_usage(reply: Message) -> Json:
+    """The usage in Anthropic's terms, in which `input_tokens` leaves out the cached ones."""
+    tokens = token_counts(reply)
     return {
-        "input_tokens": read - cached - cached_now,
-        "output_tokens": written,
-        "cache_read_input_tokens": cached,
-        "cache_creation_input_tokens": cached_now,
+        "input_tokens": tokens.input - tokens.cache_read - tokens.cache_write,
+        "output_tokens": tokens.output,
+        "cache_read_input_tokens": tokens.cache_read,
+        "cache_creation_input_tokens": tokens.cache_write,
     }

@@ -21,7 +21,7 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 @dataclass
 class Record:
-    """One request.
+    """What is logged and counted of one request.
 
     Attributes:
         model: The name of the model that was asked last, at its server.
@@ -43,9 +43,8 @@ class Record:
     def add_repair(self, repair: Repair) -> None:
         self.faults[f"repaired_{repair.kind}"] += 1
         if repair.kind == "server_tool":
-            self.notes["left_out"] = (
-                f"{self.notes.get('left_out', '')} {repair.detail.partition(' ')[0]}".strip()
-            )
+            tool_name = repair.detail.partition(" ")[0]
+            self.notes["left_out"] = f"{self.notes.get('left_out', '')} {tool_name}".strip()
 
     def add_reply(self, reply: Message) -> None:
         for call in reply.tool_calls:
@@ -78,7 +77,9 @@ class Metrics:
         self._models: set[str] = set()
 
     def keep(self, record: Record) -> None:
-        name, faults = record.model[:_LONGEST_NAME], +record.faults
+        """Count a finished request in the metrics, and log its line."""
+        name = record.model[:_LONGEST_NAME]
+        faults = {kind: count for kind, count in record.faults.items() if count}
         # Callers choose the names, so only those that the server knows become labels, and not too many.
         if name and record.status not in (400, 404) and len(self._models) < _MOST_MODELS:
             self._models.add(name)

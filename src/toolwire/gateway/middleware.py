@@ -32,6 +32,7 @@ from toolwire.middleware.guard import checks_output
 
 Ask = Callable[[Model, Request], Awaitable[Message]]
 _Handler = Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
+# These never change or block a reply, so it can be streamed to the client as it arrives.
 _PASS_REPLIES_ON = (Audit, LoopGuard, MessageQuota, ResponseCache, ResultLimit)
 
 
@@ -59,7 +60,9 @@ class HookedModel:
             if need := _unmet_need(each, [hook for hook in listed_hooks if hook.middleware is each]):
                 raise UsageError(f"The gateway cannot run {each.name}, which needs {need}.")
         self.holds_back = any(map(_may_change_reply, listed_hooks))
-        self._redactors = [m for m in middleware if isinstance(m, PIIMiddleware) and m.apply_to_tool_results]
+        self._redactors = [
+            each for each in middleware if isinstance(each, PIIMiddleware) and each.apply_to_tool_results
+        ]
         self._agent = create_agent(model, middleware=[_FromClient(), *middleware, _ToModel(model)])
 
     async def reply_to(self, request: Request, ask: Ask, request_id: str) -> Message:
@@ -70,9 +73,8 @@ class HookedModel:
         context: Any = _Context(request, cast("SystemMessage | None", system), ask, request_id)
         state = await self._agent.ainvoke({"messages": cast("Any", messages)}, context=context)
         last = state["messages"][-1] if state["messages"] else None
-        if isinstance(
-            last, ToolMessage
-        ):  # A hook has ended the run on a result, as `ToolRules(final=)` does.
+        # A hook has ended the run on a tool's result, as `ToolRules(final=)` does.
+        if isinstance(last, ToolMessage):
             return text_message("assistant", last.text)
         is_new = isinstance(last, AIMessage) and all(last is not message for message in messages)
         return _as_reply(last) if is_new and last else Message("assistant", [])
@@ -109,26 +111,29 @@ class _ToModel(AgentMiddleware[Any, Any, Any]):
     async def awrap_model_call(self, request: ModelRequest[Any], handler: _Handler) -> ModelResponse[Any]:
         context: _Context = request.runtime.context
         options = dict(request.model_settings)
-        if request.model is not self._model:  # A fallback has a name of its own.
+        if request.model is not self._model:  # A fallback model must not be asked under the first one's name.
             options.pop("model", None)
         if not isinstance(request.model, ChatToolwire):
             assert context.request.handling.adapt
             portable, _ = context.request.handling.adapt(replace(context.request, options=options), None, "")
             return await handler(request.override(model_settings=portable.options))
-        tools = read_tools(t if isinstance(t, dict) else bound_dict(t) for t in request.tools)
-        history = read_history([*filter(None, [request.system_message]), *request.messages])
+        tools = read_tools(tool if isinstance(tool, dict) else bound_dict(tool) for tool in request.tools)
+        system = [request.system_message] if request.system_message else []
+        history = read_history([*system, *request.messages])
         choice = read_choice(request.tool_choice, tools)
         changed = replace(context.request, messages=history, tools=tools, tool_choice=choice, options=options)
         return ModelResponse([to_ai_message(await context.ask(core_of(request.model), changed))])
 
 
 def _unmet_need(middleware: Middleware, hooks: list[Hook]) -> str:
+    """What the middleware needs that the gateway lacks, worded to follow "which needs". Empty if nothing."""
     if any(hook.pauses for hook in hooks):
         return "to pause a run"
     if getattr(middleware, "tools", None) or (hooks and all(hook.kind == "wrap_tool_call" for hook in hooks)):
         return "to run tools. The client runs those"
     added = middleware.state_schema.__annotations__.keys() - AgentState.__annotations__.keys()
-    is_only_a_cache = isinstance(middleware, PIIMiddleware)  # Of the messages that it has checked.
+    # The state of `PIIMiddleware` only records which messages it has checked, so it works without.
+    is_only_a_cache = isinstance(middleware, PIIMiddleware)
     return f"stored state ({', '.join(sorted(added))})" if added and not is_only_a_cache else ""
 
 
@@ -138,13 +143,14 @@ def _redact_results(redactor: "PIIMiddleware[Any, Any]", messages: list[BaseMess
     `PIIMiddleware` checks only the newest results, and a client sends earlier ones again unredacted.
     """
     no_runtime: Any = None
-    replies = [at for at, message in enumerate(messages) if isinstance(message, AIMessage)]
+    replies = [index for index, message in enumerate(messages) if isinstance(message, AIMessage)]
     for start, end in pairwise(replies):
-        results = [at for at in range(start, end) if isinstance(messages[at], ToolMessage)]
-        state: Any = {"messages": [messages[at] for at in (start, *results)]}
-        redacted = (redactor.before_model(state, no_runtime) or state).get("messages", state["messages"])
-        for at, result in zip(results, redacted[1:], strict=True):
-            messages[at] = result
+        results = [index for index in range(start, end) if isinstance(messages[index], ToolMessage)]
+        state: Any = {"messages": [messages[index] for index in (start, *results)]}
+        update = redactor.before_model(state, no_runtime) or {}
+        redacted = update.get("messages", state["messages"])
+        for index, result in zip(results, redacted[1:], strict=True):
+            messages[index] = result
 
 
 def _may_change_reply(hook: Hook) -> bool:
@@ -176,4 +182,5 @@ def _as_reply(original: AIMessage) -> Message:
 
 
 def _differ(first: Any, second: Any) -> bool:
+    """Whether two parts' texts differ in more than whitespace."""
     return "".join(first.text.split()) != "".join(second.text.split())

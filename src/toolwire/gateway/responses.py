@@ -35,11 +35,19 @@ from toolwire.gateway.incoming import (
     open_envelope,
     picked,
 )
-from toolwire.gateway.writer import DONE, OWN_ID_MARK, ReplyWriter, arguments_for_client, new_id, openai_usage
+from toolwire.gateway.writer import (
+    DONE,
+    GATEWAY_ID_MARK,
+    ReplyWriter,
+    arguments_for_client,
+    new_id,
+    openai_usage,
+)
 
 # Reading a client's request.
 
-_HINTS = (
+# Fields that only this protocol has. A server of another protocol is asked without them.
+_OPTIONAL_FIELDS = (
     *("include", "reasoning", "text", "metadata", "truncation", "service_tier", "max_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "client_metadata"),
     *("prompt_cache_options", "context_management", "access_programs", "moderation", "storage_routing"),
@@ -102,38 +110,39 @@ class _Shape(SettingsShape):
 
 def read_responses(body: Json) -> Incoming:
     shape = in_shape(body, _Shape)
-    for name in filter(body.get, _NEED_STATE):
-        raise UsageError(f"`{name}` needs state. {_STATELESS}")
+    if stateful_fields := [name for name in _NEED_STATE if body.get(name)]:
+        raise UsageError(f"`{stateful_fields[0]}` needs state. {_STATELESS}")
     items = [] if isinstance(shape.input, str) else list(zip(shape.input, body["input"], strict=True))
     added = [tool for item, _ in items if item.type in _WITH_TOOLS for tool in item.tools or ()]
     origins: dict[str, Json] = {}
     offered = _functions([*(shape.tools or ()), *added], "", origins)
-    # Each search lists its finds, also those that an earlier one has loaded.
+    # Drop duplicates: a tool search lists all that it found, even tools that an earlier search has loaded.
     tools = list({tool.name if tool.is_function else id(tool): tool for tool in offered}.values())
     messages = [text_message("user", shape.input)] if isinstance(shape.input, str) else _history(items)
     system = [text_message("system", shape.instructions)] if shape.instructions else []
     choice = shape.tool_choice
     if isinstance(choice, dict) and choice.get("namespace"):
         choice = {**choice, "name": flat_name(choice["namespace"], choice.get("name"))}
-    native = _with_instructions if shape.instructions else None
-    effort = shape.reasoning and shape.reasoning.effort
-    needs = tuple(f"input: {item.type}" for item, _ in items if _is_needed_by_server(item))
+    effort = shape.reasoning.effort if shape.reasoning else None
     relayed = Relayed(
-        "responses", _HINTS, False if effort == "none" else effort or None, needs, native=native
+        "responses",
+        _OPTIONAL_FIELDS,
+        thinking=False if effort == "none" else (effort or None),
+        native_only_fields=tuple(f"input: {item.type}" for item, _ in items if _is_needed_by_server(item)),
+        to_native=_with_instructions if shape.instructions else None,
     )
     read_fields = ("input", "instructions", "store", *_NEED_STATE)
     request = core_request(body, read_fields, [*system, *messages], tools, choice)
     if shape.text and shape.text.format and (kind := shape.text.format.type) != "text":
         described = {name: value for name, value in body["text"]["format"].items() if name != "type"}
-        request.options["response_format"] = {
-            "type": kind,
-            **({"json_schema": described} if described else {}),
-        }
+        request.options["response_format"] = {"type": kind}
+        if described:
+            request.options["response_format"]["json_schema"] = described
     return Incoming("responses", request, relayed, body, tool_origins=origins)
 
 
 def _with_instructions(request: Request) -> Request:
-    """The first system message back in the field that it came in."""
+    """Move the first system message back into `instructions`, where the client had put it."""
     first, *rest = request.messages
     if first.role != "system" or first.as_list or not rest:
         return request
@@ -141,10 +150,14 @@ def _with_instructions(request: Request) -> Request:
 
 
 def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> list[Tool]:
-    """Custom tools become functions of one text, and the tools of a namespace get its name in front."""
+    """Read a request's tools as functions, and note in `origins` how the client declared each.
+
+    A custom tool becomes a function with one string argument, `input`. A tool in a namespace gets the
+    namespace's name as a prefix.
+    """
     functions = []
-    for at, tool in enumerate(tools):
-        shape = in_shape(tool, _ToolShape, f"$.tools[{at}]")
+    for index, tool in enumerate(tools):
+        shape = in_shape(tool, _ToolShape, f"$.tools[{index}]")
         if shape.type == "namespace":
             functions += _functions(shape.tools or [], flat_name(namespace, shape.name), origins)
         elif shape.type in _UNCHECKED_TOOLS:
@@ -157,33 +170,35 @@ def _functions(tools: list[Json], namespace: str, origins: dict[str, Json]) -> l
         elif shape.type not in ("function", "custom"):
             functions.append(Tool(shape.type, fields=tool, is_function=False))
         else:
-            name = flat_name(namespace, in_shape(tool, FunctionShape, f"$.tools[{at}]").name)
+            name = flat_name(namespace, in_shape(tool, FunctionShape, f"$.tools[{index}]").name)
             function = Tool(name, shape.description, tool.get("parameters"), picked(tool, ["strict"]))
             if shape.type == "custom":
-                function.description, function.parameters = _described(shape), _FREE_TEXT
-            origins[name] = {
-                "type": shape.type,
-                "name": shape.name,
-                **({"namespace": namespace} if namespace else {}),
-            }
+                function.description, function.parameters = _custom_tool_description(shape), _FREE_TEXT
+            origins[name] = {"type": shape.type, "name": shape.name}
+            if namespace:
+                origins[name]["namespace"] = namespace
             functions.append(function)
     return functions
 
 
-def _described(tool: _ToolShape) -> str:
+def _custom_tool_description(tool: _ToolShape) -> str:
+    """The description of the function that stands for a custom tool, with its grammar if it has one."""
     grammar = (tool.format or {}).get("definition")
     rule = f" It has to match this {(tool.format or {}).get('syntax')} grammar:\n{grammar}" if grammar else ""
     usage = f"Put the tool's whole input, as plain text, in the argument `input`.{rule}"
     return f"{tool.description}\n\n{usage}" if tool.description else usage
 
 
-def _is_clients(item: _ItemShape) -> bool:
+def _is_run_by_client(item: _ItemShape) -> bool:
     """Whether the item is a call that the client runs, or its result."""
     return item.type in (*_CALLS, *_RESULTS) and item.execution != "server"
 
 
 def _is_needed_by_server(item: _ItemShape) -> bool:
-    """Whether only a Responses server can use this item, and needs it: a compaction, but no web search."""
+    """Whether the item can neither be translated to another protocol nor be left out.
+
+    A compaction is such an item. The record of a web search is not, since the history makes sense without it.
+    """
     is_read = item.type in ("message", "agent_message", "reasoning", *_WITH_TOOLS, *_RESULTS)
     return not (is_read or item.type.endswith("_call"))
 
@@ -195,10 +210,10 @@ def _output_of(shape: _ItemShape, item: Json) -> Any:
     return f"You can now call these tools: {', '.join(found)}." if found else "No tool was found."
 
 
-def _agents_words(shape: _ItemShape) -> str | list[Json]:
-    """What one of Codex's agents sends to another, such as a task.
+def _agent_message_content(shape: _ItemShape) -> str | list[Json]:
+    """The content of a message that one of Codex's agents sends to another, such as a task.
 
-    Only OpenAI encrypts the part that is called so. Under any other model it is plain text (codex#33551).
+    Only OpenAI's models encrypt its `encrypted_content` part. With any other it is plain text (codex#33551).
     """
     if not isinstance(shape.content, list):
         return shape.content or ""
@@ -211,19 +226,21 @@ def _agents_words(shape: _ItemShape) -> str | list[Json]:
 
 
 def _history(items: list[tuple[_ItemShape, Json]]) -> list[Message]:
-    """Neighbouring items of the assistant's are one turn."""
+    """Read the input items as messages. Consecutive items of the assistant become one message."""
     messages: list[Message] = []
     envelopes: dict[int, str] = {}
     for position, (shape, item) in enumerate(items):
         if shape.type == "item_reference" or (shape.type == "message" and not shape.role):
             raise UsageError(f"`input[{position}]` has no role, or refers to a stored item. {_STATELESS}")
-        if shape.type in _RESULTS and _is_clients(shape):
+        if shape.type in _RESULTS and _is_run_by_client(shape):
             result = {"role": "tool", "tool_call_id": shape.call_id, "content": _output_of(shape, item)}
             messages.append(read_message(result, position))
         elif shape.type == "message" and shape.role != "assistant":
             messages.append(read_message({"role": shape.role, "content": shape.content or ""}, position))
         elif shape.type == "agent_message":
-            messages.append(read_message({"role": "user", "content": _agents_words(shape)}, position))
+            messages.append(
+                read_message({"role": "user", "content": _agent_message_content(shape)}, position)
+            )
         elif shape.type != "additional_tools":
             if not messages or messages[-1].role != "assistant":
                 messages.append(Message("assistant", [], origin=Origin("responses"), position=position))
@@ -231,21 +248,21 @@ def _history(items: list[tuple[_ItemShape, Json]]) -> list[Message]:
                 envelopes[len(messages) - 1] = item["encrypted_content"]
             else:
                 messages[-1].parts.append(_assistant_part(shape, item))
-    for at, envelope in envelopes.items():
-        messages[at].origin = None
-        open_envelope(messages[at], envelope)
+    for index, envelope in envelopes.items():
+        messages[index].origin = None
+        open_envelope(messages[index], envelope)
     return messages
 
 
 def _assistant_part(shape: _ItemShape, item: Json) -> Part:
-    servers_id = shape.id if shape.id and OWN_ID_MARK not in shape.id else None
+    server_id = shape.id if shape.id and GATEWAY_ID_MARK not in shape.id else None
     if shape.type == "message":
-        return Text(text_of(shape.content), None, picked({**item, "id": servers_id}, ("id", "phase")) or None)
+        return Text(text_of(shape.content), None, picked({**item, "id": server_id}, ("id", "phase")) or None)
     if shape.type == "reasoning":
-        native = picked({**item, "id": servers_id}, ("type", "id", "summary", "content", "encrypted_content"))
+        native = picked({**item, "id": server_id}, ("type", "id", "summary", "content", "encrypted_content"))
         text = text_of(shape.content or shape.summary)
         return Thinking(text, native if item.get("encrypted_content") or shape.content else None)
-    if not _is_clients(shape):
+    if not _is_run_by_client(shape):
         return Opaque(item)
     if shape.type == "tool_search_call":
         return read_entry({"id": shape.call_id, "name": _SEARCH, "arguments": item.get("arguments")})
@@ -253,7 +270,7 @@ def _assistant_part(shape: _ItemShape, item: Json) -> Part:
     if shape.type == "custom_tool_call":
         return ToolCall(shape.call_id or "", name, {"input": item.get("input")})
     call = read_entry({"id": shape.call_id, "name": name, "arguments": item.get("arguments")})
-    call.provider_fields = {"item_id": servers_id} if servers_id else {}
+    call.provider_fields = {"item_id": server_id} if server_id else {}
     return call
 
 
@@ -280,20 +297,23 @@ class ResponsesWriter(ReplyWriter):
         """Send the keep-alive as an event, since SSE comments do not reset Codex's idle timer."""
         self._event("in_progress", response=self._response("in_progress"))
 
-    def fail(self, problem: ErrorResponse) -> None:
-        # OpenAI's SDK raises for the first, and Codex reads the second.
-        error = problem.error()
+    def fail(self, error_response: ErrorResponse) -> None:
+        # Two events: OpenAI's SDK raises on `error`, and Codex reads `response.failed`.
+        error = error_response.error()
         self._emit({**error, "type": "error", "error": error, "sequence_number": self._sequence})
         self._sequence += 1
-        self._event("failed", response={**self._response("failed"), "error": _in_a_response(problem)})
+        self._event(
+            "failed", response={**self._response("failed"), "error": _failed_response_error(error_response)}
+        )
         self._pending.append(DONE)
 
-    def streams_error(self, problem: ErrorResponse) -> bool:
+    def streams_error(self, error_response: ErrorResponse) -> bool:
         """Stream a context overflow as `response.failed`. Codex compacts after that, but not after a 400."""
-        return self._is_streamed and problem.code == OVERFLOW_CODE
+        return self._is_streamed and error_response.code == OVERFLOW_CODE
 
     def _start(self) -> None:
-        self._id, self._created_at = new_id("resp"), int(time.time())
+        self._id = new_id("resp")
+        self._created_at = int(time.time())
         self._sequence = 0
         self._items: list[Json] = []
         self._open_kind = ""
@@ -332,8 +352,8 @@ class ResponsesWriter(ReplyWriter):
         self._items.append(item)
         self._open_kind = item["type"]
 
-    def _close(self, whole: Json | None = None) -> None:
-        """`whole` has the fields that the open item ends with."""
+    def _close(self, final_fields: Json | None = None) -> None:
+        """End the open item, if there is one, and add `final_fields` to it."""
         if not self._open_kind:
             return
         item, text = self._items[-1], "".join(self._pieces)
@@ -352,7 +372,7 @@ class ResponsesWriter(ReplyWriter):
             self._item_event("reasoning_summary_text.done", summary_index=0, text=text)
             self._item_event("reasoning_summary_part.done", summary_index=0, part=part)
             item["summary"] = [part]
-        item.update({**(whole or {}), "id": item.get("id")})
+        item.update({**(final_fields or {}), "id": item.get("id")})
         self._event("output_item.done", output_index=len(self._items) - 1, item=item)
         self._open_kind, self._pieces = "", []
 
@@ -407,15 +427,12 @@ class ResponsesWriter(ReplyWriter):
             return
         if origin["type"] == "custom":
             kind, key, events = "custom_tool_call", "input", "custom_tool_call_input"
-            text = given if isinstance(given := call.args.get("input", ""), str) else to_json(given)
+            given = call.args.get("input", "")
+            text = given if isinstance(given, str) else to_json(given)
             item_id = new_id("ctc")
         else:
-            kind, key, events, text = (
-                "function_call",
-                "arguments",
-                "function_call_arguments",
-                arguments_for_client(call),
-            )
+            kind, key, events = "function_call", "arguments", "function_call_arguments"
+            text = arguments_for_client(call)
             item_id = call.provider_fields.get("item_id") or new_id("fc")
         self._open(
             {**origin, "type": kind, "id": item_id, "call_id": call.id, key: "", "status": "in_progress"}
@@ -457,34 +474,38 @@ class ResponsesWriter(ReplyWriter):
         return response
 
 
-def _in_a_response(problem: ErrorResponse) -> Json:
+def _failed_response_error(error_response: ErrorResponse) -> Json:
     """The error of a failed response, with a code that OpenAI's SDK knows.
 
-    A context overflow keeps its own code, because Codex acts on it.
+    A context overflow keeps its code, because Codex acts on it.
     """
-    if problem.code == OVERFLOW_CODE:
-        return problem.error()
-    code = _CODE_OF_STATUS.get(problem.status, "server_error")
-    return {**problem.error(), "code": code}
+    if error_response.code == OVERFLOW_CODE:
+        return error_response.error()
+    code = _CODE_OF_STATUS.get(error_response.status, "server_error")
+    return {**error_response.error(), "code": code}
 
 
 def _settings_of(body: Json) -> Json:
+    """The request's settings as a response repeats them, with a default for each that was left out."""
     settings = _SETTINGS | picked(body, _SETTINGS)
     text, reasoning = body.get("text") or {}, body.get("reasoning")
     format = text.get("format") or {"type": "text"}
     if format["type"] == "json_schema":
-        format = {"name": "output", "description": None, "strict": False, "schema": None} | picked(
-            format, format
-        )
+        defaults = {"name": "output", "description": None, "strict": False, "schema": None}
+        format = defaults | _without_nulls(format)
     if isinstance(choice := settings["tool_choice"], dict) and choice.get("type") == "allowed_tools":
         settings["tool_choice"] = {"mode": "auto", **choice}
     return settings | {
-        "text": {**picked(text, text), "format": format},
+        "text": {**_without_nulls(text), "format": format},
         "reasoning": {"effort": None, "summary": None, **reasoning} if reasoning else None,
         "tools": [],
         "store": False,
         "background": False,
     }
+
+
+def _without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _functions_of(body: Json) -> list[Json]:

@@ -48,8 +48,8 @@ class AiohttpTransport(httpx2.AsyncBaseTransport):
         seconds = request.extensions.get("timeout", {})
         connect, read = seconds.get("connect"), seconds.get("read")
         try:
-            # aiohttp's own clock does not run while a server refuses to take the body.
-            async with asyncio.timeout(read and read + (connect or 0)):
+            # aiohttp's timeouts do not cover the time in which a server does not read the request's body.
+            async with asyncio.timeout(read + (connect or 0) if read else read):
                 response = await self._session.request(
                     request.method,
                     URL(str(request.url.copy_with(userinfo=b"")), encoded=True),
@@ -63,7 +63,7 @@ class AiohttpTransport(httpx2.AsyncBaseTransport):
         except aiohttp.ClientConnectorError as error:
             raise httpx2.ConnectError(str(error)) from None
         except (aiohttp.ClientError, ValueError) as error:
-            raise httpx2.ReadError(_said(error)) from None
+            raise httpx2.ReadError(_error_message(error)) from None
         return httpx2.Response(response.status, headers=response.raw_headers, stream=_Body(response))
 
     async def aclose(self) -> None:
@@ -81,14 +81,14 @@ class _Body(httpx2.AsyncByteStream):
         except TimeoutError:
             raise
         except (aiohttp.ClientError, HttpProcessingError) as error:
-            raise httpx2.ReadError(_said(error)) from None
+            raise httpx2.ReadError(_error_message(error)) from None
 
     async def aclose(self) -> None:
         """A connection whose body was not read to its end is closed, which stops the server."""
         self._response.release()
 
 
-def _said(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
     """An error's description without the URL, whose query may hold a key."""
     return error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
 
@@ -105,14 +105,15 @@ class Upstream:
         if not isinstance(model, ChatToolwire):
             raise UsageError(f"The gateway serves a ChatToolwire, not {type(model).__name__}.")
         # A server's status and retry delay go to the client, which has retries of its own.
-        model = model if model.max_retries is not None else model.model_copy(update={"max_retries": 0})
+        if model.max_retries is None:
+            model = model.model_copy(update={"max_retries": 0})
         self.model = core_of(model)
         self.timeout = model.timeout or _DEFAULT_TIMEOUT
         self.hooked = HookedModel(model, middleware) if middleware else None
 
 
 class Upstreams:
-    """A lone model answers to any name.
+    """The gateway's models by name. If it has only one, given without a name, that answers to any name.
 
     Attributes:
         any_model: Each request's name is passed on to the lone model's server.
@@ -160,7 +161,7 @@ class Upstreams:
 # A request's tokens as its server counts them.
 
 _COUNTING_PATHS = {"messages": "/count_tokens", "responses": "/input_tokens"}
-# They count in Messages, whatever protocol their replies are asked for in.
+# These servers count tokens at the Messages endpoint, whichever protocol is used for their replies.
 _COUNT_IN_MESSAGES = ("vllm", "sglang", "llamacpp")
 _COUNTED_FIELDS = (
     *("model", "messages", "system", "input", "instructions", "tools", "tool_choice"),
@@ -168,8 +169,8 @@ _COUNTED_FIELDS = (
 )
 
 
-async def servers_count(model: Model, request: Request) -> int | None:
-    """None if the server has no way to count, or fails."""
+async def count_at_server(model: Model, request: Request) -> int | None:
+    """Ask the model's server to count the request's tokens. None if it cannot, or fails."""
     source, provider = model.source, model.setup(request.model or model.name).provider
     api = "messages" if provider.name in _COUNT_IN_MESSAGES else provider.api
     if not isinstance(source, Endpoint) or api not in _COUNTING_PATHS:

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,12 +21,12 @@ encode = msgspec.json.Encoder().encode
 DONE = b"data: [DONE]\n\n"
 UNNAMED = "toolwire"
 """The name of a model that has none, such as the user's own function."""
-OWN_ID_MARK = "_tw"
-"""In each id that the gateway makes up. A server never sees those again."""
+GATEWAY_ID_MARK = "_tw"
+"""Marks each id that the gateway generates, so that it is not sent to a server when a client returns it."""
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}{OWN_ID_MARK}{os.urandom(12).hex()}"
+    return f"{prefix}{GATEWAY_ID_MARK}{os.urandom(12).hex()}"
 
 
 def arguments_for_client(call: ToolCall) -> str:
@@ -35,7 +35,7 @@ def arguments_for_client(call: ToolCall) -> str:
 
 
 class ReplyWriter(ABC):
-    """Each protocol's writer says how its parts look.
+    """Writes one reply. Each protocol has a subclass, which gives the parts their wire format.
 
     Attributes:
         has_written: Some part of the reply has been written.
@@ -51,48 +51,52 @@ class ReplyWriter(ABC):
         self._start()
 
     def take(self) -> bytes:
-        """The events that have been written since the last time."""
+        """Return the events that were written since the last call, and clear them."""
         taken, self._pending = b"".join(self._pending), []
         return taken
 
     def add(self, events: list[Any]) -> bool:
-        """Write what arrives live, if anything, and say so. Pieces that came together go out as one."""
+        """Write streamed events, and return whether there was output. Consecutive deltas go out as one."""
         if len(events) == 1 and type(events[0]) is TextDelta:  # As nearly always, with a real model.
             self._text(events[0].text)
             self.has_written = True
             return True
-        has_news = False
+        has_output = False
         for kind, run in groupby(events, type):
             if kind is TextDelta or kind is ReasoningDelta:
-                (self._text if kind is TextDelta else self._thinking)("".join(event.text for event in run))
-                has_news = True
-            for event in run if kind is NativePart else ():
-                if event.fields.get("type") == "message_start":
-                    self._starts_with(event.fields)
-                else:
-                    self._native(event.fields, is_whole=event.is_whole)
-                    has_news = True
-        self.has_written |= has_news
-        return has_news
+                write = self._text if kind is TextDelta else self._thinking
+                write("".join(event.text for event in run))
+                has_output = True
+            elif kind is NativePart:
+                for event in run:
+                    if event.fields.get("type") == "message_start":
+                        self._on_server_start(event.fields)
+                    else:
+                        self._native(event.fields, is_whole=event.is_whole)
+                        has_output = True
+        self.has_written |= has_output
+        return has_output
 
-    def streams_error(self, problem: ErrorResponse) -> bool:
-        """Whether the client has to get the problem as an event, and not as a status."""
+    def streams_error(self, error_response: ErrorResponse) -> bool:
+        """Whether the client has to get this error as an event of a stream, and not as an HTTP status."""
         return False
 
-    def speaks_like(self, reply: Message) -> bool:
+    def is_native_reply(self, reply: Message) -> bool:
         """Whether the client's protocol is the one that the reply came in."""
         return (reply.origin.api if reply.origin else "chat") == self.incoming.api
 
     def finish(self, reply: Message) -> Json:
         """Write the rest, and return the whole reply as a document. Invalid calls are never written."""
-        is_native, request = self.speaks_like(reply), self.incoming.request
+        is_native = self.is_native_reply(reply)
+        request = self.incoming.request
         if self.incoming.api != "chat" and not (reply.usage or {}).get("input_tokens"):
-            # Coding agents decide by these when to compact.
-            guessed = {
+            # The server reported no usage. Estimate it, since coding agents use it to decide when to compact.
+            estimated = {
                 "input_tokens": estimate(request.messages, request.tools),
                 "output_tokens": estimate([reply]),
             }
-            reply = replace(reply, usage=guessed | {k: v for k, v in (reply.usage or {}).items() if v})
+            reported = {name: count for name, count in (reply.usage or {}).items() if count}
+            reply = replace(reply, usage=estimated | reported)
         self._reply = reply
         envelope = None if is_native else envelope_of(reply)
         earlier_ids = {call.id for message in self.incoming.request.messages for call in message.calls}
@@ -109,11 +113,11 @@ class ReplyWriter(ABC):
                 self._part(part, is_native)
         if envelope:
             self._envelope(envelope)
-        meaning = (
-            "tool_call"
-            if reply.tool_calls
-            else finish_meaning(reply.finish_reason).replace("tool_call", "stop")
-        )
+        meaning = finish_meaning(reply.finish_reason)
+        if reply.tool_calls:
+            meaning = "tool_call"
+        elif meaning == "tool_call":  # The server announced calls, but the client gets none.
+            meaning = "stop"
         return self._end(reply, meaning, is_native)
 
     def _part(self, part: Any, is_native: bool) -> None:
@@ -129,8 +133,8 @@ class ReplyWriter(ABC):
         elif isinstance(part, Opaque) and is_native:
             self._native(part.value, is_whole=True)
 
-    def _starts_with(self, event: Json) -> None:  # noqa: B027
-        """The server's own first event, in the client's protocol."""
+    def _on_server_start(self, event: Json) -> None:  # noqa: B027
+        """Take note of the server's `message_start` event, if it speaks the client's protocol."""
 
     def _emit(self, event: Json) -> None:
         if self._is_streamed:
@@ -139,10 +143,10 @@ class ReplyWriter(ABC):
 
     @abstractmethod
     def ping(self) -> None:
-        """Write something that keeps the client waiting."""
+        """Write a keep-alive, so that the client does not time out."""
 
     @abstractmethod
-    def fail(self, problem: ErrorResponse) -> None:
+    def fail(self, error_response: ErrorResponse) -> None:
         """End a stream that has started with an error."""
 
     @abstractmethod
@@ -166,41 +170,56 @@ class ReplyWriter(ABC):
 
     @abstractmethod
     def _end(self, reply: Message, meaning: str, is_native: bool) -> Json:
-        """`meaning` is that of the finish reason."""
+        """Write the last events, and return the whole reply. `meaning` is a result of `finish_meaning`."""
 
 
-def counts(reply: Message) -> tuple[int, int, int, int, int]:
-    """Tokens: all input, all output, input read from a cache, input written to it, and reasoning."""
+class TokenCounts(NamedTuple):
+    """`input` includes the two cache counts, and `output` includes `reasoning`."""
+
+    input: int
+    output: int
+    cache_read: int
+    cache_write: int
+    reasoning: int
+
+
+def token_counts(reply: Message) -> TokenCounts:
     usage = reply.usage or {}
-    cache, output = usage.get("input_token_details", {}), usage.get("output_token_details", {})
-    totals = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
-    return (*totals, cache.get("cache_read", 0), cache.get("cache_creation", 0), output.get("reasoning", 0))
+    input_details = usage.get("input_token_details", {})
+    return TokenCounts(
+        input=usage.get("input_tokens", 0),
+        output=usage.get("output_tokens", 0),
+        cache_read=input_details.get("cache_read", 0),
+        cache_write=input_details.get("cache_creation", 0),
+        reasoning=usage.get("output_token_details", {}).get("reasoning", 0),
+    )
 
 
-def openai_usage(reply: Message, is_native: bool, read_as: str, written_as: str) -> Json:
-    """OpenAI's two protocols differ only in their names for input and output, such as "prompt_tokens"."""
-    read, written, cached, cached_now, reasoning = counts(reply)
+def openai_usage(reply: Message, is_native: bool, input_key: str, output_key: str) -> Json:
+    """The usage for either of OpenAI's protocols. They differ only in two keys, such as "prompt_tokens"."""
+    tokens = token_counts(reply)
     counted = {
-        read_as: read,
-        written_as: written,
-        "total_tokens": read + written,
-        f"{read_as}_details": {"cached_tokens": cached, "cache_write_tokens": cached_now},
-        f"{written_as}_details": {"reasoning_tokens": reasoning},
+        input_key: tokens.input,
+        output_key: tokens.output,
+        "total_tokens": tokens.input + tokens.output,
+        f"{input_key}_details": {
+            "cached_tokens": tokens.cache_read,
+            "cache_write_tokens": tokens.cache_write,
+        },
+        f"{output_key}_details": {"reasoning_tokens": tokens.reasoning},
     }
     return usage_with(reply, is_native, counted)
 
 
 def usage_with(reply: Message, is_native: bool, counted: Json) -> Json:
-    """`counted`, over whatever else the server reported."""
+    """Merge toolwire's counts into the server's usage, so that the client also gets the server's extra
+    fields.
+    """
     server_usage = reply.metadata.get("token_usage", {}) if is_native else {}
-    merged = {
-        **server_usage,
-        **counted,
-        **({"cost": reply.metadata["cost"]} if "cost" in reply.metadata else {}),
-    }
-    nested = (
-        name
-        for name in counted
-        if isinstance(counted[name], dict) and isinstance(server_usage.get(name), dict)
-    )
-    return merged | {name: {**server_usage[name], **counted[name]} for name in nested}
+    merged = {**server_usage, **counted}
+    if "cost" in reply.metadata:
+        merged["cost"] = reply.metadata["cost"]
+    for name, details in counted.items():
+        if isinstance(details, dict) and isinstance(server_usage.get(name), dict):
+            merged[name] = {**server_usage[name], **details}
+    return merged
