@@ -22,6 +22,7 @@ from toolwire.middleware.screening import masked_by_screens
 from toolwire.middleware.steps import BlockingCall, ModelWrapper, Steps, adrive, drive
 
 _logger = logging.getLogger(__name__)
+_DEFAULT_LOGGER = logging.getLogger("toolwire.audit")
 # JSON leaves these as they are, but they end a line, steer a terminal or cannot be encoded.
 _UNSAFE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _Record = dict[str, Any]
@@ -40,9 +41,7 @@ class Audit(ModelWrapper):
     def __init__(
         self, to: logging.Logger | str | os.PathLike[str] | TextIO | None = None, *, content: bool = False
     ) -> None:
-        self._to = (
-            _writable(to) if isinstance(to, str | os.PathLike) else to or logging.getLogger("toolwire.audit")
-        )
+        self._to = _writable(to) if isinstance(to, str | os.PathLike) else to or _DEFAULT_LOGGER
         self._content = content
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
@@ -65,13 +64,13 @@ class Audit(ModelWrapper):
             yield from self._write_failed(record, runs)
             if not any(run.error is error for run in runs):
                 last = {"name": runs[-1].name} if runs else {}
-                yield self._ending(record | last, started, self._describe_error(error))
+                yield self._write_step(record | last, started, self._describe_error(error))
             raise
         yield from self._write_failed(record, runs)
         run = answering_run(runs, last_reply(response.result)[0])
-        yield self._ending(
-            record | ({"name": run.name} if run else {}), started, self._describe_reply(response)
-        )
+        if run:
+            record["name"] = run.name
+        yield self._write_step(record, started, self._describe_reply(response))
         return response
 
     def _write_failed(self, record: _Record, runs: list[ModelRun]) -> Steps[None]:
@@ -92,9 +91,9 @@ class Audit(ModelWrapper):
         except GeneratorExit:
             raise
         except BaseException as error:
-            yield self._ending(record, started, self._describe_error(error))
+            yield self._write_step(record, started, self._describe_error(error))
             raise
-        yield self._ending(record, started, self._describe_result(result))
+        yield self._write_step(record, started, self._describe_result(result))
         return result
 
     def _begin(self, request: Any, subject: _Record) -> _Record:
@@ -103,21 +102,19 @@ class Audit(ModelWrapper):
         request_id = getattr(getattr(request.runtime, "context", None), "request_id", None)
         return record | {"request_id": request_id} if isinstance(request_id, str) else record
 
-    def _ending(self, record: _Record, started: float, outcome: _Record) -> BlockingCall:
+    def _write_step(self, record: _Record, started: float, outcome: _Record) -> BlockingCall:
+        """The step that writes a call's record, with its duration and outcome."""
         return BlockingCall(self._write, record | {"seconds": round(perf_counter() - started, 6)} | outcome)
 
     def _describe_reply(self, response: ModelResponse[Any]) -> _Record:
         reply = last_reply(response.result)[0] or AIMessage("")
-        outcome = "invalid_calls" if reply.invalid_tool_calls else "cut_off" if stopped_short(reply) else "ok"
-        if outcome == "ok" and not (reply.tool_calls or reply.content):
-            outcome = "empty"
         replies = [message for message in response.result if isinstance(message, AIMessage)]
         fresh = [reply for reply in replies if not reply.response_metadata.get("cache_hit")]
         tries = [tried for reply in fresh for tried in reply.response_metadata.get(ASKED_AGAIN, ())]
         counts: list[Any] = [*tries, *(reply.usage_metadata or {} for reply in replies)]
         usages = [usage for usage in counts if "input_tokens" in usage]
         record: _Record = {
-            "outcome": outcome,
+            "outcome": _outcome_of(reply),
             "input_tokens": sum(usage["input_tokens"] for usage in usages) if usages else None,
             "output_tokens": sum(usage["output_tokens"] for usage in usages) if usages else None,
             "cached": bool(reply.response_metadata.get("cache_hit")),
@@ -167,6 +164,14 @@ class Audit(ModelWrapper):
         except (OSError, ValueError):
             # The call has happened. Raising would lose its result, and a resume would repeat it.
             _logger.exception("Could not write the audit record %s", line)
+
+
+def _outcome_of(reply: AIMessage) -> str:
+    if reply.invalid_tool_calls:
+        return "invalid_calls"
+    if stopped_short(reply):
+        return "cut_off"
+    return "ok" if reply.tool_calls or reply.content else "empty"
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 from langchain.agents.middleware import ModelRequest, ModelResponse
@@ -45,8 +45,9 @@ _SENT_FIELDS = (
 )
 # Stored keys hold the module that ChatToolwire had in release 0.1.0.
 _MODULES_IN_KEYS = {"toolwire.langchain.chat": "toolwire.models.chat"}
-_OF_THE_RUN = re.compile(r"__|checkpoint_|thread_id$|run_id$")
-_tokens: dict[int, str] = {}  # by address, since a model cannot be hashed
+# The keys of `configurable` that LangGraph sets for each run, such as "__pregel_send" and "checkpoint_ns".
+_PER_RUN_KEY = re.compile(r"__|checkpoint_|thread_id$|run_id$")
+_instance_tokens: dict[int, str] = {}  # by address, since a model cannot be hashed
 
 
 def request_key(request: ModelRequest[Any]) -> str:
@@ -55,7 +56,7 @@ def request_key(request: ModelRequest[Any]) -> str:
     return digest(
         {
             "agent": ensure_config()["metadata"].get("lc_agent_name"),  # a reply carries its agent's name
-            "model": _model(request.model),
+            "model": _model_identity(request.model),
             "settings": request.model_settings,
             "tools": [
                 tool if isinstance(tool, dict) else convert_to_openai_tool(tool) for tool in request.tools
@@ -70,7 +71,7 @@ def request_key(request: ModelRequest[Any]) -> str:
 def run_settings() -> dict[str, Any]:
     """What the user's own code can read of its run, such as who is asking, without the run's own ids."""
     given = ensure_config()["configurable"]
-    config = {key: value for key, value in given.items() if not _OF_THE_RUN.match(key)}
+    config = {key: value for key, value in given.items() if not _PER_RUN_KEY.match(key)}
     return {
         key: value for key, value in {"context": get_runtime().context, "config": config}.items() if value
     }
@@ -115,9 +116,10 @@ def _history(messages: Sequence[Any]) -> Iterator[dict[str, Any]]:
         yield with_call_ids({field: fields.get(field) for field in _SENT_FIELDS}, places)
 
 
-def _model(model: object) -> object:
+def _model_identity(model: object) -> object:
+    """What identifies a model in a cache key. Raises TypeError if that cannot be told."""
     if isinstance(model, RunnableBinding):
-        return [_model(model.bound), model.kwargs, model.config.get("configurable")]
+        return [_model_identity(model.bound), model.kwargs, model.config.get("configurable")]
     if not isinstance(model, BaseChatModel):
         raise TypeError(f"a {type(model).__name__} does not say which model it will call")
     # The identifying parameters often leave out the endpoint, which the serialised form has.
@@ -125,19 +127,21 @@ def _model(model: object) -> object:
     identifying = model.asdict()
     if not serialised and identifying.keys() == {"_type"}:
         return _instance_token(model)
-    # ChatToolwire names its caller itself. Other models leave their keys out of both forms.
+    # Callers with different API keys must not share entries. ChatToolwire's identifying parameters hold a
+    # digest of its key. Other models leave their keys out of both forms, so the digest is made here.
     caller = identifying.get("caller", "") if isinstance(model, Settings) else caller_digest(model)
     if caller.startswith(UNKNOWN_CALLER):
         raise TypeError("the model's credentials come from a function, which may serve several callers")
     module = _MODULES_IN_KEYS.get(type(model).__module__, type(model).__module__)
-    return [module, type(model).__qualname__, identifying, serialised, *filter(None, [caller])]
+    identity = [module, type(model).__qualname__, identifying, serialised]
+    return [*identity, caller] if caller else identity
 
 
 def _instance_token(model: BaseChatModel) -> str:
     """A model with no identifying parameters gets a random token, so it shares no entries."""
-    if id(model) not in _tokens:
-        weakref.finalize(model, _tokens.pop, id(model), None)
-    return _tokens.setdefault(id(model), uuid4().hex)
+    if id(model) not in _instance_tokens:
+        weakref.finalize(model, _instance_tokens.pop, id(model), None)
+    return _instance_tokens.setdefault(id(model), uuid4().hex)
 
 
 def _without_live_objects(serialised: dict[str, Any]) -> dict[str, Any]:
@@ -163,12 +167,14 @@ def _response_format(form: Any) -> object:
 
 
 def _sortable(value: Any) -> Any:
+    """The value with each mapping's keys as strings, so that `json.dumps` can sort keys of mixed types."""
     if isinstance(value, Mapping):
         return {repr(key): _sortable(item) for key, item in value.items()}
     return [_sortable(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _plain(value: object) -> object:
+    """A stable JSON form for a value that `json.dumps` cannot encode. Raises TypeError if it has none."""
     if isinstance(value, type) and issubclass(value, BaseModel):
         return value.model_json_schema()
     if isinstance(value, set | frozenset):
@@ -239,6 +245,7 @@ class ResponseCache(ModelWrapper):
         )
 
     def _is_last(self, handler: Callable[..., Any]) -> bool:
+        """Whether `handler` is the model call itself, with no wrapper in between. Warns if it is not."""
         is_langchains = getattr(handler, "__name__", "") in _LANGCHAINS_MODEL_CALLS
         if is_langchains or getattr(getattr(handler, "__self__", None), "leads_to_model", False):
             return True
@@ -253,10 +260,14 @@ class ResponseCache(ModelWrapper):
         scope = (yield BlockingCall(self._scope, request)) if callable(self._scope) else self._scope
         if self._scope == "" and is_users_function(request.model):  # It may answer by the run's context.
             scope = run_settings() or ""
-        # The sync methods in a thread, because RedisCache's async ones block.
-        key, hit = (None, None) if scope is None else (yield BlockingCall(self._look_up, request, scope))
-        response: ModelResponse[Any] = hit or (yield request)
-        if key and not hit and _is_worth_storing(response) and passes_screens(response):
+        key = None
+        if scope is not None:
+            # The cache's sync methods are used, in a thread, because RedisCache's async ones block.
+            key, hit = yield BlockingCall(self._look_up, request, scope)
+            if hit:
+                return cast("ModelResponse[Any]", hit)
+        response: ModelResponse[Any] = yield request
+        if key and _is_worth_storing(response) and passes_screens(response):
             yield BlockingCall(self._store, key, response)
         return response
 
@@ -270,7 +281,7 @@ class ResponseCache(ModelWrapper):
             return None, None
         try:
             entry = self._cache.get([key]).get(key)
-            return key, entry and _replayed(entry)
+            return key, _replayed(entry) if entry else None
         except Exception as error:
             _logger.warning(_READ_FAILED, error)
             return key, None
@@ -324,6 +335,7 @@ def _is_worth_storing(response: ModelResponse[Any]) -> bool:
 
 
 def _replayed(entry: dict[str, Any]) -> ModelResponse[Any] | None:
+    """A cache entry as a new response, with fresh ids and no usage. None if it cannot be rebuilt."""
     if type(entry["structured"]).__qualname__ != entry["structured_type"]:
         return None  # the cache's serialiser would not rebuild the class
     fresh = {old: fresh_id() for stored in messages_from_dict(entry["messages"]) for old in call_ids(stored)}
@@ -332,7 +344,7 @@ def _replayed(entry: dict[str, Any]) -> ModelResponse[Any] | None:
         message.id = str(uuid4())
         if isinstance(message, AIMessage):
             message.usage_metadata = None
-            for paid_for in ("token_usage", "cost"):
-                message.response_metadata.pop(paid_for, None)
+            for usage_key in ("token_usage", "cost"):
+                message.response_metadata.pop(usage_key, None)
             message.response_metadata["cache_hit"] = True
     return ModelResponse(messages, entry["structured"])

@@ -67,22 +67,30 @@ class WordGuard(ModelWrapper):
     def before_model(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         reply, new = last_reply(state["messages"])
         if reply and not new and reply.response_metadata.get("blocked_by") == self.name:
-            return {"jump_to": "end"}  # or an agent with response_format would keep asking the model
+            return {"jump_to": "end"}  # Otherwise an agent with response_format would keep asking the model.
         return self._screen(state, new)
 
     def _screen(self, state: Any, messages: Sequence[Any]) -> dict[str, Any] | None:
+        """The update that replaces each user message that holds a listed word.
+
+        If the model has not answered that message yet, the update also ends the run with the fixed reply.
+        """
         if not self._check_input:
             return None
-        found = [m for m in messages if has_user_role(m) and m.content != _WITHHELD and self._holds_word(m)]
+        found = [
+            message
+            for message in messages
+            if has_user_role(message) and message.content != _WITHHELD and self._holds_word(message)
+        ]
         if not found:
             return None
-        stand_ins = list(map(self._stand_in, found))
-        unanswered = {id(m) for m in last_reply(messages)[1] if is_from_user(m)}
+        replacements = list(map(self._replacement, found))
+        unanswered = {id(message) for message in last_reply(messages)[1] if is_from_user(message)}
         if unanswered.isdisjoint(map(id, found)):
-            return {"messages": stand_ins}
-        return ending(state, [*stand_ins, self._blocked_reply()])
+            return {"messages": replacements}
+        return ending(state, [*replacements, self._blocked_reply()])
 
-    def _stand_in(self, message: BaseMessage) -> BaseMessage:
+    def _replacement(self, message: BaseMessage) -> BaseMessage:
         # A summary is masked, not skipped, because a client can make its own message look like one.
         if not is_from_user(message) and not self._holds_word(masked := self._masked(message)):
             return masked
@@ -97,14 +105,17 @@ class WordGuard(ModelWrapper):
         return self._checked(response)
 
     def _checked(self, response: ModelResponse[Any]) -> ModelResponse[Any]:
+        """The response as it may be shown: with listed words masked, or replaced by the fixed reply."""
         written = [message for message in response.result if not has_user_role(message)]
         may_mask = self._output == "mask" and response.structured_response is None
         # Check parsed values too: a word may be escaped, as in "\u0068ack", or be only in a call's arguments.
         values = _leaves(_ANY.dump_python(response.structured_response, fallback=str))
         if may_mask or not (any(map(self._holds_word, written)) or any(map(self._words.found_in, values))):
-            masked = [m if has_user_role(m) else self._masked(m) for m in response.result]
+            masked = [
+                message if has_user_role(message) else self._masked(message) for message in response.result
+            ]
             # A word that is split over two parts, as in ["ha", "ck"], cannot be masked, so it blocks.
-            if not any(self._holds_word(m) for m in masked if not has_user_role(m)):
+            if not any(self._holds_word(message) for message in masked if not has_user_role(message)):
                 return ModelResponse(masked, response.structured_response)
         reply, _ = last_reply(response.result)
         blocked = self._blocked_reply()
@@ -133,6 +144,7 @@ class WordGuard(ModelWrapper):
 
 
 def _leaves(value: object) -> Iterator[str]:
+    """Every key and scalar of a nested value, as a string."""
     if isinstance(value, dict | list | tuple | set | frozenset):
         for item in value.items() if isinstance(value, dict) else value:
             yield from _leaves(item)

@@ -55,19 +55,19 @@ class AnswerInvalidCalls(ModelWrapper):
         _explain_mixed_reply(request)
         policy = AskingPolicy(self.max_attempts - 1)
         kept: list[Any] = []  # The failed replies that the thread stores, and their answers.
-        nudge: list[Any] = []
+        nudge: list[Any] = []  # The feedback on an empty reply. It is sent once, and not stored.
         tries: list[dict[str, Any]] = []
         while True:
             added = [*kept, *nudge]
-            response = yield request.override(messages=[*request.messages, *added]) if added else request
-            response = _guarded(with_checked_calls(request, response) if self._validates else response)
+            response = yield (request.override(messages=[*request.messages, *added]) if added else request)
+            if self._validates:
+                response = with_checked_calls(request, response)
+            response = _without_cut_calls(response)
             reply, answered = last_reply(response.result)
             if reply is None:
-                return (
-                    ModelResponse([*kept, *response.result], response.structured_response)
-                    if kept
-                    else response
-                )
+                if not kept:
+                    return response
+                return ModelResponse([*kept, *response.result], response.structured_response)
             flaw = None if response.structured_response is not None else _flaw_of(reply, request)
             earlier = [*(tried["cause"] for tried in tries), *causes_behind(reply.response_metadata)]
             answers = _answers(reply, answered) if reply.invalid_tool_calls else []
@@ -76,14 +76,17 @@ class AnswerInvalidCalls(ModelWrapper):
             if step == "give_up":
                 raise gave_up(flaw, earlier)
             tries.append(flaw.record())
-            marks = feedback_turn(flaw).metadata
-            nudge = [HumanMessage(flaw.feedback, response_metadata=marks)] if flaw.feedback else []
+            metadata = feedback_turn(flaw).metadata
+            nudge = [HumanMessage(flaw.feedback, response_metadata=metadata)] if flaw.feedback else []
             if not nudge:  # An empty reply is not stored.
                 _stream_now(answers)
                 kept += [*response.result, *answers]
         if tries:
             reply.response_metadata[ASKED_AGAIN] = [*tries, *reply.response_metadata.get(ASKED_AGAIN, ())]
-        answers = answers if answered else []  # After structured output there may be no next request.
+        # The invalid calls of a mixed reply are answered on the next request, by `_explain_mixed_reply`.
+        # After structured output there may be no next request, so they are answered here.
+        if not answered:
+            answers = []
         if not (kept or answers):
             return response
         return ModelResponse([*kept, *response.result, *answers], response.structured_response)
@@ -99,7 +102,7 @@ def default_answerer() -> AnswerInvalidCalls:
 def with_checked_calls(
     request: ModelRequest[Any], response: ModelResponse[Any], *, knows_tools: bool = False
 ) -> ModelResponse[Any]:
-    """The response, with another model's calls held to the request's tools.
+    """The response, with its calls validated against the request's tools. `ChatToolwire` does that itself.
 
     Args:
         knows_tools: The model was given exactly those tools.
@@ -107,9 +110,8 @@ def with_checked_calls(
     reply, following = last_reply(response.result)
     if reply is None or isinstance(request.model, ChatToolwire):
         return response
-    response = _guarded(
-        response, _setting(request, "max_tokens")
-    )  # First: a cut call has that for its reason.
+    # This comes first, so that a truncated call is reported as truncated and not as having wrong arguments.
+    response = _without_cut_calls(response, _setting(request, "max_tokens"))
     parallel = _setting(request, "parallel_tool_calls")
     check_message(
         reply, request.tools, answered=answered_ids(following), are_all=knows_tools, parallel=parallel
@@ -125,16 +127,19 @@ def _setting(request: ModelRequest[Any], name: str) -> Any:
     return next(given, getattr(model, name, None))
 
 
-def _guarded(response: ModelResponse[Any], token_cap: object = None) -> ModelResponse[Any]:
+def _without_cut_calls(response: ModelResponse[Any], token_cap: object = None) -> ModelResponse[Any]:
     """The response without another model's truncated calls, or the structured output made of one."""
     reply, answered = last_reply(response.result)
     if reply is None:
         return response
     if finish_meaning(finish_reason := finish_reason_in(reply.response_metadata)) == "context_exceeded":
         raise ContextOverflowError(f"The model's context is full (finish reason {finish_reason}).")
-    if (cut := set(invalidate_cut_calls(reply, token_cap))).isdisjoint(answered_ids(answered)):
+    cut_ids = set(invalidate_cut_calls(reply, token_cap))
+    if cut_ids.isdisjoint(answered_ids(answered)):
         return response
-    return ModelResponse([m for m in response.result if getattr(m, "tool_call_id", None) not in cut])
+    return ModelResponse(
+        [message for message in response.result if getattr(message, "tool_call_id", None) not in cut_ids]
+    )
 
 
 def _flaw_of(reply: AIMessage, request: ModelRequest[Any]) -> Flaw | None:
@@ -160,6 +165,7 @@ def _stream_now(answers: list[ToolMessage]) -> None:
 
 
 def _answers(reply: AIMessage, following: Sequence[Any]) -> list[ToolMessage]:
+    """An error result for each invalid call of the reply that has none among the `following` messages."""
     for call in reply.invalid_tool_calls:
         call["id"] = call.get("id") or fresh_id()  # an answer has to name its call
     done = answered_ids(following)

@@ -70,7 +70,10 @@ class LoopGuard(ModelWrapper):
 
 
 def default_loop_guard() -> LoopGuard:
-    """It never warns: polling rightly gets "pending" many times, and a note would make the model give up."""
+    """The guard that agents get by default. It only stops, and never warns.
+
+    A model that polls rightly gets "pending" many times, and a warning would make it give up.
+    """
     guard = LoopGuard(stop_at=_DEFAULT_STOP)
     guard.warn_at = _DEFAULT_STOP
     return guard
@@ -79,9 +82,9 @@ def default_loop_guard() -> LoopGuard:
 def _repeats_a_call(messages: Sequence[Any]) -> bool:
     """Whether a recent call had the same arguments as the newest. A cheap filter, run at every step."""
     replies = (message for message in reversed(messages) if getattr(message, "type", None) == "ai")
-    made = (reply.tool_calls for reply in replies if reply.tool_calls)
-    newest, *earlier = list(islice(made, _LONGEST_CYCLE + 1)) or [()]
-    return any(call["args"] == newest[0]["args"] for calls in earlier for call in calls)
+    calls_by_reply = (reply.tool_calls for reply in replies if reply.tool_calls)
+    recent = list(islice(calls_by_reply, _LONGEST_CYCLE + 1))
+    return any(call["args"] == recent[0][0]["args"] for calls in recent[1:] for call in calls)
 
 
 def _latest_rounds(messages: Sequence[Any]) -> Iterator[list[_Exchange]]:

@@ -71,8 +71,8 @@ def with_text_added(message: _MessageT, text: str) -> _MessageT:
 
 
 def ending(state: Mapping[str, Any], messages: list[Any]) -> dict[str, Any]:
-    """The update that ends a run before the model is asked."""
+    """The state update that adds `messages` and ends the run before the model is asked."""
     update: dict[str, Any] = {"messages": messages, "jump_to": "end"}
     if state.get("structured_response") is not None:
-        update["structured_response"] = None  # or the previous turn's would be returned again
+        update["structured_response"] = None  # Otherwise the previous turn's would be returned again.
     return update

@@ -1,7 +1,7 @@
 """Shows a wrapper the model runs that really happen inside it.
 
-A wrapper's request does not say all: an inner wrapper may fall back on another model, and under `attach`
-a node has its own model and its own system prompt.
+A wrapper cannot tell them from its request: an inner wrapper may fall back on another model, and under
+`attach` the user's node chooses the model and the system prompt.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,10 @@ from langchain_core.tracers.context import register_configure_hook
 
 @dataclass
 class ModelRun:
-    """`system` has the prompt's leading system message, if any. `seconds` is set if the run has failed."""
+    """One call of a chat model.
+
+    `system` has the prompt's leading system message, if any. `seconds` is set only if the call has failed.
+    """
 
     name: str
     system: list[BaseMessage] = field(default_factory=list)
@@ -51,7 +54,8 @@ class _Watcher(BaseCallbackHandler):
         self, serialized: Any, messages: list[list[BaseMessage]], *, run_id: UUID, **kwargs: Any
     ) -> None:
         name = (kwargs.get("metadata") or {}).get("ls_model_name") or (serialized or {}).get("name") or ""
-        system = [message for message in messages[0][:1] if message.type == "system"]
+        prompt = messages[0]
+        system = [prompt[0]] if prompt and prompt[0].type == "system" else []
         if run_id not in self._runs:  # `WordGuard` may have put a second handler in front of this one.
             self._runs[run_id] = self.add(ModelRun(name, system))
 
@@ -71,7 +75,7 @@ register_configure_hook(_WATCHER, inheritable=True)
 
 @contextmanager
 def watching_model_runs() -> Iterator[list[ModelRun]]:
-    """The runs that start inside, in their order."""
+    """Yield a list that collects the model runs that start inside the block, in order."""
     runs: list[ModelRun] = []
     outer = _WATCHER.get()
     token = _WATCHER.set(_Watcher([*(outer.lists if outer else ()), runs]))
@@ -83,8 +87,10 @@ def watching_model_runs() -> Iterator[list[ModelRun]]:
 
 @contextmanager
 def model_run(name: str) -> Iterator[None]:
-    """For the gateway, which asks its models without LangChain's callbacks."""
-    run = watcher.add(ModelRun(name)) if (watcher := _WATCHER.get()) else ModelRun(name)
+    """Report the block as a model run. The gateway needs this, since it bypasses LangChain's callbacks."""
+    run = ModelRun(name)
+    if watcher := _WATCHER.get():
+        watcher.add(run)
     try:
         yield
     except Exception as error:

@@ -56,6 +56,7 @@ class MessageQuota(ModelWrapper):
 
 
 def _close_open_calls(messages: list[Any]) -> list[ToolMessage]:
+    """An error result for each unanswered call of the last reply, since providers demand a result."""
     reply, following = last_reply(messages)
     if reply is None:
         return []

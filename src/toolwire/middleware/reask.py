@@ -57,16 +57,19 @@ class Reask(ModelWrapper):
             response = yield request.override(messages=[*request.messages, *added])
             added += response.result
             answer = _final_answer(response)
-            if answer is None or not (
-                feedback := self._as_feedback((yield BlockingCall(self._check, answer)))
-            ):
+            if answer is None:
+                break
+            verdict = yield BlockingCall(self._check, answer)
+            feedback = self._as_feedback(verdict)
+            if not feedback:
                 break
             earlier = self._earlier_tries([*request.messages, *added])
             if policy.next_step(Flaw("failed_check", feedback), earlier) == "ask":
                 added.append(HumanMessage(feedback, response_metadata={WRITTEN_BY: self.name}))
                 continue
             if self._fallback is not None:
-                added.append(answer := AIMessage(self._fallback))
+                answer = AIMessage(self._fallback)
+                added.append(answer)
             answer.response_metadata["failed_check"] = feedback
             break
         return ModelResponse(added, response.structured_response)
@@ -86,6 +89,7 @@ class Reask(ModelWrapper):
 
 
 def _final_answer(response: ModelResponse[Any]) -> AIMessage | None:
+    """The reply, if it is an answer to check: not one that calls tools, or that a guard has blocked."""
     reply, _ = last_reply(response.result)
     if reply is None or "blocked_by" in reply.response_metadata:
         return None

@@ -30,13 +30,15 @@ class ResultLimit(ModelWrapper):
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
         messages = [
-            shortened(m, self.max_chars) if isinstance(m, ToolMessage) else m for m in request.messages
+            shortened(message, self.max_chars) if isinstance(message, ToolMessage) else message
+            for message in request.messages
         ]
         response: ModelResponse[Any] = yield request.override(messages=messages)
         return response
 
 
 def shortened(result: ToolMessage, max_chars: int) -> ToolMessage:
+    """The result with its middle replaced by a notice, if its text is longer than `max_chars`."""
     blocks = [result.content] if isinstance(result.content, str) else result.content
     texts = [_text_of(block) for block in blocks]
     total = sum(map(len, texts))

@@ -34,7 +34,7 @@ _screens: ContextVar[tuple[Screen, ...]] = ContextVar("toolwire_screens", defaul
 
 @contextmanager
 def screened(screen: Screen) -> Iterator[None]:
-    """Applies to every model call made inside, whichever model it goes to."""
+    """Filter what streams and callbacks see of every model call inside the block, to any model."""
     config = ensure_config()
     callbacks = CallbackManager.configure(config.get("callbacks"), inheritable_tags=[TAG_NOSTREAM])
     stand_ins: dict[int, Any] = {}
@@ -57,14 +57,16 @@ def passes_screens(response: ModelResponse[Any]) -> bool:
 
 
 def masked_by_screens(value: Any) -> Any:
-    """For what a node writes beside its reply, such as a copy of the answer."""
+    """Apply the active guards' masks to a value, such as a copy of the answer that a node writes to its
+    state.
+    """
     for screen in _screens.get():
         value = masked_value(value, screen.mask)
     return value
 
 
 class _ScreenedHandler:
-    """Stands for a callback handler, which gets the checked reply as one token in place of the model's."""
+    """A proxy for a callback handler. It withholds the tokens, and sends the checked reply as one."""
 
     def __init__(self, handler: BaseCallbackHandler, screen: Screen) -> None:
         self._handler = handler
@@ -99,7 +101,9 @@ class _ScreenedHandler:
     def _calls(
         self, event: str, first: Any = None, *rest: Any, **options: Any
     ) -> Iterator[Callable[[], Any]]:
-        """What the handler is told in place of one event."""
+        """The calls to make on the real handler in place of one event. `first` is its first positional
+        argument.
+        """
         if event in ("on_llm_new_token", "on_stream_event"):
             self._streamed.add(options["run_id"])
             return

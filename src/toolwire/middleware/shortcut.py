@@ -40,10 +40,11 @@ class Shortcut(ModelWrapper):
         direct: bool = False,
         name: str | None = None,
     ) -> None:
-        self._rule = rule if callable(rule) else _arguments_by(rule)
-        self._tool = (
-            tool if isinstance(tool, str) else tool.name if isinstance(tool, BaseTool) else tool.__name__
-        )
+        self._rule = rule if callable(rule) else _rule_from_pattern(rule)
+        if isinstance(tool, str):
+            self._tool = tool
+        else:
+            self._tool = tool.name if isinstance(tool, BaseTool) else tool.__name__
         self._direct = direct
         self._name = name
 
@@ -52,7 +53,7 @@ class Shortcut(ModelWrapper):
         return self._name or f"{super().name}[{self._tool}]"
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
-        if self._direct and (result := self._own_result(request.messages)):
+        if self._direct and (result := self._direct_result(request.messages)):
             return ModelResponse([AIMessage(result.text)])
         if (text := _new_user_text(request)) is not None:
             arguments = yield BlockingCall(self._rule, text)
@@ -67,7 +68,8 @@ class Shortcut(ModelWrapper):
         call = {"name": self._tool, "args": dict(arguments), "id": fresh_id()}
         return AIMessage("", tool_calls=[call], response_metadata={"shortcut": self.name})
 
-    def _own_result(self, messages: list[Any]) -> ToolMessage | None:
+    def _direct_result(self, messages: list[Any]) -> ToolMessage | None:
+        """The result of this shortcut's call, if that ends the history, succeeded and was not edited."""
         reply, following = last_reply(messages)
         if reply and reply.response_metadata.get("shortcut") == self.name and len(following) == 1:
             result = following[0]
@@ -100,7 +102,8 @@ def _new_user_text(request: ModelRequest[Any]) -> str | None:
     return None
 
 
-def _arguments_by(pattern: str | re.Pattern[str]) -> Callable[[str], dict[str, str] | None]:
+def _rule_from_pattern(pattern: str | re.Pattern[str]) -> Callable[[str], dict[str, str] | None]:
+    """Make a rule from a pattern: if the whole text matches, its named groups are the arguments."""
     try:
         compiled = re.compile(pattern)
     except re.error as error:
@@ -108,8 +111,8 @@ def _arguments_by(pattern: str | re.Pattern[str]) -> Callable[[str], dict[str, s
 
     def rule(text: str) -> dict[str, str] | None:
         match = compiled.fullmatch(text.strip())
-        return (
-            {key: value for key, value in match.groupdict().items() if value is not None} if match else None
-        )
+        if not match:
+            return None
+        return {key: value for key, value in match.groupdict().items() if value is not None}
 
     return rule

@@ -40,6 +40,7 @@ class BlockingCall:
 
 
 def drive(steps: Steps[_T], handler: Callable[[Any], Any]) -> _T:
+    """Run the generator to its end, and return its result. Each request that it yields goes to `handler`."""
     resume: Callable[[Any], Any] = steps.send
     outcome: Any = None
     while True:
@@ -49,12 +50,14 @@ def drive(steps: Steps[_T], handler: Callable[[Any], Any]) -> _T:
             result: _T = done.value
             return result
         try:
-            resume, outcome = steps.send, step.run() if isinstance(step, BlockingCall) else handler(step)
+            outcome = step.run() if isinstance(step, BlockingCall) else handler(step)
+            resume = steps.send
         except BaseException as error:
             resume, outcome = steps.throw, error
 
 
 async def adrive(steps: Steps[_T], handler: Callable[[Any], Any]) -> _T:
+    """The async form of `drive`."""
     resume: Callable[[Any], Any] = steps.send
     outcome: Any = None
     while True:
@@ -64,10 +67,8 @@ async def adrive(steps: Steps[_T], handler: Callable[[Any], Any]) -> _T:
             result: _T = done.value
             return result
         try:
-            resume, outcome = (
-                steps.send,
-                await (step.arun() if isinstance(step, BlockingCall) else handler(step)),
-            )
+            outcome = await (step.arun() if isinstance(step, BlockingCall) else handler(step))
+            resume = steps.send
         except BaseException as error:
             resume, outcome = steps.throw, error
 

@@ -15,6 +15,8 @@ from toolwire.core.errors import UsageError
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u11ff\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 _LETTER = rf"[^\W_{_UNSPACED}]"
 _INSIDE_A_WORD = re.compile(f"(?<={_LETTER})(?={_LETTER})")
+# Characters that can hide inside a word: the soft hyphen, zero-width and direction marks, variation
+# selectors.
 _INVISIBLE = re.compile(r"[\u00ad\u034f\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff]")
 _MAX_CLEAN_TEXTS = 100_000
 
@@ -39,7 +41,8 @@ class WordList:
         self._clean_digests: set[bytes] = set()
 
     def found_in(self, text: str) -> bool:
-        # A history comes back every turn. Its texts are known by digest, because a client can reuse an id.
+        # The history is checked again on every turn, so clean texts are remembered. They are keyed by digest
+        # and not by message id, because a client can reuse an id for another text.
         digest = hashlib.sha256(text.encode(errors="surrogatepass")).digest()
         if digest in self._clean_digests:
             return False
@@ -54,6 +57,8 @@ class WordList:
         """The text with each match replaced, and all else as it was written."""
         if not self.found_in(text):
             return text
+        # Matches are found in the folded text, whose length may differ: "ß" folds to "ss". `origins` maps
+        # each folded character back to its span in `text`.
         pieces, origins = [], []
         for start, end in _clusters(text):
             pieces.append(_fold(text[start:end]))
@@ -80,7 +85,9 @@ class WordList:
         return [match.span() for pattern in self._patterns for match in pattern.finditer(text) if match[0]]
 
     def _word_spans(self, single_spaced: str) -> Iterator[_Span]:
-        for last, length in self._words.iter(single_spaced) if len(self._words) else ():
+        if not len(self._words):  # An automaton with no words cannot be searched.
+            return
+        for last, length in self._words.iter(single_spaced):
             span = (last + 1 - length, last + 1)
             if not (self._whole_words and any(_INSIDE_A_WORD.match(single_spaced, edge) for edge in span)):
                 yield span
@@ -88,15 +95,18 @@ class WordList:
     def _longest_word_spans(self, folded: str) -> Iterator[_Span]:
         """From left to right, without overlaps: "top secret" wins over "top" and over "secret"."""
         # Where each character of the single-spaced text stands in `folded`.
-        places = [at for run in re.finditer(r"\S+\s?", folded) for at in range(*run.span())]
+        places = [index for run in re.finditer(r"\S+\s?", folded) for index in range(*run.span())]
         position = 0
-        for start, end in sorted(self._word_spans(_single_spaced(folded)), key=lambda at: (at[0], -at[1])):
+        for start, end in sorted(
+            self._word_spans(_single_spaced(folded)), key=lambda span: (span[0], -span[1])
+        ):
             if start >= position:
                 position = end
                 yield places[start], places[end - 1] + 1
 
 
 def _fold(text: str) -> str:
+    """Normalise text for comparison: no invisible characters, no full-width forms, no case."""
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
 
 
@@ -119,6 +129,7 @@ def _clusters(text: str) -> Iterator[_Span]:
 _MessageT = TypeVar("_MessageT", bound=BaseMessage)
 Mask = Callable[[str], str]
 
+# The values of these keys are never masked.
 # A pattern may match inside an id or a signature, and a changed argument would change what a tool does.
 _VERBATIM = frozenset(
     {
@@ -133,14 +144,14 @@ _REASONING_TEXTS = ("text", "thinking", "reasoning", "summary", "reasoning_conte
 
 def masked_message(message: _MessageT, mask: Mask) -> _MessageT:
     """A copy with `mask` applied. Reasoning that was edited loses the provider's signed form of it."""
-    content, kwargs = message.content, dict(message.additional_kwargs)
+    content = message.content
+    kwargs = dict(message.additional_kwargs)
     if isinstance(content, list):
-        content = _without_spoiled_reasoning(content, mask)
-    if _is_changed([kwargs.get("reasoning_content"), kwargs.get("reasoning_details")], mask):
-        if details := [
-            detail for detail in kwargs.pop("reasoning_details", None) or () if not _text_in(detail)
-        ]:
-            kwargs["reasoning_details"] = details
+        content = _without_unmaskable_reasoning(content, mask)
+    if _needs_masking([kwargs.get("reasoning_content"), kwargs.get("reasoning_details")], mask):
+        details = kwargs.pop("reasoning_details", None) or ()
+        if without_text := [detail for detail in details if not _text_in(detail)]:
+            kwargs["reasoning_details"] = without_text
         if layout := kwargs.get("toolwire", {}).get("layout"):
             kwargs["toolwire"] = kwargs["toolwire"] | {"layout": list(map(_unsigned, layout))}
     fields = {"content": content, "additional_kwargs": kwargs, "response_metadata": message.response_metadata}
@@ -167,7 +178,7 @@ def masked_value(value: Any, mask: Mask) -> Any:
     return value
 
 
-def _without_spoiled_reasoning(blocks: list[Any], mask: Mask) -> list[Any]:
+def _without_unmaskable_reasoning(blocks: list[Any], mask: Mask) -> list[Any]:
     """The blocks without the reasoning, if that holds a listed word and cannot be masked.
 
     A server refuses a signed block that was edited, and a word split over two blocks cannot be masked.
@@ -175,19 +186,21 @@ def _without_spoiled_reasoning(blocks: list[Any], mask: Mask) -> list[Any]:
     thoughts = [
         block for block in blocks if isinstance(block, dict) and block.get("type") in _REASONING_BLOCKS
     ]
-    if not _is_changed(thoughts, mask):
+    if not _needs_masking(thoughts, mask):
         return blocks
     is_signed = any(block.keys() & {"signature", "encrypted_content", "extras"} for block in thoughts)
-    if is_signed or _is_changed(masked_value(thoughts, mask), mask):
+    if is_signed or _needs_masking(masked_value(thoughts, mask), mask):
         return [block for block in blocks if block not in thoughts]
     return blocks
 
 
 def _unsigned(entry: dict[str, Any]) -> dict[str, Any]:
-    return {key: item for key, item in entry.items() if (entry["type"], key) != ("thinking", "native")}
+    """An entry of a message's layout, without the server's signed copy if it is a thinking block."""
+    return {key: item for key, item in entry.items() if entry["type"] != "thinking" or key != "native"}
 
 
-def _is_changed(reasoning: list[Any], mask: Mask) -> bool:
+def _needs_masking(reasoning: list[Any], mask: Mask) -> bool:
+    """Whether `mask` would change the reasoning, either in one of its blocks or in all of them joined."""
     return any(mask(text) != text for text in {_text_in(reasoning), *map(_text_in, reasoning)})
 
 
