@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from toolwire.core.arguments import MISSING, DeclaredKeys, Unreadable
 from toolwire.core.errors import LimitError
@@ -20,10 +20,13 @@ CUT_OFF = "the call is cut off"
 MALFORMED = "the call is not written in the expected format"
 NEVER_CLOSED = "a string or a tag inside the call is never closed"
 
+# Captures the value of a JSON entry such as "name": "weather" or 'tool_name': 'weather'.
 _NAME_ENTRY = r"""["'](?:\w{1,20}_)?name["']\s{0,16}:\s{0,16}["']([^"'\s]{1,256})["']"""
 _BAR_RUN = re.compile(f"[{BARS}]+")
 
 Schemas = dict[str, dict[str, Any]]
+# The tools whose calls are reported as `CallProgress` events while they are being read.
+Announces = Literal["any tool", "bound tools", "no tool"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,13 +61,11 @@ def is_bound(name: str, schemas: Schemas) -> bool:
 
 
 def name_in(raw: str, schemas: Schemas) -> str:
-    """The tool that a broken call seems to be meant for. It labels the error; nothing is run by it."""
-    names = re.findall(_NAME_ENTRY, raw)
+    """The tool that a broken call seems to name. This only labels the error, and never runs the tool."""
+    if names := re.findall(_NAME_ENTRY, raw):
+        return next((str(name) for name in names if is_bound(name, schemas)), names[0])
     words = re.findall(r"[\w.-]+", raw[:200].replace("functions.", ""))
-    bound = (
-        (name for name in names if is_bound(name, schemas)) if names else filter(schemas.__contains__, words)
-    )
-    return next(bound, names[0] if names else "")
+    return next((word for word in words if word in schemas), "")
 
 
 @dataclass
@@ -74,7 +75,7 @@ class CallReader:
     Attributes:
         start: Where on the tape the head began.
         index: The call's place in the reply.
-        announces: Whether progress is reported for any tool (True), for bound ones (None) or for none.
+        announces: The tools for which the call's progress is reported.
         closed: After `read`, whether the call's end was found.
     """
 
@@ -83,7 +84,7 @@ class CallReader:
     schemas: Schemas
     start: int
     index: int
-    announces: bool | None
+    announces: Announces
     closed: bool = False
 
     def read(self, fields: dict[str, str]) -> Resumable[ScannedCall]:
@@ -91,12 +92,12 @@ class CallReader:
         bars = set(_BAR_RUN.findall(tape.text(self.start)))
         name = (yield from form.grammar.peek_name(tape.cursor)) or fields.get("name", "")
         tool = bound_name(name, self.schemas)
-        announced = tool in self.schemas if self.announces is None else self.announces
+        announced = self.announces == "any tool" or (self.announces == "bound tools" and tool in self.schemas)
         call_id = fill(form.id, **{"id": "", **fields})
         if announced:
             tape.announce(self.index, name, self.start, call_id)
         parse = yield from form.grammar.read(tape, self.syntax.around, self.schemas.get(tool, {}))
-        tape.fall_silent()
+        tape.stop_announcing()
         self.closed = parse is not None
         call = ScannedCall(name, None, tape.text(self.start), call_id)
         try:
@@ -109,8 +110,10 @@ class CallReader:
             if announced or (not name and is_bound(name_in(call.raw, self.schemas), self.schemas)):
                 raise
             return call.invalidated(MALFORMED)
-        own_bars = set(_BAR_RUN.findall(form.head))
-        return call.repaired("read markup that has other bars") if own_bars and bars - own_bars else call
+        expected_bars = set(_BAR_RUN.findall(form.head))
+        if expected_bars and bars - expected_bars:
+            return call.repaired("read markup that has other bars")
+        return call
 
     def _parsed(self, call: ScannedCall, parse: Parse, name_in_head: str | None) -> ScannedCall:
         parsed, limits = parse(), self.tape.limits
@@ -161,7 +164,7 @@ class BlockReader:
         stands_alone: Whether the block starts a line or a sentence, where markup is not just mentioned.
         calls: After `read`, the calls that count.
         text: After `read`, what turned out to be content.
-        is_markup: After `read`, False if all of it did.
+        is_markup: After `read`, False if the whole block turned out to be content.
     """
 
     tape: Tape
@@ -175,16 +178,19 @@ class BlockReader:
     calls: list[ScannedCall] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     is_markup: bool = True
-    # Whether some marker of the format has been seen, or a misspelt opener.
+    # Whether a marker of the format, or a misspelt opener, has shown that this is call markup.
     _is_confirmed: bool = False
     _is_closed: bool = False
     _in_list: bool = False
     _saw_list: bool = False
     # Whether the last call has no closing tag of its own, so that what follows may still be part of it.
-    _open_ended: bool = False
+    _last_call_has_no_tail: bool = False
+    # Whether the last thing read was a call that was kept.
     _after_call: bool = False
+    # Whether prose follows the opener, as in "the <tool_call> tag".
     _is_mentioned: bool = False
-    _is_surplus: bool = False
+    # Whether the block is only an opener that the model wrote in place of the last call's closer.
+    _is_surplus_opener: bool = False
     _first_form: FormSyntax | None = None
 
     @property
@@ -200,20 +206,21 @@ class BlockReader:
         if not (self._is_mentioned and self.leaked):
             yield from self._read_calls()
         if self.calls and (block.bare or self._lacks_opener):
-            yield from self._judge_unmarked()
+            yield from self._drop_unconfirmed_calls()
         if self.opener is not Opener.INTACT:
-            self.calls = [self._without_opener(call) for call in self.calls]
+            self.calls = [self._checked_after_damaged_opener(call) for call in self.calls]
         # "<tool_call>[]</tool_call>" is how some models say that no tool fits.
         declines = self._saw_list and self.stands_alone and self._is_closed and not self.text
         if block.is_foreign and not self._names_bound_tool:
-            self.calls, self._is_surplus, declines = [], False, False
+            self.calls = []
+            self._is_surplus_opener = declines = False
         may_be_text = self.leaked or block.bare or self.opener is not Opener.INTACT or not self.is_markup
-        if may_be_text and not (self.calls or self._is_surplus or (declines and not block.bare)):
+        if may_be_text and not (self.calls or self._is_surplus_opener or (declines and not block.bare)):
             self.is_markup = False
             self.text = [self.tape.text()]
 
     @property
-    def is_surely_meant(self) -> bool:
+    def is_native_call_to_bound_tool(self) -> bool:
         """Whether the block is in the model's own form and names a bound tool."""
         is_foreign = self._first_form.form.foreign if self._first_form else self.syntax.block.is_foreign
         return not is_foreign and self._names_bound_tool
@@ -223,6 +230,7 @@ class BlockReader:
         return any(is_bound(call.name, self.schemas) for call in self.calls)
 
     def _prose_follows(self) -> Resumable[bool]:
+        """Whether a sentence goes on after the opener, and not a tool's name or a call's head."""
         cursor = self.tape.cursor
         if (following := (yield from cursor.wait_for(1))) == " ":
             following = yield from cursor.wait_for(2)
@@ -233,6 +241,7 @@ class BlockReader:
 
     def _read_calls(self) -> Resumable[None]:
         tape, cursor, syntax, block = self.tape, self.tape.cursor, self.syntax, self.syntax.block
+        # `may_list`: a "[" could still open a list of calls. `complete`: a whole call or list has been read.
         may_list, complete = syntax.may_list, False
         while True:
             gap = tape.mark()
@@ -250,7 +259,7 @@ class BlockReader:
             ):
                 continue  # A doubled opener.
             if complete and not block.close and (yield from cursor.peek(syntax.opener)):
-                tape.rewind(gap)  # Or an opener such as "@@" would be read as part of the next name.
+                tape.rewind(gap)  # Otherwise an opener such as "@@" would be read as part of the next name.
                 return
             if hit := (yield from cursor.peek(syntax.heads)):
                 may_list, complete = False, not self._in_list
@@ -259,7 +268,9 @@ class BlockReader:
             elif char == ("]" if self._in_list else "[") and (may_list or self._in_list):
                 cursor.advance(1)
                 self._saw_list = True
-                self._in_list, may_list, complete = not self._in_list, False, self._in_list
+                may_list = False
+                complete = self._in_list
+                self._in_list = not self._in_list
             elif complete and (yield from self._ends_without_closer()):
                 tape.rewind(gap)
                 return
@@ -275,6 +286,7 @@ class BlockReader:
         return not (yield from cursor.is_at_any(heads))
 
     def _accept_closer(self) -> Resumable[bool]:
+        """Pass the block's closer if it is at the cursor. After a call, a misspelt closer counts too."""
         cursor, block = self.tape.cursor, self.syntax.block
         if (yield from cursor.accept(self.syntax.closer)):
             self._is_closed = self._is_confirmed = True
@@ -287,7 +299,7 @@ class BlockReader:
         return self._is_closed
 
     def _read_call(self, head: Hit) -> Resumable[bool]:
-        """Read one call, and say whether the block goes on."""
+        """Read one call. Returns whether the block continues after it."""
         tape, cursor, block = self.tape, self.tape.cursor, self.syntax.block
         syntax, start = self.syntax.by_head[head.marker], tape.mark()
         self._first_form = self._first_form or syntax
@@ -302,33 +314,38 @@ class BlockReader:
             return False
         cursor.advance(head.size)
         self._is_confirmed |= syntax.is_distinct and not block.bare
-        announces = (None if self.leaked else True) if self._is_confirmed else (None if block.bare else False)
+        announces: Announces
+        if self._is_confirmed:
+            announces = "bound tools" if self.leaked else "any tool"
+        else:
+            announces = "bound tools" if block.bare else "no tool"
         reader = CallReader(tape, syntax, self.schemas, start, self.first_index + len(self.calls), announces)
         call = yield from reader.read(head.fields)
-        goes_on = reader.closed
+        block_continues = reader.closed
         if not reader.closed and self._is_confirmed:
             rest = tape.mark()
-            goes_on = (yield from self._find_landmark()) == "head"
+            block_continues = (yield from self._pass_to_recovery_point()) == "head"
             call = call.invalidated(MALFORMED, tape.text(rest))
         elif not (reader.closed or block.bare):
             yield from self._accept_closer()
-        self._open_ended = not syntax.has_tail
+        self._last_call_has_no_tail = not syntax.has_tail
         self._after_call = self._keep(call)
         if not reader.closed and self.syntax.is_one_expression:
             self._invalidate_all(call.reason)
-        return goes_on and (bool(self.calls) or not block.bare)
+        return block_continues and (bool(self.calls) or not block.bare)
 
-    def _find_landmark(self) -> Resumable[str]:
-        if not (hit := (yield from self.tape.cursor.until(self.syntax.any_landmark))):
+    def _pass_to_recovery_point(self) -> Resumable[str]:
+        """Skip malformed text. Returns what stopped it: "head", "open", "close" or the text's "end"."""
+        if not (hit := (yield from self.tape.cursor.until(self.syntax.any_recovery_point))):
             return "end"
-        kind = self.syntax.landmarks[hit.marker]
+        kind = self.syntax.recovery_points[hit.marker]
         if kind == "close":
             self.tape.cursor.advance(hit.size)
             self._is_closed = True
         return kind
 
     def _recover(self, start: int) -> Resumable[bool]:
-        """Deal with text that is neither a call nor the block's end, and say whether the block goes on."""
+        """Handle text that is neither a call nor the closer. Returns whether the block continues."""
         tape, cursor, block = self.tape, self.tape.cursor, self.syntax.block
         if not self.calls:
             is_text = self.leaked and not (self.schemas and (block.open or self.stands_alone))
@@ -337,10 +354,10 @@ class BlockReader:
         elif not (self._is_confirmed or block.bare):
             return False
         if not (block.open.strip() or self.calls):
-            cursor.advance(len(cursor.ahead(1)))  # Or the damaged head itself would be the next landmark.
-        hit = yield from cursor.until(self.syntax.any_landmark)
+            cursor.advance(len(cursor.ahead(1)))  # Otherwise recovery would stop at this damaged head.
+        hit = yield from cursor.until(self.syntax.any_recovery_point)
         stray = tape.text(start)
-        stop = yield from self._find_landmark()
+        stop = yield from self._pass_to_recovery_point()
         cut = not hit and cursor.cut
         if self.calls and not hit and block.close.strip().startswith(stray.strip()):
             stray = ""
@@ -350,14 +367,15 @@ class BlockReader:
         return stop == "head"
 
     def _judge_stray(self, stray: str, stop: str, cut: bool) -> None:
-        """Decide what text inside a block is, if it is not a call. `stop` is the landmark that ended it.
+        """Decide what text inside a block is, if it is not a call. `stop` is what ended that text.
 
         After a whole call, "}" is a surplus brace, ', "days": 3}' spoils the call, and "Done." is content.
         Before any call, " and " in "<tool_call> and </tool_call>" shows that the tags are only mentioned.
         """
         words, block = stray.strip(), self.syntax.block
-        is_markup, reason = _MARKUP.search(words) or TAG.search(words), CUT_OFF if cut else MALFORMED
-        trails_call = self._after_call and self._open_ended
+        is_markup = bool(_MARKUP.search(words) or TAG.search(words))
+        reason = CUT_OFF if cut else MALFORMED
+        trails_call = self._after_call and self._last_call_has_no_tail
         may_be_prose = not (is_markup or cut or stop == "close" or self.stands_alone)
         if trails_call and words and not words.strip("}"):
             self._repair_last("removed a surplus closing brace")
@@ -369,7 +387,7 @@ class BlockReader:
         elif stop == "head" and not is_markup:
             return
         elif not (words or self.calls or cut) and self.first_index:
-            self._is_surplus = True  # The last call was closed with an opener: <tool_call>{...}<tool_call>
+            self._is_surplus_opener = True  # As in <tool_call>{...}<tool_call>
         elif (
             may_be_prose
             and (self._is_mentioned or not name_in(stray, self.schemas))
@@ -387,10 +405,12 @@ class BlockReader:
             self._keep(ScannedCall(name_in(stray, self.schemas), None, raw, reason=reason))
 
     def _holds_inner_tag(self, text: str) -> bool:
+        """Whether `text` holds one of the tags that occur inside a call, such as "</parameter>"."""
         markup = (form.head + form.grammar.markup + form.tail for form in self.syntax.block.forms)
         return any(tag in text for tag in TAG.findall("".join(markup)))
 
     def _judge_unclosed(self, cut: bool) -> None:
+        """Repair or invalidate the calls of a block that lacks its closer."""
         block = self.syntax.block
         if self.syntax.is_one_expression and self._in_list:
             self._invalidate_all(CUT_OFF if cut or not self.tape.cursor.ahead(1) else MALFORMED)
@@ -399,29 +419,34 @@ class BlockReader:
         elif self._after_call and block.holds != "all" and block.close:
             self.calls[-1] = self.calls[-1].invalidated(CUT_OFF)
 
-    def _judge_unmarked(self) -> Resumable[None]:
-        """Keep the calls of a block that has no opener only if something else shows that they are calls.
+    def _drop_unconfirmed_calls(self) -> Resumable[None]:
+        """Drop the calls of a block that has no opener, unless something else shows that they are calls.
 
-        A closer does, as in '{"name": ...}</tool_call>', and so does a call that is the whole reply.
+        A closer shows it, as in '{"name": ...}</tool_call>'. So does a call that is the whole reply.
         """
         block = self.syntax.block
         any_bound = self._names_bound_tool
         if block.bare:
             is_data = self.syntax.is_one_expression  # [Point(x=1), Point(x=2)]
-            counts = any_bound or not self.leaked or (not is_data and (yield from self.is_whole_reply()))
+            are_calls = any_bound or not self.leaked or (not is_data and (yield from self.is_whole_reply()))
         elif self._is_confirmed:
-            is_whole = any(call.reason == no_such_tool(call.name, self.schemas) for call in self.calls)
-            counts = any_bound or is_whole or self._is_closed or not self.leaked
+            names_unknown_tool = any(
+                call.reason == no_such_tool(call.name, self.schemas) for call in self.calls
+            )
+            are_calls = any_bound or names_unknown_tool or self._is_closed or not self.leaked
         else:
             # A server that drops special tokens leaves only "weather{...}" of a Mistral call.
-            could_be_all = not block.close or bool(self._first_form and lead(self._first_form.form.head))
-            counts = any_bound and could_be_all and (yield from self.is_whole_reply())
+            may_have_lost_tokens = not block.close or bool(
+                self._first_form and lead(self._first_form.form.head)
+            )
+            are_calls = any_bound and may_have_lost_tokens and (yield from self.is_whole_reply())
             if self._first_form and self._first_form.form.grammar.holds_name and not self._saw_list:
-                self._invalidate_all(_NO_OPENER)  # Only a format that is bare JSON may run bare JSON.
-        if not counts:
+                self._invalidate_all(_NO_OPENER)  # Plain JSON runs only in a format that has no markup.
+        if not are_calls:
             self.calls = []
 
     def is_whole_reply(self) -> Resumable[bool]:
+        """Whether the block starts the reply, and only white space or another block follows it."""
         if not self.starts_reply:
             return False
         cursor, end = self.tape.cursor, self.tape.mark()
@@ -429,8 +454,8 @@ class BlockReader:
         self.tape.rewind(end)
         return bool(is_last)
 
-    def _without_opener(self, call: ScannedCall) -> ScannedCall:
-        """A call whose opener was damaged runs only if nothing else is missing."""
+    def _checked_after_damaged_opener(self, call: ScannedCall) -> ScannedCall:
+        """The call with its repair noted. It is invalid if it names no bound tool or lacks an argument."""
         if self.schemas and not is_bound(call.name, self.schemas):
             return call.invalidated(no_such_tool(call.name, self.schemas))
         schema = self.schemas.get(bound_name(call.name, self.schemas), {})
@@ -450,7 +475,8 @@ class BlockReader:
         self.calls = [call.invalidated(reason) for call in self.calls]
 
     def _keep(self, call: ScannedCall) -> bool:
-        if not self._counts(call):
+        """Add `call` to the calls and return True. If it only looks like a call, add it to the content."""
+        if not self._is_call(call):
             self.text.append(call.raw)
             return False
         if self.first_index + len(self.calls) >= self.tape.limits.calls:
@@ -460,10 +486,10 @@ class BlockReader:
         self.calls.append(call)
         return True
 
-    def _counts(self, call: ScannedCall) -> bool:
-        """Whether the text is a call, valid or not, and so no content."""
+    def _is_call(self, call: ScannedCall) -> bool:
+        """Whether the text is a call, valid or not, as opposed to content."""
         if self.syntax.block.bare:
-            return self._counts_when_bare(call)
+            return self._is_call_in_bare_block(call)
         if not self.leaked or is_bound(call.name, self.schemas):
             return True
         # "Put it between <tool_call> and </tool_call>" would be a GLM call to the tool "and".
@@ -471,7 +497,7 @@ class BlockReader:
         is_truncated = call.reason == CUT_OFF and self.tape.cursor.cut
         return bool(self.schemas) and (has_structure or is_truncated or self.stands_alone or bool(self.calls))
 
-    def _counts_when_bare(self, call: ScannedCall) -> bool:
+    def _is_call_in_bare_block(self, call: ScannedCall) -> bool:
         if call.reason == NOT_A_CALL:
             return False
         if is_bound(call.name, self.schemas):

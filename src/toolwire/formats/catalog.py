@@ -23,14 +23,17 @@ _INTRODUCTION = "These functions are at your disposal:"
 
 
 def _one_each(open: str, close: str, *forms: CallForm) -> Block:
+    """A block that is written once for each call."""
     return Block(open, forms, close, separator="\n")
 
 
 def _section(open: str, close: str, *forms: CallForm, separator: str = "\n") -> Block:
+    """A block that encloses all the calls of a reply."""
     return Block(open, forms, close, holds="all", separator=separator)
 
 
 def _list(open: str, close: str, *forms: CallForm, bare: bool = False) -> Block:
+    """A block that holds all the calls of a reply as a bracketed list."""
     return Block(open, forms, close, holds="list", separator=", ", bare=bare)
 
 
@@ -66,8 +69,8 @@ _TOOL_CALL = _one_each(
 )
 _LEADING_JSON = Block("", (_JSON,), separator="\n", bare=True, leading=True)
 
-# Granite 4.0 350m copies an example that is a valid call, again and again, so this one is not. Small changes
-# of wording matter to that model: measure them with benchmarks/prompted.py.
+# The example is deliberately not a valid call, because Granite 4.0 350m copies a valid one again and again.
+# Small changes of wording matter to that model: measure them with benchmarks/prompted.py.
 _HERMES_PROMPT = Prompt(
     tools="You are a helpful assistant with tools. To help with the user's query, you may call one or more "
     "of them.\n\nTheir function signatures are inside <tools></tools> XML tags:\n<tools>\n{tools}\n</tools>",
@@ -212,7 +215,7 @@ MISTRAL = Format(
     Prompt(
         "[AVAILABLE_TOOLS]{tools}[/AVAILABLE_TOOLS]",
         "array",
-        "first user",  # Its template has them in the last, which voids the prompt cache at each question.
+        "first user",  # Mistral's template uses the last user turn, which defeats the prompt cache.
         "[TOOL_RESULTS]{content}[/TOOL_RESULTS]",
         separator="",
     ),
@@ -437,7 +440,7 @@ _STEP3_CALL = replace(
     tail=_STEP3_CALL.tail + "<｜tool_call_end｜>",
 )
 
-# LM Studio prompts for this where a model's template has no tools.
+# LM Studio tells a model to write calls like this if its chat template does not support tools.
 LM_STUDIO_BLOCK = _one_each("[TOOL_REQUEST]\n", "\n[END_TOOL_REQUEST]", _JSON)
 # What Claude writes before Anthropic parses it. Open models that were trained on its output write it too.
 CLAUDE = Format("claude", (_section("<function_calls>", "</function_calls>", _invoke(), _PYTHON),))
@@ -506,10 +509,13 @@ FAMILIES = (
 
 
 def _any_family() -> Format:
-    """Reads every block whose opener is a tag. Blocks that share an opener are merged."""
+    """The format for an unknown model. It reads every family's block whose opener is a tag.
+
+    Blocks that share an opener are merged.
+    """
     blocks: dict[str, Block] = {}
     for block in (block for format in FAMILIES if not format.channels for block in format.blocks):
-        start = (block.open or block.forms[0].head).strip().replace("▁", "_")
+        start = block.identity
         # <function=...> is read as a <tool_call> that lacks its opener.
         if not block.bare and start.startswith(("<", "[", "]<")) and block not in _LLAMA_TAGGED[2:]:
             known = blocks.setdefault(start, block)

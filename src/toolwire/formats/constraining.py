@@ -16,7 +16,10 @@ _HARMONY_START = "<|start|>assistant"
 
 
 def call_grammar(format: Format, tools: Sequence[Tool], *, forced: bool, prompt_tail: str = "") -> str:
-    """The grammar of one block of calls from its opener on; if `forced`, of a reply that has to make one."""
+    """The grammar of one block of calls, from its opener on.
+
+    With `forced`, the grammar of a whole reply that has to make a call, its thinking included.
+    """
     rules = Rules()
     if format.channels:
         calls = rules.any_of(_harmony_call(rules, tool) for tool in tools)

@@ -31,11 +31,11 @@ class Cursor:
     """Moves over the text, and hands what it passes to `sink`.
 
     Attributes:
-        wake: While paused with nothing held back, finds what the grammar is waiting for. A chunk
-            without it can go straight to `sink`.
+        wake: A fast path. While the reader is paused with no unread text, this searches for what the
+            reader is waiting for. A chunk with no match goes straight to `sink`, and the reader stays paused.
         ended: Whether all the text has arrived.
         cut: Whether the text is truncated: it ended before the model had finished.
-        base: How much text came before what is held, chunks that went straight to `sink` included.
+        base: The offset of the buffer in the whole text. Chunks that went straight to `sink` count too.
     """
 
     def __init__(self) -> None:
@@ -55,12 +55,14 @@ class Cursor:
         return self.base + self._position
 
     def extend(self, text: str) -> None:
+        """Add a chunk to the buffer, and discard the text that has been passed."""
         self.base += self._position
         self._text = self._text[self._position :] + text
         self._position = self._flushed = 0
         self.wake = None
 
     def flush(self) -> None:
+        """Hand the text that has been passed since the last flush to the sink."""
         if self._flushed < self._position:
             passed = self._text[self._flushed : self._position]
             self._flushed = self._position
@@ -74,7 +76,7 @@ class Cursor:
         self._position += size
 
     def drop(self, size: int) -> None:
-        """Move on without telling the sink."""
+        """Skip `size` characters without handing them to the sink."""
         self.flush()
         self._flushed = self._position = self._position + size
 
@@ -96,7 +98,7 @@ class Cursor:
         return self._text[self._position :]
 
     def ends_within(self, markers: Markers) -> bool:
-        """After a failed `peek`: whether the text ended before a marker could be ruled out."""
+        """After a failed `peek`: whether the text ended in what could be the start of a marker."""
         return self.ended and markers.at(self._text, self._position, ended=False) is True
 
     def peek(self, markers: Markers) -> Resumable[Hit | None]:
@@ -157,9 +159,10 @@ class Cursor:
 
 
 class Tape:
-    """Keeps the text that the cursor passes from now on, until it is known whether that text is a call.
+    """Records the text that the cursor passes from now on, so that it can be read again or given back.
 
-    While a call is announced, the text also goes out as `CallProgress` events.
+    The text is held until it is known whether it is a call. A mark is an offset into the recording. After
+    `announce`, the text also goes out as `CallProgress` events.
     """
 
     def __init__(self, cursor: Cursor, limits: Limits) -> None:
@@ -171,14 +174,14 @@ class Tape:
         self._size = 0
         self._index = 0
         self._name = ""
-        self._ceiling = 0
+        self._max_size = 0
         cursor.send_to(self.write)
 
     def write(self, text: str) -> list[Event]:
         self._size += self._buffer.write(text)
         if not self.announced:
             return []
-        if self._size > self._ceiling:
+        if self._size > self._max_size:
             raise self.limits.passed("argument_chars")
         return [CallProgress(self._index, self._name, text)]
 
@@ -203,9 +206,9 @@ class Tape:
         """Report the text from `start` on as the progress of a call, whose arguments start here."""
         self.cursor.events.append(CallProgress(index, name, self.text(start), call_id))
         self._index, self._name = index, name
-        self._ceiling = self._size + self.limits.argument_chars
+        self._max_size = self._size + self.limits.argument_chars
         self.announced = self.holds_call = True
 
-    def fall_silent(self) -> None:
+    def stop_announcing(self) -> None:
         self.cursor.flush()
         self.announced = False

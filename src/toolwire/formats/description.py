@@ -1,7 +1,21 @@
 """What a format is: markup that serves both to read a model's text and to write it.
 
-In markup, `{name}`, `{id}`, `{index}`, `{key}` and `{type}` are short fields. White space is written as
-it stands and is optional when read.
+A block holds one or more calls, and a call is a head, its arguments and a tail:
+
+    <tool_call>  <function=weather>  <parameter=city>Oslo</parameter>  </function>  </tool_call>
+    opener       head                arguments, in some grammar        tail         closer
+
+In markup, `{name}`, `{id}`, `{index}`, `{key}` and `{type}` are placeholders, called fields. White space
+is written as it stands and is optional when read.
+
+Words used throughout this package:
+
+    marker  A piece of markup that the reader looks for, such as an opener or a head.
+    bound   A tool is bound if the request offers it to the model.
+    leaked  Text is leaked if it is the `content` of a server that normally parses calls itself. A call
+            in such text is the exception, so more evidence is needed before text is read as one.
+    bare    A block is bare if it has no distinctive markup, such as a JSON object by itself.
+    silent  A marker is silent if it is dropped from the output, such as "<|eot_id|>".
 """
 
 from dataclasses import dataclass, field
@@ -15,11 +29,12 @@ class CallForm:
     """One way to spell a call: a head, the arguments in some grammar, and a tail.
 
     Attributes:
-        head: Holds `{name}`, unless the grammar does.
+        head: The markup before the arguments. It holds `{name}`, unless the grammar reads the name.
         id: The call's id, made from the fields of the head.
         numbered_throughout: Whether `{index}` runs from 0 through the conversation, not from 1 in each reply.
-        repair: What to record, if this form is a mistake that models make.
-        foreign: Another family writes this form. In an endpoint's text it counts only at the reply's end.
+        repair: The repair to report, if this form is a common mistake and not the format's proper one.
+        foreign: Whether the form belongs to another model family. In leaked text, such a call counts only
+            if no prose follows it.
     """
 
     head: str
@@ -41,7 +56,7 @@ class Block:
         close: Ends the block. If empty, the call itself does.
         holds: Whether a block is written for each call, for all of them, or for a bracketed list.
         separator: Written between calls, or between blocks that hold one each.
-        bare: Whether ordinary text can look like this, so that anything but a call stays content.
+        bare: Whether ordinary text can look like this block. Text that is no call then stays content.
         leading: Whether the block counts only at the start of the answer.
     """
 
@@ -56,6 +71,11 @@ class Block:
     @property
     def is_foreign(self) -> bool:
         return all(form.foreign for form in self.forms)
+
+    @property
+    def identity(self) -> str:
+        """The markup that starts the block. Two blocks with the same one cannot be told apart."""
+        return (self.open or self.forms[0].head).strip().replace("▁", "_")
 
     def around(self, form: CallForm) -> Surroundings:
         return Surroundings(form.head, form.tail, self.open, self.close, self.holds == "one")
@@ -80,12 +100,12 @@ class Prompt:
     Attributes:
         tools: The list of tools, around `{tools}`.
         listing: How the tools are spelt there.
-        place: The turn that holds them.
+        place: The turn that holds the list of tools.
         result: One result: `{content}`, and perhaps `{name}`, `{id}` and `{index}`.
         results: All the results of a turn, around `{results}`. `{question}` is the user's last message.
         separator: Written between results.
         quoting: How `{content}` is quoted, if at all.
-        advice: Follows the description of a call.
+        advice: What to do if no tool is needed. It follows `calling`.
         calling: How to make a call. `{example}` is a made-up call in the format.
         template: A chat template, whose own wording is preferred to `tools`, `calling` and `advice`.
     """
@@ -122,11 +142,12 @@ class Format:
     trims: bool = field(default=True, repr=False)
     # Whether a call may follow thinking that was never closed.
     call_ends_thinking: bool = field(default=False, repr=False)
-    # Whether the reply is a run of messages whose headers say what each one is.
+    # Whether the reply is a series of messages, each with a header that names its channel, as in Harmony.
     channels: bool = field(default=False, repr=False)
-    # One model's own special tokens and turn markers, which are defused along with the format's.
+    # One model's special tokens and turn markers. Like the format's markers, they are escaped in untrusted
+    # text.
     reserved: tuple[str, ...] = field(default=(), repr=False)
-    # Whether the model's prompt ends inside its first kind of thinking.
+    # Whether the chat template ends the prompt with `thinking[0].open`, so the reply starts in thinking.
     prompt_opens_thinking: bool = field(default=False, repr=False)
     # Whether that thinking cannot be turned off, so that a reply cut off before its end is all thinking.
     always_thinks: bool = field(default=False, repr=False)

@@ -11,7 +11,8 @@ from toolwire.formats.writing import PastCall, write_calls
 def detect_format(text: str, schemas: Schemas) -> Format | None:
     """The format in which `text` holds a call to one of the tools; None if there is none.
 
-    Several formats can read some calls. The one that would itself write the call most alike wins.
+    Several formats may read the same text. The best one finds the most calls, then leaves the least text
+    over, and then writes those calls most like `text` does.
     """
     scores: dict[Format, tuple[int, ...]] = {}
     for format in map(resolve_format, format_names()):

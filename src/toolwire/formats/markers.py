@@ -11,14 +11,16 @@ FIELD = re.compile(r"\{(name|id|index|key|type|tag)\}")
 BARS = "|｜‖│¦∣"
 TAG = re.compile(r"<[^<>\n]{1,80}>|\[/?[A-Z][A-Z_ ]{0,40}\]")
 
-# Every part of a marker is bounded, which bounds the text that is ever held back and read again.
+# Every part of a marker has a maximum length. That limits how much text a possible marker can hold back.
 _SPACE = r"\s{0,128}+"
+# Splits a template into fields, white space, the gap between two tags, runs of bars and single characters.
 _TOKEN = re.compile(rf"{FIELD.pattern}|\s+|(?<=>)(?=<)|[|｜]+|.", re.DOTALL)
 _NOT_IN_KEY = r"<>\n"
 _NOT_IN_NAME = r"\s<>\[\]{}()\"'`,"
 _ANY_TAG = (r'[^\s<>\[\]{}()"]{1,48}+', r"[>\]]?+")
 # The search for a marker uses only its first steps, so that a format with many markers compiles quickly.
 _STEPS_SEARCHED = 7
+# The letters of a tag that plainly announces a call: "toolcall", "functions", "tooluse", "call".
 _CALL_WORDS = re.compile(r"(?:tool|function)s?(?:calls?|use)?|calls?")
 
 
@@ -38,7 +40,7 @@ def has_tag(template: str) -> bool:
 
 
 def is_misspelt(tag: str, marker: str) -> bool:
-    """Whether `tag` stands for `marker`: "[tool_call]" and "<function_call>" do for "<tool_call>"."""
+    """Whether `tag` is a misspelling of `marker`, as "[tool_call]" is of "<tool_call>"."""
     written, words = "".join(_words(tag)), _words(marker)
     # "&lt;tool_call>" is a marker that was escaped on purpose.
     if not (written and words) or "&" in tag:
@@ -53,6 +55,8 @@ def _words(text: str) -> list[str]:
 
 
 class _Step(NamedTuple):
+    """One piece of a marker's regular expression, with the name of the field that it captures, if any."""
+
     pattern: str
     field: str = ""
 
@@ -103,15 +107,17 @@ class Marker:
 
     @cached_property
     def whole(self) -> re.Pattern[str]:
-        last = {step.field: at for at, step in enumerate(self._template_steps) if step.field}
+        """Matches the complete marker. A field that occurs twice is captured at its last occurrence."""
+        last = {step.field: index for index, step in enumerate(self._template_steps) if step.field}
         named_steps = (
-            f"(?P<{f}>{text})" if last.get(f) == at else text
-            for at, (text, f) in enumerate(self._template_steps)
+            f"(?P<{field}>{pattern})" if last.get(field) == index else pattern
+            for index, (pattern, field) in enumerate(self._template_steps)
         )
         return re.compile(f"{''.join(named_steps)}(?={''.join(step.pattern for step in self._ahead)})")
 
     @cached_property
     def prefix(self) -> re.Pattern[str]:
+        """Matches the complete marker, or a start of it that runs to the end of the text."""
         return re.compile(_prefix_pattern(self._template_steps + self._ahead))
 
 
@@ -132,7 +138,11 @@ class Markers:
         self._starting_with = lru_cache(maxsize=512)(self._filter)
 
     def _filter(self, start: str) -> list[Marker]:
-        return [m for m in self._markers if m.first_char in (start[0], "") and m.prefix.match(start)]
+        return [
+            marker
+            for marker in self._markers
+            if marker.first_char in (start[0], "") and marker.prefix.match(start)
+        ]
 
     @cached_property
     def search(self) -> re.Pattern[str]:
@@ -140,7 +150,7 @@ class Markers:
         return re.compile("|".join(dict.fromkeys(marker.searched for marker in self._markers)) or "(?!)")
 
     def at(self, text: str, position: int, ended: bool) -> Hit | bool:
-        """The marker at `position`; else whether more text could still make one."""
+        """The marker at `position`. If there is none: True if more text could still complete one."""
         if position == len(text):
             return not ended
         for marker in self._starting_with(text[position : position + 2]):

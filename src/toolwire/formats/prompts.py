@@ -51,13 +51,13 @@ def write_prompt(format: Format, request: Request) -> list[Message]:
 
 
 def demand_for_a_call(tools: Sequence[Tool]) -> str:
-    """The sentence that stands for a forced `tool_choice`."""
+    """The sentence that asks for a call in the prompt, where `tool_choice` cannot force one."""
     which = tools[0].name if len(tools) == 1 else "at least one of the functions"
     return f"Your next reply has to be a call to {which}."
 
 
 def prompted_tools(request: Request) -> list[Json]:
-    """The tools to list. No prompt can stand in for a tool of a server's own."""
+    """The tools to list in a prompt. A server's built-in tool, such as web search, is refused."""
     tools = request.allowed_tools
     if others := [tool.name for tool in tools if not tool.is_function]:
         raise UsageError(f"Only function tools can be written into a prompt, so leave {others[0]!r} out.")
@@ -76,6 +76,7 @@ def _instructions(format: Format, tools: list[Json], demand: str) -> str:
 
 
 def _in_templates_words(format: Format, tools: list[Json]) -> str:
+    """The list of tools as the model's chat template words it; "" if there is no template."""
     if not format.prompt.template:
         return ""
     from toolwire.formats.templates.turns import tool_instructions  # Jinja loads only when needed.
@@ -89,8 +90,8 @@ class _Turns:
     def __init__(self, format: Format) -> None:
         self.written: list[Message] = []
         self._format = format
-        self._questions: list[int] = []
-        self._question = ""
+        self._user_turn_indexes: list[int] = []
+        self._last_user_text = ""
         self._calls: dict[str, PastCall] = {}
         self._call_count = 0
 
@@ -100,12 +101,12 @@ class _Turns:
         role = "system" if message.role == "developer" else message.role
         turn = defuse(self._format, replace(message, role=role, parts=others))
         if calls:
-            written = text_message(role, write_calls(self._format, self._remember(calls)))
+            written = text_message(role, write_calls(self._format, self._number_calls(calls)))
             turn = _joined(turn, written, "\n" if self._format.trims else "")
         if role == "user":
-            self._question = _text_of(turn)
+            self._last_user_text = _text_of(turn)
             self._add_user_turn(turn)
-            self._questions.append(len(self.written) - 1)
+            self._user_turn_indexes.append(len(self.written) - 1)
         else:
             self.written.append(turn)
 
@@ -113,15 +114,15 @@ class _Turns:
         """`results` are in the order of their calls, by which most formats match them."""
         prompt = self._format.prompt
         joined = prompt.separator.join(map(self._write_result, results))
-        turn = text_message("user", fill(prompt.results, results=joined, question=self._question))
+        turn = text_message("user", fill(prompt.results, results=joined, question=self._last_user_text))
         media = [part for result in results for part in result.parts if isinstance(part, Media)]
         self._add_user_turn(replace(turn, parts=[*turn.parts, *media], as_list=bool(media)))
 
     def add_instructions(self, text: str) -> None:
         place, written = self._format.prompt.place, self.written
-        if place != "system" and self._questions:
-            at = self._questions[0]
-            written[at] = _joined(replace(written[at], parts=[Text(text)]), written[at])
+        if place != "system" and self._user_turn_indexes:
+            index = self._user_turn_indexes[0]
+            written[index] = _joined(replace(written[index], parts=[Text(text)]), written[index])
         elif written and written[0].role == "system":
             written[0] = _joined(written[0], text_message("system", text))
         else:
@@ -132,9 +133,11 @@ class _Turns:
             turn = _joined(self.written.pop(), turn)
         self.written.append(turn)
 
-    def _remember(self, made: list[ToolCall]) -> list[PastCall]:
+    def _number_calls(self, tool_calls: list[ToolCall]) -> list[PastCall]:
         first = self._call_count if self._format.blocks[0].forms[0].numbered_throughout else 1
-        calls = [PastCall(call.name, call.args, call.id, number) for number, call in enumerate(made, first)]
+        calls = [
+            PastCall(call.name, call.args, call.id, number) for number, call in enumerate(tool_calls, first)
+        ]
         self._calls = {call.id: call for call in calls}
         self._call_count += len(calls)
         return calls
@@ -154,6 +157,7 @@ def _text_of(message: Message) -> str:
 
 
 def _joined(first: Message, second: Message, gap: str = "\n\n") -> Message:
+    """One message with the parts of both. Plain texts are joined into one, with `gap` between them."""
     if first.as_list or second.as_list or not all(type(part) in (Text, Thinking) for part in first.parts):
         return replace(first, parts=first.parts + second.parts, as_list=first.as_list or second.as_list)
     thinking = [part for part in first.parts if isinstance(part, Thinking)]

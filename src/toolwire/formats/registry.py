@@ -20,27 +20,28 @@ from toolwire.formats.templates.derivation import is_on_disk, read_template
 #
 # The evidence is the templates in llama.cpp and the prompts of canitoolcall.
 
-_ALWAYS = re.compile(r"deepseek.*r1|qwq|(?<!non-)thinking|minimax-?m2|olmo.*think")
-_UNLESS_OFF = re.compile(
+_ALWAYS_THINKS = re.compile(r"deepseek.*r1|qwq|(?<!non-)thinking|minimax-?m2|olmo.*think")
+_THINKS_BY_DEFAULT = re.compile(
     r"qwen-?(3[.p-][5-9]\b(?![\d.]*b\b|-bit)|[4-9](?![\d.]*b\b|\d))(?!.*(coder|instruct|[:-](0\.8|2)b\b))"
     r"|glm-?(4[.p-][7-9]|[5-9])\b|kimi-?k(2[.p-][5-9]\b|3)|nemotron-?3\b|nemotron-nano.*v2"
     r"|step(fun)?-?3[.p-][5-9]\b|lfm-?3\b|(?<![a-z])(laguna|ling-?3|spark-?x?2[.p-]5)"
 )
-_ONLY_IF_ON = re.compile(r"deepseek.*v(3[.p-][1-9]\b|[4-9])|qwen-?3[.p-][5-9]\b")
-_NEVER = re.compile(
+_THINKS_ON_REQUEST = re.compile(r"deepseek.*v(3[.p-][1-9]\b|[4-9])|qwen-?3[.p-][5-9]\b")
+_NEVER_THINKS = re.compile(
     r"qwen-?3-?coder|qwen-?2|instruct-2507|(?<![a-z])llama-?[234]|gemma-?[23]|kimi-k2-instruct|mixtral"
     r"|(code|dev)stral|smollm-?2"
 )
+# Fine-tunes that think although their base model does not, such as DeepSeek-R1-Distill-Llama.
 _TUNED_TO_THINK = re.compile(r"think|reason|r1|cot|distill|nemotron|hermes|cogito|marco|o1")
-_SWITCHES = ("thinking", "enable_thinking", "think", "reasoning_effort")
+_THINKING_OPTIONS = ("thinking", "enable_thinking", "think", "reasoning_effort")
 
 
 def as_opened_by(model: str, format: Format) -> Format:
-    """The format of a model, with what its template does when nothing is set."""
+    """`format`, marked with whether the model's chat template opens the thinking by default."""
     name = plain_name(model)
-    if _ALWAYS.search(name):
+    if _ALWAYS_THINKS.search(name):
         return _always_thinking(format)
-    return opening(format, True) if _UNLESS_OFF.search(name) else format
+    return opening(format, True) if _THINKS_BY_DEFAULT.search(name) else format
 
 
 @lru_cache(maxsize=256)
@@ -51,30 +52,32 @@ def _always_thinking(format: Format) -> Format:
 def never_thinks(model: str) -> bool:
     """Whether the model is known to write no thinking, so that "<think>" in its text is just text."""
     name = plain_name(model)
-    return bool(_NEVER.search(name)) and not _TUNED_TO_THINK.search(name)
+    return bool(_NEVER_THINKS.search(name)) and not _TUNED_TO_THINK.search(name)
 
 
 def as_asked(format: Format, options: Mapping[str, Any]) -> Format:
-    """The format for one request, which may turn the thinking on or off."""
+    """`format`, adjusted for a request whose options turn the thinking on or off."""
     model = plain_name(str(options.get("model", "")))
-    if not (format.prompt_opens_thinking or _ONLY_IF_ON.search(model)):
+    if not (format.prompt_opens_thinking or _THINKS_ON_REQUEST.search(model)):
         return format
-    is_on = None if format.always_thinks else _switch(options)
+    is_on = None if format.always_thinks else _thinking_setting(options)
     return format if is_on is None else opening(format, is_on)
 
 
 @lru_cache(maxsize=256)
 def opening(format: Format, opens: bool) -> Format:
+    """`format` with `prompt_opens_thinking` set to `opens`."""
     return format if format.prompt_opens_thinking == opens else replace(format, prompt_opens_thinking=opens)
 
 
-def _switch(fields: Any) -> bool | None:
+def _thinking_setting(fields: Any) -> bool | None:
+    """Whether a request's options turn thinking on or off; None if they do not say."""
     if not isinstance(fields, Mapping):
         return None
     for name in ("extra_body", "chat_template_kwargs"):
-        if (is_on := _switch(fields.get(name))) is not None:
+        if (is_on := _thinking_setting(fields.get(name))) is not None:
             return is_on
-    for value in map(fields.get, _SWITCHES):
+    for value in map(fields.get, _THINKING_OPTIONS):
         if value is not None:
             return value not in (False, "none", {"type": "disabled"})
     return None
@@ -147,20 +150,16 @@ def leak_format(model: str, provider: Provider, prompt_tail: str = "") -> Format
 
 
 @lru_cache(maxsize=64)
-def _with_other_blocks(format: Format, servers_own: Block | None) -> Format:
+def _with_other_blocks(format: Format, server_block: Block | None) -> Format:
     """Add other families' call markup, since a fine-tuned model may not write what its name suggests."""
-    known_blocks = (*format.blocks, servers_own) if servers_own else format.blocks
-    taken = {_opener_of(block) for block in known_blocks}
+    known_blocks = (*format.blocks, server_block) if server_block else format.blocks
+    taken = {block.identity for block in known_blocks}
     foreign = (
         replace(block, forms=tuple(replace(form, foreign=True) for form in block.forms))
         for block in AUTO.blocks
-        if _opener_of(block) not in taken
+        if block.identity not in taken
     )
     return replace(format, blocks=(*known_blocks, *foreign))
-
-
-def _opener_of(block: Block) -> str:
-    return (block.open or block.forms[0].head).strip().replace("▁", "_")
 
 
 def register_format(
@@ -210,9 +209,10 @@ def _describe_calls(call: str, argument: str | None, section: str | None) -> Blo
             "call= needs exactly one of {json}, {python} and {arguments}, and argument= goes only "
             f"with the last. It is {call!r}."
         )
-    head, tail = _split("call", call, bodies[0], enclosed=argument is not None)
-    opener = lead(head)
-    if not opener or head.count("{name}") != (bodies == ["{arguments}"]):
+    [body] = bodies
+    head, tail = _split("call", call, body, enclosed=argument is not None)
+    names_expected = 1 if body == "{arguments}" else 0
+    if not lead(head) or head.count("{name}") != names_expected:
         raise UsageError(
             "call= has to start with a marker, such as <call>, and to have {name} before {arguments} "
             f"and nowhere else. It is {call!r}."
@@ -223,13 +223,15 @@ def _describe_calls(call: str, argument: str | None, section: str | None) -> Blo
             raise UsageError(
                 f"argument= needs {{key}} between markers, before {{value}}. It is {argument!r}."
             )
-    if bodies == ["{python}"]:
+    if body == "{python}":
         if section is not None:
             raise UsageError("A {python} list holds all the calls of a reply, so leave section= out.")
         return Block(head, (CallForm("{name}", PythonArguments()),), tail, holds="list", separator=", ")
-    grammar: Grammar = (
-        JsonCall() if bodies == ["{json}"] else Tagged(argument) if argument else JsonArguments()
-    )
+    grammar: Grammar = JsonArguments()
+    if body == "{json}":
+        grammar = JsonCall()
+    elif argument:
+        grammar = Tagged(argument)
     if section is not None:
         start, end = _split("section", section, "{calls}")
         return Block(start, (CallForm(head, grammar, tail),), end, holds="all", separator="\n")
@@ -238,6 +240,7 @@ def _describe_calls(call: str, argument: str | None, section: str | None) -> Blo
 
 
 def _split(parameter: str, template: str, field: str, *, enclosed: bool = True) -> tuple[str, str]:
+    """The text before and after `field` in a user's template. With `enclosed`, neither may be blank."""
     before, _, after = template.partition(field)
     if template.count(field) != 1 or (enclosed and not (before.strip() and after.strip())):
         where = ", between two markers" if enclosed else ""

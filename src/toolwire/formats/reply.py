@@ -12,12 +12,12 @@ from toolwire.formats.description import THINK, Format, ThinkingMarkup
 from toolwire.formats.grammars.literals import JSON_LEXICON
 from toolwire.formats.markers import Hit, Marker, Markers, is_misspelt
 from toolwire.formats.prose import CLOSING_QUOTES, Echoes, Prose
-from toolwire.formats.syntax import BlockStart, Meaning, Opener, Sign, compiled
+from toolwire.formats.syntax import BlockStart, MarkerKind, Meaning, Opener, compiled
 
 _AMBIGUOUS = "an argument holds the tags that end a call, so its end is unclear"
 _BACKTICKS = re.compile("`*")
-_WHITE = " \t\r\n"
-_SILENT = (Sign.SILENT, Sign.START_OF_ANSWER)
+_WHITE_SPACE = " \t\r\n"
+_SILENT = (MarkerKind.SILENT, MarkerKind.START_OF_ANSWER)
 # A name with markup or a bracket right behind it: weather( and "weather", but not "the weather is".
 _NAME_IN_MARKUP = re.compile(r"""(?<![\w-])([\w.-]++)(?=["'(<>{\[]|:\d|\s+[<{])""")
 _LONGEST_QUOTATION = 8192
@@ -29,7 +29,9 @@ _SENTENCE_GOES_ON = re.compile(r""" [a-z]|[,.;:?!)"'’”]""")
 _BEFORE_MENTION = re.compile(r"[^\s.!?。！？][ \t]+\Z|[(\[|=/,]\Z|\.[*+]\??\)?\Z")
 _STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*)?[{\[]\s*"')
 _QUOTATION_MARK = re.compile(r'(?<!\\)"')
-# The rest of a quotation. The strings of a call inside it have quotation marks of their own.
+# For each opening quotation mark, a pattern for the rest of the quotation. A quoted call has quotation marks
+# of its own, as in: He wrote "<tool_call>{"name": "f"}</tool_call>". So the pattern for " skips the strings
+# that start after a space, a bracket or a separator.
 _QUOTATION_ENDS = {
     **{opening: re.compile(f"[^{opening}{end}]*+{end}") for opening, end in CLOSING_QUOTES.items()},
     '"': re.compile(
@@ -63,8 +65,8 @@ class ReplyReader:
     """Reads one reply from a cursor, which collects the events.
 
     Attributes:
-        may_start_in_thinking: Whether the prompt, which was not shown, may have opened the thinking.
-        echoes: Knows the calls that the model has only been shown.
+        may_start_in_thinking: Whether the server's chat template may have ended the prompt with "<think>".
+        echoes: Tells whether a call was copied from the history.
     """
 
     def __init__(
@@ -79,22 +81,25 @@ class ReplyReader:
         self._limits = limits
         self._leaked = leaked or not format.blocks
         self._syntax = compiled(format, bool(schemas), self._leaked)
-        self._content = Prose(TextDelta, _WHITE if format.trims and format.blocks else "")
+        self._content = Prose(TextDelta, _WHITE_SPACE if format.trims and format.blocks else "")
         self._reasoning = Prose(ReasoningDelta, "" if format.channels else "\r\n")
         self._saw_markup = False
-        # The number of the first call that may yet prove to be in thinking, which the prompt can have opened.
-        self._first_maybe_thought: int | None = 0
-        self._first_standing = 0
+        # The index of the first call that a later, unopened "</think>" would withdraw, by showing that the
+        # call was part of the thinking. None once no such tag can withdraw a call.
+        self._first_retractable: int | None = 0
+        # The calls before this index have been through `_invalidate_calls` already.
+        self._first_not_invalidated = 0
         # How far each run of backticks is known to have no closer, so that no text is searched twice.
         self._unclosed_until: dict[str, int] = {}
         # How far the text has been tried as a call without an opener, for the same reason.
         self._tried_until = 0
         self._block_tape: Tape | None = None
+        # Gives each block a number, for `latest_block`.
         self._blocks_seen = 0
         # Where the thinking that the prompt opened ends. A closing tag before that is only mentioned.
         self._thinking_ends_at = 0
-        self._last_is_markup: bool | None = None
-        # A call's opener was quoted, so the rest of that call is not one that has lost its opener.
+        self._text_ends_in_markup: bool | None = None
+        # Set after a quoted opener, so that the rest of that call is not read as a call with no opener.
         self._follows_quoted_opener = False
         if format.trims and not self._leaked:
             self._content.follow_markup()
@@ -118,30 +123,31 @@ class ReplyReader:
         self._blocks_seen += 1
 
     def _continue_prompt(self, prompt_tail: str) -> Resumable[None]:
-        """Read on inside whatever the end of the prompt has opened."""
+        """If the prompt ends inside thinking or with a block's opener, start reading in that state."""
         tail, format = prompt_tail.rstrip(), self._format
-        opened = next((t for t in format.thinking if tail.endswith(t.open)), None)
+        opened = next((span for span in format.thinking if tail.endswith(span.open)), None)
         if opened or (self.may_start_in_thinking and not tail):
             tape, hit = yield from self._peek_past_space(self._syntax.at_start)
             meaning = self._syntax.meanings[hit.marker] if hit else None
             if hit and opened and meaning is opened:
                 self._cursor.drop(hit.size)  # Some models open again what the prompt has opened.
             else:
-                if (
-                    not opened
-                    and not isinstance(meaning, ThinkingMarkup | BlockStart)
-                    and meaning not in _SILENT
-                ):
-                    opened = format.thinking[0] if (yield from self._thinking_ends_later(tape)) else None
+                # A reply that starts with markup of its own is not inside thinking.
+                starts_with_markup = isinstance(meaning, ThinkingMarkup | BlockStart) or meaning in _SILENT
+                if not (opened or starts_with_markup) and (yield from self._thinking_ends_later(tape)):
+                    opened = format.thinking[0]
                 tape.rewind(0)
             if opened:
-                yield from self._think(opened)
+                yield from self._read_thinking(opened)
         elif format.blocks and (opener := format.blocks[0].open.strip()) and tail.endswith(opener):
             self._cursor.unread(opener)  # Functionary's prompt ends in the ">>>" of the first call.
             self._saw_markup = True
 
     def _thinking_ends_later(self, tape: Tape) -> Resumable[bool]:
-        """Wait for the end of thinking, since a server may have removed the thinking or switched it off."""
+        """Read ahead for a "</think>", which shows that the text did start inside thinking.
+
+        The model's template opens the thinking, but a server may have removed it or switched it off.
+        """
         cursor, opener = self._cursor, self._format.thinking[0].open
         while self.may_start_in_thinking and (
             hit := (yield from cursor.until(self._syntax.thinking_closers))
@@ -157,26 +163,26 @@ class ReplyReader:
         return self.may_start_in_thinking and cursor.cut and (self._format.always_thinks or not self._leaked)
 
     def _read_start(self) -> Resumable[None]:
-        """Read what counts only before the answer has begun."""
+        """Read the markers that count only before the answer has begun, such as "<think>"."""
         while not (self._content.started or self.calls):
             tape, hit = yield from self._peek_past_space(self._syntax.at_start)
             meaning = self._syntax.meanings[hit.marker] if hit else None
             if hit and isinstance(meaning, ThinkingMarkup) and (yield from self._mentions_opener(hit)):
                 self._cursor.advance(hit.size)
-                self._say(self._content, tape.text())
+                self._emit(self._content, tape.text())
                 return
-            if hit and meaning is Sign.START_OF_ANSWER:
+            if hit and meaning is MarkerKind.START_OF_ANSWER:
                 self._saw_markup = True
                 self._content.follow_markup()
             if hit and (isinstance(meaning, ThinkingMarkup) or (meaning in _SILENT and self._saw_markup)):
-                yield from self._act_on(hit)
+                yield from self._read_marker(hit)
                 continue
             if hit and isinstance(meaning, BlockStart):
                 yield from self._read_block(meaning, hit.size, self._content, tape)
             elif (syntax := self._syntax.name_first) and (yield from self._cursor.is_at_any(self._schemas)):
                 yield from self._read_block(BlockStart(syntax, Opener.MISSING), 0, self._content, tape)
             else:
-                self._say(self._content, tape.text())
+                self._emit(self._content, tape.text())
             return
 
     def _mentions_opener(self, hit: Hit) -> Resumable[bool]:
@@ -189,15 +195,15 @@ class ReplyReader:
         return ahead[: hit.size] == THINK.open and bool(_SENTENCE_GOES_ON.match(ahead, hit.size))
 
     def _read_content(self) -> Resumable[bool]:
-        """Read to the end of the text, or to the header of a message. Says whether it found one."""
+        """Read to the end of the text, or to a Harmony header. Returns whether it stopped at a header."""
         while True:
             self._cursor.send_to(self._content.write)
             if not (hit := (yield from self._cursor.until(self._syntax.in_content))):
                 return False
             if not (yield from self._pass_if_quoted(self._content, hit)):
-                if self._syntax.meanings[hit.marker] is Sign.HEADER:
+                if self._syntax.meanings[hit.marker] is MarkerKind.HEADER:
                     return True
-                yield from self._act_on(hit)
+                yield from self._read_marker(hit)
 
     def _finish(self) -> None:
         self._cursor.flush()
@@ -209,42 +215,46 @@ class ReplyReader:
         yield from self._cursor.skip(SPACE)
         return tape, (yield from self._cursor.peek(markers))
 
-    def _act_on(self, hit: Hit) -> Resumable[None]:
+    def _read_marker(self, hit: Hit) -> Resumable[None]:
         cursor, meaning = self._cursor, self._syntax.meanings[hit.marker]
         if isinstance(meaning, BlockStart):
             yield from self._read_block(meaning, hit.size, self._content)
         elif isinstance(meaning, ThinkingMarkup):
             cursor.drop(hit.size)
-            yield from self._think(meaning)
+            yield from self._read_thinking(meaning)
         elif meaning in _SILENT and (self._saw_markup or not self._leaked):
             cursor.drop(hit.size)
-        elif meaning is Sign.DATA:
+        elif meaning is MarkerKind.DATA:
             # A call inside some other JSON value is part of that value.
             tape = Tape(cursor, self._limits)
             cursor.send_to(self._content.write)
             yield from JSON_LEXICON.pass_value(tape)
-        elif meaning in (Sign.END_OF_CALL, Sign.CLOSER):
-            if meaning is Sign.END_OF_CALL:
+        elif meaning in (MarkerKind.END_OF_CALL, MarkerKind.CLOSER):
+            if meaning is MarkerKind.END_OF_CALL:
                 self._invalidate_calls()
-            self._read_unmatched_closer(hit.size, ends_value=meaning is Sign.END_OF_CALL)
-        elif meaning is Sign.END_OF_THINKING:
+            self._read_unmatched_closer(hit.size, ends_value=meaning is MarkerKind.END_OF_CALL)
+        elif meaning is MarkerKind.END_OF_THINKING:
             yield from self._read_unmatched_end_of_thinking(hit.size)
         else:
-            if meaning is Sign.LATE_THINKING:
-                self._first_maybe_thought = len(self.calls)
+            if meaning is MarkerKind.LATE_THINKING:
+                self._first_retractable = len(self.calls)
             cursor.advance(hit.size)
 
     def _invalidate_calls(self) -> None:
-        """Refuse the calls so far, after the end of a call where none is open: one of them ended too early.
+        """Invalidate the calls so far. An unmatched end of a call shows that one was ended too early.
 
         In "<arg_value>a</arg_value></tool_call>b</arg_value></tool_call>" the value may run up to "b".
         """
-        first = self._first_standing
+        first = self._first_not_invalidated
         self.calls[first:] = [call.invalidated(_AMBIGUOUS) for call in self.calls[first:]]
-        self._first_standing = len(self.calls)
+        self._first_not_invalidated = len(self.calls)
 
     def _read_unmatched_closer(self, size: int, *, ends_value: bool) -> None:
-        """A closer where nothing is open. After a bound tool's name or argument, it ends an invalid call."""
+        """Read a closer where no block is open.
+
+        If the text before it names a bound tool or one of its arguments, that text is a call whose start is
+        damaged, and it is reported as an invalid call. Otherwise the closer is plain text.
+        """
         cursor, before = self._cursor, self._content.take_recent()
         raw = before + cursor.ahead(size)
         openers = [block.open.strip() for block in self._format.blocks if block.open.strip()]
@@ -275,31 +285,32 @@ class ReplyReader:
 
     def _read_unmatched_end_of_thinking(self, size: int) -> Resumable[None]:
         """Withdraw the calls before a "</think>" that nothing opened: the model was only considering them."""
-        first, self._first_maybe_thought = self._first_maybe_thought, None
+        first, self._first_retractable = self._first_retractable, None
         self._cursor.advance(size)
         if first is None or first == len(self.calls):
             return
         if self._format.call_ends_thinking:
             tape, _ = yield from self._peek_past_space(Markers())
-            is_answered = self._leaked and self._cursor.ahead(1)
+            answer_follows = self._leaked and self._cursor.ahead(1)
             tape.rewind(0)
-            if not is_answered:
+            if not answer_follows:
                 return
-        self._say(self._reasoning, "\n".join(call.raw for call in self.calls[first:]))
+        self._emit(self._reasoning, "\n".join(call.raw for call in self.calls[first:]))
         self._retract_calls(first)
 
     def _retract_calls(self, first: int) -> None:
         del self.calls[first:]
-        self._first_standing = min(self._first_standing, first)
+        self._first_not_invalidated = min(self._first_not_invalidated, first)
 
-    def _think(self, thinking: ThinkingMarkup) -> Resumable[None]:
+    def _read_thinking(self, thinking: ThinkingMarkup) -> Resumable[None]:
+        """Read from just after the opener of thinking to its closer, or to a call that ends it."""
         cursor, reasoning = self._cursor, self._reasoning
-        enders, blocks = self._syntax.in_thinking[thinking]
-        self._begin_thinking(is_own=thinking is not THINK or not self._format.is_guess)
+        end_markers, blocks = self._syntax.in_thinking[thinking]
+        self._begin_thinking(is_format_markup=thinking is not THINK or not self._format.is_guess)
         may_call = True
         while True:
             cursor.send_to(reasoning.write)
-            if not (hit := (yield from cursor.until(enders))):
+            if not (hit := (yield from cursor.until(end_markers))):
                 return
             if hit.marker not in blocks:
                 is_mentioned = cursor.offset < self._thinking_ends_at
@@ -319,9 +330,10 @@ class ReplyReader:
                     may_call = False
 
     def _calls_end_thinking(self, block: BlockStart, written: list[str]) -> Resumable[bool]:
-        """Whether a call inside thinking was made. One that was only considered becomes reasoning.
+        """Whether the calls just read inside thinking are real. If not, they are emitted as reasoning.
 
-        "<think>Hm. CALL" makes the call, and "<think>CALL or not?</think>It is sunny." does not.
+        "<think>Hm. CALL" makes the call, and "<think>CALL or not?</think>It is sunny." does not. `written`
+        holds the text of the blocks read so far.
         """
         cursor, closers = self._cursor, self._syntax.thinking_closers
         while True:
@@ -334,10 +346,10 @@ class ReplyReader:
         end = tape.mark()
         cursor.advance(closer.size if closer else 0)
         after = tape.mark()
-        is_answered = bool((yield from cursor.skip(SPACE))) and self._leaked
-        if closer and (end > gap or is_answered):
+        answer_follows = bool((yield from cursor.skip(SPACE))) and self._leaked
+        if closer and (end > gap or answer_follows):
             tape.rewind(0)
-            self._say(self._reasoning, "".join(written))
+            self._emit(self._reasoning, "".join(written))
             return False
         tape.rewind(after if closer else 0)
         return True
@@ -348,12 +360,13 @@ class ReplyReader:
         prose.catch_up()
         return prose.span_is_empty and (yield from self._cursor.wait_for(hit.size + 1)).endswith("`")
 
-    def _begin_thinking(self, *, is_own: bool = True) -> None:
+    def _begin_thinking(self, *, is_format_markup: bool = True) -> None:
+        """`is_format_markup` is False for "<think>" from an unknown model, which reveals no format."""
         self._cursor.flush()
-        self._saw_markup |= is_own
-        self._first_maybe_thought = None
+        self._saw_markup |= is_format_markup
+        self._first_retractable = None
         if self._reasoning.started:
-            self._say(self._reasoning, "\n")
+            self._emit(self._reasoning, "\n")
         if not self._format.channels:
             self._reasoning.follow_markup()
             self._content.follow_markup()
@@ -369,7 +382,7 @@ class ReplyReader:
         name = prose.last_word() if opener is Opener.MISSING_BEFORE_NAME else ""
         if opener is not Opener.INTACT and not self._is_worth_trying(start, size, name):
             cursor.advance(1)
-            self._say(prose, tape.text())
+            self._emit(prose, tape.text())
             return ""
         cursor.unread(name)
         cursor.advance(size)
@@ -387,10 +400,12 @@ class ReplyReader:
         follows_call = bool(self.calls) and prose.is_right_after_markup()
         self._begin_block(tape, is_sure=opener is Opener.INTACT and not syntax.block.bare)
         yield from reader.read()
-        if reader.calls and (yield from self._is_only_shown(reader, follows_call=follows_call)):
-            reader.calls, reader.is_markup, reader.text = [], False, [tape.text()]
-            opener = Opener.INTACT  # The text is not read again.
-        has_moved = size or tape.mark() > after_opener
+        if reader.calls and (yield from self._is_example_or_copy(reader, follows_call=follows_call)):
+            reader.calls = []
+            reader.is_markup = False
+            reader.text = [tape.text()]
+            opener = Opener.INTACT  # This keeps the text from being read again below.
+        has_moved = size > 0 or tape.mark() > after_opener
         if not has_moved or not (reader.is_markup or opener is Opener.INTACT):
             # A real opener may stand in the text that was tried, so that text is read again.
             self._tried_until = cursor.offset
@@ -404,19 +419,19 @@ class ReplyReader:
             if self._format.trims:
                 self._content.follow_markup()
         written = tape.text()
-        self._say(prose, "".join(reader.text))
+        self._emit(prose, "".join(reader.text))
         if reader.is_markup and not self._format.trims:
-            # Space between calls, or after the last, is no answer.
+            # White space between calls, or after the last one, is not content.
             gap, following = yield from self._peek_past_space(self._syntax.in_content)
             if not following and cursor.ahead(1):
-                self._say(prose, gap.text())
+                self._emit(prose, gap.text())
         return written
 
-    def _is_only_shown(self, block: BlockReader, *, follows_call: bool) -> Resumable[bool]:
+    def _is_example_or_copy(self, block: BlockReader, *, follows_call: bool) -> Resumable[bool]:
         """Whether a block is an example or a copy, and no call that the model makes."""
-        if (yield from self._only_repeats(block)):
+        if (yield from self._is_copied_from_history(block)):
             return True
-        if not self._leaked or block.is_surely_meant or follows_call:
+        if not self._leaked or block.is_native_call_to_bound_tool or follows_call:
             return False
         return bool("".join(block.text).strip()) or not (yield from self._ends_reply(block.tape))
 
@@ -433,13 +448,13 @@ class ReplyReader:
         return is_last
 
     def _ends_in_markup(self, tape: Tape) -> Resumable[bool]:
-        """Reads to the end of the text, once for each reply."""
-        if self._last_is_markup is None:
+        """Whether the whole text ends in markup or is truncated. The answer is computed once."""
+        if self._text_ends_in_markup is None:
             yield from self._cursor.until(Markers())
-            self._last_is_markup = self._cursor.cut or tape.text().rstrip().endswith((">", "]", "}"))
-        return self._last_is_markup
+            self._text_ends_in_markup = self._cursor.cut or tape.text().rstrip().endswith((">", "]", "}"))
+        return self._text_ends_in_markup
 
-    def _only_repeats(self, block: BlockReader) -> Resumable[bool]:
+    def _is_copied_from_history(self, block: BlockReader) -> Resumable[bool]:
         """Whether the block only copies a call from the history.
 
         A call copied from a tool's result or a document never runs. One that the user typed may be meant to
@@ -459,7 +474,7 @@ class ReplyReader:
         return bool(name) or start.opener is Opener.MISSING
 
     def _pass_if_quoted(self, prose: Prose, hit: Hit) -> Resumable[bool]:
-        """If the marker at the cursor stands in code or in a quotation, pass it as text."""
+        """If the marker at the cursor is in code or in a quotation, pass it as text and return True."""
         self._cursor.flush()
         meaning = self._syntax.meanings.get(hit.marker)
         if meaning in _SILENT and self._saw_markup:
@@ -468,7 +483,7 @@ class ReplyReader:
         if prose.fence or prose.span_is_empty:
             self._cursor.advance(hit.size or 1)
             return True
-        is_quotable = prose is self._content and meaning not in (Sign.END_OF_THINKING, Sign.DATA)
+        is_quotable = prose is self._content and meaning not in (MarkerKind.END_OF_THINKING, MarkerKind.DATA)
         if is_quotable and not prose.span and (yield from self._pass_quotation(prose, hit, meaning)):
             return True
         if not prose.span:
@@ -476,7 +491,7 @@ class ReplyReader:
         if self._cursor.offset >= self._unclosed_until.get(prose.span, 0):
             tape = Tape(self._cursor, self._limits)
             if (yield from self._span_closes(tape, prose.span)):
-                self._say(prose, tape.text())
+                self._emit(prose, tape.text())
                 return True
             self._unclosed_until[prose.span] = self._cursor.offset
             tape.rewind(0)
@@ -485,10 +500,13 @@ class ReplyReader:
         return False
 
     def _pass_quotation(self, prose: Prose, hit: Hit, meaning: Meaning | None) -> Resumable[bool]:
-        cursor, is_set_off = self._cursor, prose.is_set_off or prose.ends_in_quote()
+        """If the marker is in a quotation, a block quote or indented code, pass it and return True."""
+        cursor = self._cursor
+        is_set_off = prose.is_in_block_quote_or_code or prose.ends_in_quote()
         if prose.quote:
             ahead = yield from cursor.wait_for(_LONGEST_QUOTATION)
-            rest, prose.quote = _QUOTATION_ENDS[prose.quote].match(ahead), ""
+            rest = _QUOTATION_ENDS[prose.quote].match(ahead)
+            prose.quote = ""
             if rest:
                 cursor.advance(rest.end())
                 cursor.flush()
@@ -515,11 +533,12 @@ class ReplyReader:
             start = tape.mark()
             yield from cursor.skip(_BACKTICKS)
             size = tape.mark() - start
-            if len(span) in (min(size, 3), size - 3):  # A fence may end right before the span does.
+            # Three more backticks are allowed, since a fence may close right before the span does.
+            if len(span) in (min(size, 3), size - 3):
                 return True
         return cursor.cut
 
-    def _say(self, prose: Prose, text: str) -> None:
+    def _emit(self, prose: Prose, text: str) -> None:
         self._cursor.flush()
         if text:
             self._cursor.events += prose.write(text)

@@ -10,7 +10,7 @@ from toolwire.core.events import Event
 from toolwire.core.finish import ended_normally
 from toolwire.core.limits import DEFAULT_LIMITS, Limits
 from toolwire.core.tools import no_such_tool
-from toolwire.formats.blocks import CUT_OFF, MALFORMED, CallReader, ScannedCall, Schemas, is_bound
+from toolwire.formats.blocks import CUT_OFF, MALFORMED, Announces, CallReader, ScannedCall, Schemas, is_bound
 from toolwire.formats.catalog import THINK_ONLY
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
 from toolwire.formats.description import Block, CallForm, Format
@@ -22,13 +22,14 @@ from toolwire.formats.syntax import FormSyntax
 
 # Reading a reply that is a run of messages with headers, as in OpenAI's Harmony.
 
+# Finds a header's recipient: "to=functions.weather", or "functions.weather" where the "to=" was lost.
 _RECIPIENT = re.compile(r"(?:(?<!\w)to=(?!assistant\b)|(?<![\w>])(?=functions\.))([^\s<{]+)")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
 _STARTS = ("<|start|>", "<|channel|>")
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
 
 
-class _Syntax:
+class _ChannelSyntax:
     def __init__(self) -> None:
         starts, ends = [*map(Marker, _STARTS)], [*map(Marker, _ENDS)]
         self.body = Marker("<|message|>")
@@ -43,14 +44,19 @@ class _Syntax:
         self.arguments = FormSyntax(form, Block("", (form,)))
 
 
-_syntax = cache(_Syntax)
+_syntax = cache(_ChannelSyntax)
 
 
 class ChannelReader(ReplyReader):
-    """The header of each message says whether it is reasoning, content or a call."""
+    """Reads a reply that is a series of messages with headers, as in OpenAI's Harmony.
+
+    Each header says whether its message is reasoning, content or a call. This one is a call:
+    '<|channel|>commentary to=functions.weather<|message|>{"city": "Oslo"}<|call|>'.
+    """
 
     def read(self, prompt_tail: str) -> Resumable[None]:
-        cursor, syntax, hit = self._cursor, _syntax(), None
+        cursor, syntax = self._cursor, _syntax()
+        hit = None
         if self._format.channels:
             starts = syntax.first_start_with_tools if self._schemas else syntax.first_start
             tape, hit = yield from self._peek_past_space(starts)
@@ -77,18 +83,19 @@ class ChannelReader(ReplyReader):
         hit = yield from cursor.until(syntax.header_end)
         header = tape.text()
         cursor.advance(hit.size if hit else 0)
-        addressed = _RECIPIENT.search(header)
+        recipient = _RECIPIENT.search(header)
         has_body = hit is not None and hit.marker is syntax.body
-        if addressed and (brace := header.find("{")) > addressed.start():
+        if recipient and (brace := header.find("{")) > recipient.start():
             tape.rewind(brace)
-            yield from self._read_call(tape, addressed[1], "added the missing <|message|>")
-        elif addressed:
-            yield from self._read_call(tape, addressed[1], "" if has_body else None)
+            yield from self._read_call(tape, recipient[1], "added the missing <|message|>")
+        elif recipient:
+            yield from self._read_call(tape, recipient[1], "" if has_body else None)
         elif has_body:
-            yield from self._read_body("".join(_CHANNEL.findall(header)[-1:]))
+            channels = _CHANNEL.findall(header)
+            yield from self._read_body(channels[-1] if channels else "")
         elif not cursor.cut or hit or (self._leaked and not self._saw_markup):
             # A garbled header may well hold the answer.
-            self._say(self._content, tape.text())
+            self._emit(self._content, tape.text())
 
     def _read_body(self, channel: str) -> Resumable[None]:
         self._saw_markup = True
@@ -102,11 +109,12 @@ class ChannelReader(ReplyReader):
             tape = Tape(self._cursor, self._limits)
             self._cursor.advance(hit.size)
             if (yield from self._next_message_follows()):
-                # Other channels may leave code unclosed before a real call. The answer has no such need.
+                # Inside code in the final answer, an end marker is only quoted. Other channels do leave code
+                # unclosed before a real call, so there the marker always ends the message.
                 prose.catch_up()
                 if not (channel == "final" and (prose.fence or prose.span) and self._cursor.ahead(1)):
                     return
-            self._say(prose, tape.text())
+            self._emit(prose, tape.text())
 
     def _next_message_follows(self) -> Resumable[bool]:
         yield from self._cursor.skip(SPACE)
@@ -114,17 +122,20 @@ class ChannelReader(ReplyReader):
         return bool((yield from self._cursor.peek(start))) or self._cursor.ends_within(start)
 
     def _read_call(self, tape: Tape, recipient: str, repair: str | None) -> Resumable[None]:
-        """`repair` is None if the message has no body."""
+        """Read a message that has a recipient.
+
+        `repair` is the repair that its header needed, "" if it needed none, or None if it has no body.
+        """
         name, schemas = recipient.removeprefix("functions."), self._schemas
         if repair is None:
             call = ScannedCall(name, None, tape.text(), reason=CUT_OFF if self._cursor.cut else MALFORMED)
         else:
-            announces = None if self._leaked else True
+            announces: Announces = "bound tools" if self._leaked else "any tool"
             reader = CallReader(tape, _syntax().arguments, schemas, 0, len(self.calls), announces)
             call = yield from reader.read({"name": name})
             call = yield from self._finish_call(tape, call.repaired(repair))
         if (self._leaked and not schemas) or self.echoes.is_from_data(call, self._format):
-            self._say(self._content, tape.text())
+            self._emit(self._content, tape.text())
             return
         if name == recipient and not is_bound(name, schemas):
             reason = f"{recipient} is not one of the functions that can be called"
@@ -137,7 +148,7 @@ class ChannelReader(ReplyReader):
         self.calls.append(call)
 
     def _finish_call(self, tape: Tape, call: ScannedCall) -> Resumable[ScannedCall]:
-        """Pass the rest of the message. Anything in it means that the arguments were not what they seemed."""
+        """Pass the rest of the message. Any text after the arguments makes the call invalid."""
         cursor, syntax, start = self._cursor, _syntax(), tape.mark()
         if not (yield from self._next_message_follows()) and not cursor.ends_within(syntax.end):
             hit = yield from cursor.until(syntax.end)
@@ -214,7 +225,7 @@ class TextScanner:
         self._reader.may_start_in_thinking = False
 
     def latest_block(self) -> tuple[int, str]:
-        """A number for the latest block of calls, and its text so far; (0, "") if it is not surely one."""
+        """The number and the text so far of the latest block of calls; (0, "") if it may be plain text."""
         return self._reader.latest_block()
 
     def _resume(self, text: str) -> None:

@@ -1,7 +1,8 @@
 """The markers of a model's own format that a server's parser has left inside a structured call.
 
-A string arrives as it was written, with one exception: a marker that ends or quotes a value in the model's
-own format. That format cannot hold such a marker inside a value, so the parser must have left it there.
+For example, a server may deliver {"city": "Oslo</arg_value>"}. String arguments are otherwise never changed.
+But the model's format cannot hold the marker that ends or quotes a value inside a value, so such a marker
+must be a leftover of the server's parser.
 """
 
 import re
@@ -20,7 +21,7 @@ from toolwire.formats.markers import BARS, TAG, lead
 from toolwire.formats.registry import format_for
 
 _NEVER = re.compile("(?!)")
-# Before a marker that a text only mentions, as in "it ends with </arg_value>".
+# The characters that precede a marker which is only mentioned, as in "it ends with </arg_value>".
 _MENTIONING = " \"'`("
 
 
@@ -57,7 +58,7 @@ def without_stray_markup(
         Unreadable: The markers show that a value is cut off, or has swallowed the next argument.
     """
     markers = _markers_of(format)
-    if markers is None or not _has_angle(args):
+    if markers is None or not _has_angle_bracket(args):
         return args
     declared = DeclaredKeys(schema, schema).names
     for key, value in args.items():
@@ -110,21 +111,23 @@ def _loosely(marker: str) -> str:
     return re.sub(r"\\\||｜", f"[{BARS}]{{1,2}}", re.escape(marker))
 
 
-def _has_angle(args: dict[str, Any]) -> bool:
+def _has_angle_bracket(args: dict[str, Any]) -> bool:
     try:
         return b"<" in msgspec.json.encode(args, enc_hook=str)
-    except (TypeError, ValueError):  # It is not JSON, as validation will say.
+    except (TypeError, ValueError):  # Validation reports arguments that are not JSON.
         return False
 
 
 def _swallowed_key(value: str, markers: _ValueMarkers) -> str | None:
     """The argument that starts inside this value, as `mode` does in 'a\\n<parameter=mode>\\nb'.
 
-    A parser has used up the closer of such an argument. A file that holds the markup still has it.
+    If a closer follows inside the value, the markup is real content, such as a file that documents it. The
+    closer of a swallowed argument is absent, because the server's parser took it for this value's.
     """
-    found = next(reversed(list(markers.next_key.finditer(value))), None)
-    is_closed = found and markers.closer and markers.closer in value[found.end() :]
-    return found[1] if found and not is_closed else None
+    keys = list(markers.next_key.finditer(value))
+    if not keys or (markers.closer and markers.closer in value[keys[-1].end() :]):
+        return None
+    return keys[-1][1]
 
 
 def _cleaned(value: Any, key: str, markers: _ValueMarkers, repairs: list[str]) -> Any:
@@ -132,13 +135,14 @@ def _cleaned(value: Any, key: str, markers: _ValueMarkers, repairs: list[str]) -
         return [_cleaned(item, key, markers, repairs) for item in value]
     if isinstance(value, dict):
         return {name: _cleaned(item, name, markers, repairs) for name, item in value.items()}
-    if isinstance(value, str) and "<" in value and (text := _plain(value, key, markers)) != value:
+    if isinstance(value, str) and "<" in value and (text := _without_markers(value, key, markers)) != value:
         repairs.append(f"removed the format's tokens around {key[:80]}")
         return text
     return value
 
 
-def _plain(text: str, key: str, markers: _ValueMarkers) -> str:
+def _without_markers(text: str, key: str, markers: _ValueMarkers) -> str:
+    """The string without the markers that enclose it. Raises `Unreadable` for a quote at one end only."""
     if quote := markers.quote:
         rest = text.removeprefix(quote).removesuffix(quote)
         if len(rest) == len(text) - 2 * len(quote) and quote not in rest:

@@ -19,9 +19,12 @@ class FormSyntax:
         # Whether the call alone, without its block, is markup that ordinary text does not hold.
         # A head such as "<{name}>" has no word of its own, and could be any HTML.
         has_word = any(char.isalnum() for char in FIELD.sub("", form.head))
+        # Whether the call's markup identifies it even without its block's opener, as "<function=f>" does. A
+        # head such as "<{name}>" has no fixed word, and could be any HTML.
         self.is_distinct = (has_word and has_tag(form.head)) or has_tag(form.grammar.last_marker())
         self.starts = [start for start in form.grammar.starts(self.around, sure=block.bare) if start] or [""]
-        # A head that ends in a field, as "{name}" does, is known only by what follows it.
+        # A head that ends in a field, as "{name}" does, or that an earlier form shares, identifies this form
+        # only together with the start of the arguments.
         is_complete = not form.grammar.holds_name and not form.head.rstrip().endswith("}")
         shares_head = any(
             other.head.strip() == form.head.strip() for other in block.forms[: block.forms.index(form)]
@@ -30,7 +33,7 @@ class FormSyntax:
 
     @cached_property
     def with_arguments(self) -> Markers:
-        """The head with the start of its arguments, which a mere mention of the head lacks."""
+        """Matches the head if arguments or the tail follow it, and so not where prose only mentions it."""
         ends = [self.form.tail] if self.has_tail else []
         return Markers(*(Marker("", then=f"{self.form.head} {start}") for start in (*self.starts, *ends)))
 
@@ -45,23 +48,29 @@ class BlockSyntax:
         self.is_one_expression = block.forms[0].grammar.list_is_one_expression
 
     def openers(self, *, sure: bool = False) -> list[Marker]:
-        """What starts the block. With `sure`, or for a bare block, the start of a call has to follow."""
+        """The markers that start the block.
+
+        With `sure`, or for a bare block, a marker matches only if the start of a call follows the opener.
+        """
         block = self.block
         if block.open.strip() and not (sure or block.bare):
             return [Marker(block.open)]
         starts = []
         for syntax in self.forms:
             head, grammar = syntax.form.head, syntax.form.grammar
-            form_openers = (
-                [lead(head)] if has_tag(lead(head)) else [f"{head} {start}" for start in syntax.starts]
-            )
+            if has_tag(lead(head)):
+                form_openers = [lead(head)]
+            else:
+                form_openers = [f"{head} {start}" for start in syntax.starts]
             # "name(" alone is too common to start a block that has no opener.
-            starts += form_openers if block.open.strip() or not grammar.list_is_one_expression else []
-            starts += [f"[ {start}" for start in form_openers] if grammar.can_be_listed else []
+            if block.open.strip() or not grammar.list_is_one_expression:
+                starts += form_openers
+            if grammar.can_be_listed:
+                starts += [f"[ {start}" for start in form_openers]
         return [Marker(block.open, then=start) for start in starts]
 
     def call_starts(self) -> list[str]:
-        """How a call starts, in enough detail to be known where the block's opener is missing or misspelt."""
+        """The ways a call can start, in enough detail to recognise it without an intact opener."""
         block, found = self.block, []
         for syntax in self.forms:
             form, grammar = syntax.form, syntax.form.grammar
@@ -73,10 +82,13 @@ class BlockSyntax:
                 form_openers = [f"{form.head} {start}" for start in syntax.starts]
             if form.repair:
                 continue
-            # Where no closer can confirm a call, only the form that the model is known to write counts.
-            is_written = form is block.forms[0] and block.holds != "list"
-            found += form_openers if block.close or is_written or not grammar.can_be_listed else []
-            found += [f"[ {start}" for start in form_openers] if grammar.can_be_listed else []
+            # Without a closer to confirm it, a lone JSON or Python call could be ordinary data. It then
+            # counts only in the primary form, which is the one that the model is known to write.
+            is_primary = form is block.forms[0] and block.holds != "list"
+            if block.close or is_primary or not grammar.can_be_listed:
+                found += form_openers
+            if grammar.can_be_listed:
+                found += [f"[ {start}" for start in form_openers]
         return found
 
     @cached_property
@@ -102,16 +114,16 @@ class BlockSyntax:
         return Markers(Marker(self.block.close)) if self.block.close.strip() else Markers()
 
     @cached_property
-    def landmarks(self) -> dict[Marker, str]:
-        """Where reading can go on after text that makes no sense."""
+    def recovery_points(self) -> dict[Marker, str]:
+        """The markers at which reading resumes after malformed text, each as "close", "head" or "open"."""
         marks = {Marker(self.block.close): "close"} if self.block.close.strip() else {}
         if self.block.holds == "all":
             marks |= {head: "head" for head, syntax in self.by_head.items() if lead(syntax.form.head)}
         return marks | dict.fromkeys(self.openers(), "open")
 
     @cached_property
-    def any_landmark(self) -> Markers:
-        return Markers(*self.landmarks)
+    def any_recovery_point(self) -> Markers:
+        return Markers(*self.recovery_points)
 
 
 class Opener(Enum):
@@ -132,28 +144,31 @@ class BlockStart:
     opener: Opener = Opener.INTACT
 
 
-class Sign(Enum):
+class MarkerKind(Enum):
     """What a marker in the content is, if it starts neither a block nor thinking."""
 
     SILENT = auto()
-    # Silent even before the first markup of a reply: it opens the answer.
+    # A silent marker that opens the answer. In leaked text, other silent markers are dropped only after real
+    # markup has been seen, but this one is dropped at the very start too.
     START_OF_ANSWER = auto()
+    # An opener of thinking after the answer has begun. It stays text.
     LATE_THINKING = auto()
+    # A closer of thinking, where no thinking is open.
     END_OF_THINKING = auto()
     # The end of a raw value and of its call, where no call is open.
     END_OF_CALL = auto()
     # The closer of a call or a block, where none is open.
     CLOSER = auto()
-    # A JSON value that is no call.
+    # The start of a JSON object that is no call. Calls nested in it are not read.
     DATA = auto()
     # The header of a Harmony message.
     HEADER = auto()
 
 
-Meaning = BlockStart | ThinkingMarkup | Sign
+Meaning = BlockStart | ThinkingMarkup | MarkerKind
 
 _HEADERS = ("<|start|>", "<|channel|>")
-_SURE_HEADERS = (
+_UNMISTAKABLE_HEADERS = (
     "<|start|>assistant <|channel|>",
     "<|start|>assistant to=",
     "<|channel|>{name} <|message|>",
@@ -164,20 +179,29 @@ _DAMAGED_HEADERS = tuple(f"=functions.{{name}} {following}" for following in ("<
 
 
 class ReplySyntax:
-    """The markers of one format. Where calls are expected, they include those of damaged calls."""
+    """All the markers of one format, with what each one means.
+
+    Where calls are expected, the markers of damaged calls are included. `at_start` holds the markers that
+    count before the answer has begun, and `in_content` those that count later.
+    """
 
     def __init__(self, format: Format, has_tools: bool, leaked: bool) -> None:
         self.format = format
-        recovers = has_tools or not leaked
-        own_blocks = [block for block in format.blocks if not block.is_foreign]
-        readable = format.blocks if has_tools else own_blocks
+        expects_calls = has_tools or not leaked
+        native_blocks = [block for block in format.blocks if not block.is_foreign]
+        readable = format.blocks if has_tools else native_blocks
         self.blocks = [] if format.channels else [BlockSyntax(block) for block in readable]
-        leading: dict[Marker, Meaning] = {Marker(t.open): t for t in format.thinking if not t.anywhere}
-        anywhere: dict[Marker, Meaning] = {Marker(t.open): t for t in format.thinking if t.anywhere}
-        # A silent marker may start with a block's opener, as ">>>all" does with ">>>", or be that opener.
-        openers = tuple(block.open.strip() for block in own_blocks if block.open.strip())
+        leading: dict[Marker, Meaning] = {
+            Marker(span.open): span for span in format.thinking if not span.anywhere
+        }
+        anywhere: dict[Marker, Meaning] = {
+            Marker(span.open): span for span in format.thinking if span.anywhere
+        }
+        # The first marker that matches wins. So a silent marker that extends an opener, as ">>>all" extends
+        # ">>>", goes before the openers, and one that equals an opener goes after them.
+        openers = tuple(block.open.strip() for block in native_blocks if block.open.strip())
         silent = {
-            text: Sign.START_OF_ANSWER if text in format.before_calls else Sign.SILENT
+            text: MarkerKind.START_OF_ANSWER if text in format.before_calls else MarkerKind.SILENT
             for text in format.silent
         }
         early = [text for text in silent if text.startswith(openers) and text not in openers]
@@ -186,12 +210,14 @@ class ReplySyntax:
             starts = dict.fromkeys(syntax.openers(), BlockStart(syntax))
             (leading if syntax.block.leading else anywhere).update(starts)
         anywhere |= {Marker(text): sign for text, sign in silent.items() if text not in early}
-        anywhere |= self._signs()
+        anywhere |= self._other_markers()
         if format.channels or format.is_guess:
-            headers = (*(_HEADERS if format.channels else _SURE_HEADERS), *(_DAMAGED_HEADERS * recovers))
-            anywhere |= {Marker("", then=header): Sign.HEADER for header in headers}
-        if recovers:
-            anywhere |= self._damaged(has_tools)
+            headers = list(_HEADERS if format.channels else _UNMISTAKABLE_HEADERS)
+            if expects_calls:
+                headers += _DAMAGED_HEADERS
+            anywhere |= {Marker("", then=header): MarkerKind.HEADER for header in headers}
+        if expects_calls:
+            anywhere |= self._markers_of_damaged_calls(has_tools)
         self.meanings = leading | anywhere
         self.at_start = Markers(*self.meanings)
         self.in_content = Markers(*anywhere)
@@ -205,33 +231,39 @@ class ReplySyntax:
             None,
         )
 
-    def _signs(self) -> dict[Marker, Meaning]:
-        format, signs = self.format, dict[Marker, Meaning]()
+    def _other_markers(self) -> dict[Marker, Meaning]:
+        """The markers that start no block but affect the calls around them. See `MarkerKind`."""
+        format = self.format
+        meanings: dict[Marker, Meaning] = {}
         if self.blocks:
-            signs |= {Marker(t.closers[0]): Sign.END_OF_THINKING for t in format.thinking}
-            signs |= {Marker(t.open): Sign.LATE_THINKING for t in format.thinking if not t.anywhere}
+            meanings |= {Marker(span.closers[0]): MarkerKind.END_OF_THINKING for span in format.thinking}
+            meanings |= {
+                Marker(span.open): MarkerKind.LATE_THINKING for span in format.thinking if not span.anywhere
+            }
         if any(block.bare and not (block.open or block.leading) for block in format.blocks):
-            signs[Marker("", then='{ "')] = Sign.DATA
+            meanings[Marker("", then='{ "')] = MarkerKind.DATA
         ends = {
             form.grammar.last_marker() + (form.tail.strip() or block.close)
             for block in format.blocks
             for form in block.forms
             if form.grammar.last_marker() and not block.is_foreign
         }
-        return signs | {Marker(end): Sign.END_OF_CALL for end in sorted(ends)}
+        return meanings | {Marker(end): MarkerKind.END_OF_CALL for end in sorted(ends)}
 
-    def _damaged(self, has_tools: bool) -> dict[Marker, Meaning]:
-        """The ways in which a call shows when its block's opener does not."""
+    def _markers_of_damaged_calls(self, has_tools: bool) -> dict[Marker, Meaning]:
+        """The markers that reveal a call whose opener is missing or misspelt. See `Opener` for examples."""
+        # Each key is a marker's text, and the text that has to follow it.
         found: dict[tuple[str, str], Meaning] = {}
         marked = [syntax for syntax in self.blocks if not (syntax.block.bare or syntax.block.is_foreign)]
         for syntax in (syntax for syntax in marked if syntax.block.open.strip()):
-            is_written = syntax is self.blocks[0]
+            # The primary block is the one that the model is known to write, so it needs less evidence.
+            is_primary = syntax is self.blocks[0]
             for start in syntax.call_starts():
-                if has_tools and (is_written or (has_tag(lead(start)) and not self.format.is_guess)):
+                if has_tools and (is_primary or (has_tag(lead(start)) and not self.format.is_guess)):
                     found.setdefault(("<{tag}", start), BlockStart(syntax, Opener.MISSPELT))
                     found.setdefault(("[{tag}", start), BlockStart(syntax, Opener.MISSPELT))
                 after_name = start.removeprefix("{name}").strip()
-                if has_tag(lead(start)) or (is_written and lead(start)):
+                if has_tag(lead(start)) or (is_primary and lead(start)):
                     found.setdefault(("", start), BlockStart(syntax, Opener.MISSING))
                 elif (
                     start.startswith("{name}")
@@ -241,7 +273,7 @@ class ReplySyntax:
                     found.setdefault(("", after_name), BlockStart(syntax, Opener.MISSING_BEFORE_NAME))
         for block in (syntax.block for syntax in marked):
             closers = (block.close, *(form.tail for form in block.forms))
-            found |= {(closer.strip(), ""): Sign.CLOSER for closer in closers if has_tag(lead(closer))}
+            found |= {(closer.strip(), ""): MarkerKind.CLOSER for closer in closers if has_tag(lead(closer))}
         # Any tag could be a misspelt opener, so those are tried last.
         ordered = sorted(found, key=lambda marker: "{tag}" in marker[0])
         return {Marker(text, then=then): found[text, then] for text, then in ordered}
@@ -249,13 +281,15 @@ class ReplySyntax:
     @cached_property
     def in_thinking(self) -> dict[ThinkingMarkup, tuple[Markers, dict[Marker, BlockStart]]]:
         """What ends each kind of thinking, and which of those markers start a block of calls."""
-        enders = self.blocks[:1] if self.format.call_ends_thinking else []
-        calls = {opener: BlockStart(syntax) for syntax in enders for opener in syntax.openers(sure=True)}
-        return {t: (Markers(*map(Marker, t.closers), *calls), calls) for t in self.format.thinking}
+        ending_blocks = self.blocks[:1] if self.format.call_ends_thinking else []
+        calls = {
+            opener: BlockStart(syntax) for syntax in ending_blocks for opener in syntax.openers(sure=True)
+        }
+        return {span: (Markers(*map(Marker, span.closers), *calls), calls) for span in self.format.thinking}
 
     @cached_property
     def thinking_closers(self) -> Markers:
-        return Markers(*(Marker(closer) for t in self.format.thinking for closer in t.closers))
+        return Markers(*(Marker(closer) for span in self.format.thinking for closer in span.closers))
 
 
 compiled = lru_cache(maxsize=256)(ReplySyntax)

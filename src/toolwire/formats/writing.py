@@ -28,6 +28,7 @@ _SPECIAL_TOKENS = (
 )
 _TAG = re.compile(r"</?[A-Za-z][\w:.-]*|\[/?[A-Z][A-Z_]*\]")
 _LONGEST_MARKER = 256
+# An escaped character: "&lt;" or "&#91;". The group `again` holds each further level of escaping ("amp;").
 _ENTITY = re.compile(r"&(?P<again>(?:amp;)*+)(?:lt|#(?P<code>\d{1,5}));")
 _REST_OF_MARKER = re.compile(r"[^\s>\]&\"'\\]{0,40}[>\]]?")
 
@@ -41,9 +42,10 @@ def _markers(format: Format) -> re.Pattern[str]:
     edges += prompt.result.split("{content}")
     for block in format.blocks:
         templates += [text for form in block.forms for text in (form.head, form.tail, form.grammar.markup)]
-        edges += [] if block.bare else [block.open, block.close]
+        if not block.bare:
+            edges += [block.open, block.close]
     tags = {tag for text in templates + edges for tag in _TAG.findall(text)}
-    # Tags are matched by name, and other markers whole.
+    # A tag is matched by its name, whatever attributes follow. Any other marker is matched whole.
     words = {word for text in edges if len(word := lead(text)) > 1 and not _TAG.search(word)}
     patterns = [re.escape(tag) + (r"(?![\w-])" if tag[-1] != "]" else "") for tag in sorted(tags)]
     patterns += [re.escape(word) for word in sorted(words)]
@@ -56,7 +58,7 @@ def _markers(format: Format) -> re.Pattern[str]:
 
 
 def _entity(char: str) -> str:
-    """A character as an HTML entity, which models read and tokenizers don't."""
+    """A character as an HTML entity. A model understands it, but a tokenizer sees no special token."""
     return "&lt;" if char == "<" else f"&#{ord(char)};"
 
 
@@ -65,14 +67,16 @@ def defuse_text(format: Format, text: str, following: str = "") -> str:
     # Text that looks escaped already is escaped once more, so that `restore_markers` can tell the two apart.
     if "&" in text:
         text = _ENTITY.sub(
-            lambda found: "&amp;" + found[0][1:] if _escaped(format, found) else found[0], text
+            lambda found: "&amp;" + found[0][1:] if _escaped_marker(format, found) else found[0], text
         )
     size = len(text)
-    defused = _markers(format).sub(lambda c: _entity(c[0]) if c.start() < size else c[0], text + following)
+    defused = _markers(format).sub(
+        lambda char: _entity(char[0]) if char.start() < size else char[0], text + following
+    )
     return defused[: len(defused) - len(following)]
 
 
-def _escaped(format: Format, entity: re.Match[str]) -> str:
+def _escaped_marker(format: Format, entity: re.Match[str]) -> str:
     """The escaped marker that starts with this entity, such as "&lt;tool_call>". Otherwise ""."""
     rest = entity.string[entity.end() : entity.end() + _LONGEST_MARKER]
     if not _markers(format).match(_character(entity) + rest):
@@ -87,14 +91,14 @@ def _character(entity: re.Match[str]) -> str:
 def restore_markers(format: Format, calls: Iterable[ToolCall], history: Iterable[Message]) -> None:
     """Undo, in the calls' arguments, the escapes that the model has copied from its prompt.
 
-    A file that holds "<tool_call>" is shown as "&lt;tool_call>", and a copy of it has to hold the former.
-    An entity that the prompt did not show is the model's own, and stays.
+    A file that holds "<tool_call>" is shown to the model as "&lt;tool_call>". If the model writes that file
+    back, the argument has to hold "<tool_call>" again. An entity that was not in the prompt stays as it is.
     """
-    escaping = [call for call in calls if any(map(_ENTITY.search, _strings(call.args)))]
-    if not escaping:
+    with_entities = [call for call in calls if any(map(_ENTITY.search, _strings(call.args)))]
+    if not with_entities:
         return
     shown = {
-        _escaped(format, entity)
+        _escaped_marker(format, entity)
         for message in history
         if message.role not in ("system", "developer")
         for text in _strings([message.text, *(call.args for call in message.tool_calls)])
@@ -102,24 +106,26 @@ def restore_markers(format: Format, calls: Iterable[ToolCall], history: Iterable
     } - {""}
 
     def restored(entity: re.Match[str]) -> str:
-        if _escaped(format, entity) not in shown:
+        if _escaped_marker(format, entity) not in shown:
             return entity[0]
         return entity[0].replace("amp;", "", 1) if entity["again"] else _character(entity)
 
-    for call in escaping:
+    for call in with_entities:
         call.args = _with_strings(call.args, lambda text: _ENTITY.sub(restored, text))
 
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _strings([*value, *value.values()])
+    elif isinstance(value, list):
+        for item in value:
             yield from _strings(item)
 
 
 def defuse_json(format: Format, text: str) -> str:
-    """The same for JSON text, whose own escapes lose nothing."""
+    """Escape each marker in JSON text with a JSON Unicode escape, which leaves the values unchanged."""
     return _markers(format).sub(_json_escape, text)
 
 
@@ -224,6 +230,7 @@ def _gemma_declaration(function: Schema) -> str:
 
 
 def _upper_types(schema: Any) -> Any:
+    """A copy of the schema with its types in upper case ("STRING"), as Gemma's template writes them."""
     if isinstance(schema, list):
         return [_upper_types(item) for item in schema]
     if not isinstance(schema, Mapping):

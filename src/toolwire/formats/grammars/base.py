@@ -125,17 +125,19 @@ _LOOK_BACK = 64
 
 @dataclass(frozen=True)
 class _Quote:
+    """Patterns for one kind of string: its closing mark, its body, and `Cursor.wake` for that body."""
+
     closer: Markers
     body: re.Pattern[str]
     wake: re.Pattern[str]
 
 
 class Lexicon:
-    """The strings and brackets of one grammar.
+    """Knows the strings and brackets of one grammar, which is enough to find where a value ends.
 
     Args:
-        quotes: Those whose strings have backslash escapes, the longest first.
-        raw_quote: One whose strings have no escapes.
+        quotes: The quotation marks whose strings have backslash escapes, the longest first.
+        raw_quote: A quotation mark whose strings have no escapes, such as Gemma's <|"|>.
     """
 
     def __init__(self, quotes: tuple[str, ...], raw_quote: str = "", *, parentheses: bool = False) -> None:
@@ -156,15 +158,16 @@ class Lexicon:
         self.wake = re.compile(f"[{chars}]")
 
     def pass_value(self, tape: Tape, outer_levels: int = 0) -> Resumable[bool]:
-        """Pass the value at the cursor, and say whether it was closed.
+        """Pass the value at the cursor. Returns whether its closing bracket was found.
 
-        `outer_levels` is how many of its levels are not part of the arguments.
+        `outer_levels` is how many levels of nesting wrap the arguments, as {"name": ..., "arguments": ...}
+        does. They do not count towards the nesting limit.
         """
         cursor, depth = tape.cursor, 0
         while char := (yield from cursor.skip(self.plain, self.wake.search)):
-            if hit := (char not in "{}]()" and (yield from cursor.peek(self.openers))):
+            if char not in "{}]()" and (hit := (yield from cursor.peek(self.openers))):
                 quote = self.quotes[hit.marker]
-                opens_string = quote or _is_where_a_value_starts(tape)
+                opens_string = quote is not None or _is_where_a_value_starts(tape)
                 cursor.advance(hit.size)
                 if quote:
                     yield from _pass_string(cursor, quote)
@@ -174,7 +177,7 @@ class Lexicon:
                 cursor.advance(1)
                 depth += 1
                 if depth - outer_levels > tape.limits.nesting and tape.announced:
-                    cursor.flush()  # The limit that was passed first is the one to report.
+                    cursor.flush()  # Raises if the size limit was passed before this one.
                     raise tape.limits.passed("nesting")
             elif char in "}])":
                 cursor.advance(1)
@@ -232,14 +235,15 @@ class Bracketed(Grammar):
         cursor, limits = tape.cursor, tape.limits
         tail = _markers(around.tail) if around.tail.strip() else None
         first = yield from cursor.skip(SPACE)
-        start, closed = tape.mark(), False
+        start = tape.mark()
+        closed = False
         if first == self.opening:
             closed = yield from self.lexicon.pass_value(tape, self.outer_levels)
         elif tail and self.is_json:
             # No arguments at all, or ones that are fenced or encoded twice.
             closed = bool((yield from cursor.until(tail)))
         text = tape.text(start)
-        tape.fall_silent()
+        tape.stop_announcing()
         if closed and tail:
             yield from cursor.skip(SPACE)
             closed = bool((yield from cursor.accept(tail)))
@@ -250,6 +254,12 @@ class Bracketed(Grammar):
             return self.parse(text, limits) if text or self.holds_name else Parsed({})
 
         return parse if closed else None
+
+
+def without_enclosing_newlines(raw: str) -> str:
+    """A raw value without the line break after its opening tag and the one before its closing tag."""
+    newline = "\r\n" if raw.startswith("\r\n") else "\n"
+    return raw.removeprefix(newline).removesuffix(newline)
 
 
 # The type of a value that was written as raw text: "3" is a number or a string, as the schema says.
@@ -269,7 +279,10 @@ _CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null"
 
 @dataclass
 class RawValues:
-    """Types the values of one call, whose tool has the schema `root`, and adds to its `repairs`."""
+    """Converts one call's raw text values to JSON types, by `root`, which is the tool's schema.
+
+    Any repair that a value needs is appended to `repairs`.
+    """
 
     root: Mapping[str, Any]
     limits: Limits
@@ -282,6 +295,7 @@ class RawValues:
         return value
 
     def by_schema(self, raw: str, schema: Any) -> Any:
+        """The value of `raw` under `schema`: "3" is 3 for an integer, and stays "3" for a string."""
         types = schema_types(schema, self.root)
         if types == {"string"}:
             return raw
@@ -303,6 +317,7 @@ class RawValues:
 
 
 def _is_other_type(value: Any, types: frozenset[str]) -> bool:
+    """Whether `value` is not a string, and has one of `types`. Empty `types` allow any type."""
     if isinstance(value, str):
         return False
     return not types or JSON_TYPES[type(value)] in types or (type(value) is int and "integer" in types)

@@ -20,6 +20,7 @@ from toolwire.formats.grammars.base import (
     Schema,
     Surroundings,
     dump,
+    without_enclosing_newlines,
 )
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, Rules, literal, resolved
 from toolwire.formats.markers import Marker, Markers, fill, lead
@@ -75,7 +76,8 @@ class Elements(Grammar):
             is_text = schema_types(DeclaredKeys(schema, schema).schema_of(key), schema) == {"string"}
             if (end := (yield from _pass_content(tape, tags, key, nests=not is_text))) is None:
                 return None
-            raw, call_end = tape.text(start, end), (around.tail.strip() or around.close.strip())
+            raw = tape.text(start, end)
+            call_end = around.tail.strip() or around.close.strip()
             if call_end in raw and fill(self.opener, key=key).strip() in raw.partition(call_end)[2]:
                 return None  # The value's closer is missing, and it has run on into the next call.
             arguments.append((key, raw))
@@ -86,8 +88,8 @@ class Elements(Grammar):
         for key, content in arguments:
             raw = self._trim(content)
             schema = declared.schema_of(key)
-            is_empty_list = self.item and schema_types(schema, values.root) & {"array", "object"}
-            if not is_empty_list and means_not_given(raw, key, values.root):
+            may_be_empty_container = self.item and schema_types(schema, values.root) & {"array", "object"}
+            if not may_be_empty_container and means_not_given(raw, key, values.root):
                 values.repairs.append(f"left out {key}, which was empty")
                 continue
             value = self._value(raw, schema, values)
@@ -96,10 +98,7 @@ class Elements(Grammar):
         return Parsed(parsed, values.repairs)
 
     def _trim(self, raw: str) -> str:
-        if not self.opener.endswith("\n"):
-            return raw
-        newline = "\r\n" if raw.startswith("\r\n") else "\n"
-        return raw.removeprefix(newline).removesuffix(newline)
+        return without_enclosing_newlines(raw) if self.opener.endswith("\n") else raw
 
     @cached_property
     def _any_tag(self) -> re.Pattern[str]:
@@ -117,6 +116,7 @@ class Elements(Grammar):
         return self._typed(raw, _Element("", 0, len(raw)), schema, values, trim=False)
 
     def _tree(self, raw: str, values: RawValues) -> _Element:
+        """Parse the nested elements in `raw`. Returns a root element that spans all of it."""
         path = [_Element("", 0, len(raw))]
         for tag in self._any_tag.finditer(raw):
             closed, opened = tag.groups()
@@ -136,26 +136,34 @@ class Elements(Grammar):
     def _typed(
         self, raw: str, element: _Element, schema: Any, values: RawValues, *, trim: bool = True
     ) -> Any:
+        """The JSON value of an element: a list if its children are items, an object, or a scalar."""
         types = schema_types(schema, values.root)
         if not element.children or types == {"string"}:
             text = raw[element.start : element.end]
             if self.item and not text.strip() and "string" not in types and types & {"array", "object"}:
                 return [] if "array" in types else {}
             return values.by_schema(self._trim(text) if trim else text, schema)
-        self._invalidate_loose_text(raw, element)
+        self._refuse_loose_text(raw, element)
         is_list = all(child.key == self.item for child in element.children)
         if is_list and ("array" in types or "object" not in types):
             items = item_schema(schema, values.root)
             return [self._typed(raw, child, items, values) for child in element.children]
         declared = DeclaredKeys(schema, values.root)
-        members = {c.key: self._typed(raw, c, declared.schema_of(c.key), values) for c in element.children}
+        members = {
+            child.key: self._typed(raw, child, declared.schema_of(child.key), values)
+            for child in element.children
+        }
         if len(members) < len(element.children):
             raise Unreadable("a key is given twice inside an argument")
         return members
 
-    def _invalidate_loose_text(self, raw: str, element: _Element) -> None:
-        """Text beside child elements, as in "a<item>b</item>", belongs to none of them."""
-        edges = [element.start, *(at for c in element.children for at in (c.start, c.end)), element.end]
+    def _refuse_loose_text(self, raw: str, element: _Element) -> None:
+        """Raise if there is text beside the child elements, as in "a<item>b</item>"."""
+        edges = [
+            element.start,
+            *(offset for child in element.children for offset in (child.start, child.end)),
+            element.end,
+        ]
         gaps = (raw[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
         if any(self._any_tag.sub("", gap).strip() for gap in gaps):
             raise Unreadable("the tags inside an argument do not match")
@@ -174,10 +182,10 @@ class Elements(Grammar):
         # Elements cannot tell ["1"] from [1], so such a value is written as JSON, which is read too.
         try:
             nested = self._nested(value)
-            if self.item and repr(self._value(nested, None, RawValues({}, DEFAULT_LIMITS, []))) == repr(
-                value
-            ):
-                return nested
+            if self.item:
+                read_back = self._value(nested, None, RawValues({}, DEFAULT_LIMITS, []))
+                if repr(read_back) == repr(value):
+                    return nested
         except (Unreadable, LimitError):
             pass
         return dump(value)
@@ -207,12 +215,11 @@ class Elements(Grammar):
 
     def _content_rules(self, rules: Rules, closer: str, schema: Any, root: Schema) -> Iterator[str]:
         yield from (rule for _, rule in rules.raw_values(schema, root, closer))
+        if not self.item:
+            return
         resolved_schema = resolved(schema, root)
-        for option in (
-            (resolved(option, root) for option in resolved_schema.get("anyOf") or [resolved_schema])
-            if self.item
-            else ()
-        ):
+        for branch in resolved_schema.get("anyOf") or [resolved_schema]:
+            option = resolved(branch, root)
             if option.get("type") == "array":
                 item = self._element_rule(rules, self.item, option.get("items"), root)
                 yield f"({item})* {literal(closer)}"
@@ -228,14 +235,17 @@ class _Tags:
         self.opener = Marker(grammar.opener)
         self.any = Markers(Marker(grammar.closer), self.opener)
         self.tail = Markers(Marker(tail) if tail else Marker("", then=around.close))
-        self.sequels = Markers(Marker(tail or around.close), self.opener)
+        self.after_closer = Markers(Marker(tail or around.close), self.opener)
 
 
 _tags = lru_cache(maxsize=256)(_Tags)
 
 
 def _pass_content(tape: Tape, tags: _Tags, key: str, *, nests: bool) -> Resumable[int | None]:
-    """Pass an element's content and its closer. Returns where the content ended."""
+    """Pass an element's content and its closer. Returns where the content ended; None if it never did.
+
+    With `nests`, the content may hold elements of the same name, whose closers are skipped.
+    """
     cursor, depth = tape.cursor, 1
     while hit := (yield from cursor.until(tags.any)):
         end = tape.mark()
@@ -243,12 +253,13 @@ def _pass_content(tape: Tape, tags: _Tags, key: str, *, nests: bool) -> Resumabl
         if hit.fields["key"].strip() != key:
             continue
         if hit.marker is tags.opener:
-            depth += nests
+            if nests:
+                depth += 1
         elif depth > 1:
             depth -= 1
         else:
             # As in the tagged grammar, a closer counts only where more markup follows it.
             yield from cursor.skip(SPACE)
-            if (yield from cursor.peek(tags.sequels)):
+            if (yield from cursor.peek(tags.after_closer)):
                 return end
     return None

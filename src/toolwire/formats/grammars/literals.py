@@ -88,13 +88,14 @@ class JsonCall(JsonArguments):
 
     @cached_property
     def _up_to_name(self) -> Markers:
+        """Markers for the start of a call up to its name. They apply if the name precedes the arguments."""
         up_to_name = "".join(self._spaced.partition('"{name}"')[:2])
         usual = [f'{start}"name" : "{{name}}"' for start in _USUAL_STARTS]
         return Markers(*map(Marker, usual if "{arguments}" in up_to_name else [*usual, up_to_name]))
 
     @property
     def up_to_arguments(self) -> str:
-        """The markup before the arguments, which little but a call starts with."""
+        """The markup before the arguments. Little other than a call starts with it."""
         start = self._spaced.partition('"{arguments}"')[0]
         # Where the name is the key, any object would start like a call.
         return start + "{" if start.endswith('"{name}" : ') else start
@@ -115,7 +116,7 @@ class JsonCall(JsonArguments):
             outer, repairs = read_arguments(text, replace(limits, nesting=limits.nesting + self.outer_levels))
         except LimitError:
             raise limits.passed("nesting") from None
-        fields = _usual_fields(outer) or _fields(json.loads(self.shape), outer) or {}
+        fields = _usual_fields(outer) or _match_shape(json.loads(self.shape), outer) or {}
         name, arguments, call_id = (fields.get(key) for key in ("{name}", "{arguments}", "{id}"))
         if not name or not isinstance(name, str):
             raise Unreadable(NOT_A_CALL)
@@ -150,8 +151,11 @@ def _usual_fields(outer: dict[str, Any]) -> dict[str, Any] | None:
     return {"{name}": inner["name"], "{arguments}": inner[keys[0]] if keys else None, "{id}": outer.get("id")}
 
 
-def _fields(shape: Any, value: Any) -> dict[str, Any] | None:
-    """What `value` has in the place of each field of `shape`; None if it has any other key."""
+def _match_shape(shape: Any, value: Any) -> dict[str, Any] | None:
+    """The part of `value` that stands at each field of `shape`; None if `value` has any other key.
+
+    The shape {"{name}": "{arguments}"} and the value {"f": {}} give {"{name}": "f", "{arguments}": {}}.
+    """
     if not isinstance(shape, dict):
         return {shape: value} if isinstance(shape, str) else {}
     if not isinstance(value, dict):
@@ -163,7 +167,7 @@ def _fields(shape: Any, value: Any) -> dict[str, Any] | None:
             found["{name}"] = key
         elif key not in shape or key == "{name}":
             return None
-        if (inner := _fields(shape["{name}" if is_name else key], item)) is None:
+        if (inner := _match_shape(shape["{name}" if is_name else key], item)) is None:
             return None
         found |= inner
     return found
@@ -173,6 +177,7 @@ def _fields(shape: Any, value: Any) -> dict[str, Any] | None:
 
 _LEXICON = Lexicon(('"""', "'''", '"', "'"), parentheses=True)
 _STRING = r'"""(?:\\.|[^\\])*?"""|' r"'''(?:\\.|[^\\])*?'''|" rf"{DOUBLE_QUOTED}|'[^'\\]*+(?:\\.[^'\\]*+)*'"
+# Captures the "city" of city="Oslo". Strings are matched too, so that an "=" inside one is skipped.
 _STRING_OR_KEYWORD = rf"{_STRING}|(?<![\w.-])([\w.-]++)\s*+="
 _SINGLE_QUOTED_RULE = r"""/'([^'\\\x00-\x1f]|\\[\\'"nrt])*'/"""
 
@@ -191,14 +196,14 @@ class PythonArguments(Bracketed):
 
     def parse(self, text: str, limits: Limits) -> Parsed:
         members = re.sub(_STRING_OR_KEYWORD, _keyword_as_key, text[1:-1], flags=re.DOTALL)
-        # Python's spelling is right here, so it is no repair.
+        # Repairs such as reading True as true are not reported, since Python's spelling is correct here.
         return Parsed(read_arguments("{" + members + "}", limits)[0])
 
     def write(self, call: PastCall) -> str:
-        return "(" + ", ".join(f"{key}={_spell(value)}" for key, value in call.args.items()) + ")"
+        return "(" + ", ".join(f"{key}={_python_literal(value)}" for key, value in call.args.items()) + ")"
 
     def constrain(self, rules: Rules, name: str, parameters: Schema) -> str:
-        """The values are JSON, which is read too, or Python's own scalars."""
+        """Allows each value as JSON, which `parse` accepts too, or as a Python scalar such as True."""
         if "properties" not in parameters:
             member = f"/[A-Za-z_][A-Za-z0-9_]{{0,63}}=/ {rules.json_value({}, parameters)}"
             return f'"(" ({member} ("," {OPTIONAL_SPACE} {member})*)? ")"'
@@ -206,7 +211,8 @@ class PythonArguments(Bracketed):
         for key, schema in parameters["properties"].items():
             kinds = sorted(schema_types(schema, parameters) & PYTHON_WORDS.keys())
             words = [PYTHON_WORDS[kind] for kind in kinds]
-            words += [_SINGLE_QUOTED_RULE] if _is_free_text(schema) else []
+            if _is_free_text(schema):
+                words.append(_SINGLE_QUOTED_RULE)
             value = rules.any_of([rules.json_value(schema, parameters), *words])
             members[key] = f"{literal(key + '=')} {value}"
         return f'"(" {rules.members(members, parameters)} ")"'
@@ -216,15 +222,16 @@ def _keyword_as_key(token: re.Match[str]) -> str:
     return token[0] if token[1] is None else f'"{token[1]}":'
 
 
-def _spell(value: Any) -> str:
+def _python_literal(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{dump(key)}: {_spell(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{dump(key)}: {_python_literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_spell, value)) + "]"
+        return "[" + ", ".join(map(_python_literal, value)) + "]"
     return dump(value) if isinstance(value, str) else repr(value)
 
 
 def _is_free_text(schema: Any) -> bool:
+    """Whether the schema allows any string, with no enum, pattern or length."""
     keywords = resolved(schema, {}).keys() - {"title", "description", "default", "examples"}
     return keywords == {"type"} and schema["type"] == "string"
 
@@ -233,8 +240,9 @@ def _is_free_text(schema: Any) -> bool:
 
 GEMMA_QUOTE = '<|"|>'
 
-# A string that lacks its opening quote has one reading only if nothing in it could be a key or markup.
-_UNOPENED = r'[^{}\[\]<>|",:\s](?:[^{}\[\]<>|",]|,(?![^{}\[\]<>",:]{0,256}+:)){0,4096}?'
+# A string that lacks its opening quote, as in {city:Oslo<|"|>}. It is unambiguous only if no part of it could
+# be a key or markup.
+_UNOPENED_STRING = r'[^{}\[\]<>|",:\s](?:[^{}\[\]<>|",]|,(?![^{}\[\]<>",:]{0,256}+:)){0,4096}?'
 
 
 @dataclass(frozen=True)
@@ -253,9 +261,10 @@ class KeyValue(Bracketed):
 
     @cached_property
     def _tokens(self) -> re.Pattern[str]:
+        """Matches what differs from JSON: specially quoted strings and bare keys."""
         quote = re.escape(self.quote)
         key = rf'(?<=[{{,])(?P<key>(?:(?!{quote})[^{{}}\[\],:<"])++):'
-        unopened = rf"(?:(?P<unopened>(?!{quote}){_UNOPENED}){quote}(?=\s*[,}}]))?"
+        unopened = rf"(?:(?P<unopened>(?!{quote}){_UNOPENED_STRING}){quote}(?=\s*[,}}]))?"
         return re.compile(rf"{quote}(?P<string>.*?){quote}|{DOUBLE_QUOTED}|{key}{unopened}", re.DOTALL)
 
     def parse(self, text: str, limits: Limits) -> Parsed:
@@ -304,7 +313,8 @@ class KeyValue(Bracketed):
         if values := listed_values(schema, root):
             yield from (literal(self.spell(value)) for value in values)
             return
-        for kind in ["object"] if schema is root else sorted(schema_types(schema, root)) or ALL_TYPES:
+        kinds = ["object"] if schema is root else sorted(schema_types(schema, root))
+        for kind in kinds or ALL_TYPES:
             if kind == "string":
                 yield f"{literal(self.quote)} {rules.up_to(self.quote)}"
             elif kind == "array":

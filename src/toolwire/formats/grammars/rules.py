@@ -41,7 +41,7 @@ def fixed_text(template: str) -> str:
 
 
 def _closed(schema: Any) -> Any:
-    """A schema in which an object that lists its properties takes no others, unless it says so."""
+    """A copy of the schema in which an object that lists its properties allows no others by default."""
     if isinstance(schema, list):
         return [_closed(item) for item in schema]
     if not isinstance(schema, Mapping):
@@ -79,7 +79,8 @@ class Rules:
 
     def json_value(self, schema: Any, root: Schema) -> str:
         whole = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        whole |= schema if isinstance(schema, Mapping) else {}
+        if isinstance(schema, Mapping):
+            whole |= schema
         if schema is root:
             whole.setdefault("type", "object")
             if whole.get("properties") == {}:
@@ -103,12 +104,14 @@ class Rules:
             yield "number" if kind == "integer" else kind, f"{value} {literal(closer)}"
 
     def members(self, members: dict[str, str], schema: Schema) -> str:
-        """The members in order with commas between, leaving out any that are not required."""
+        """The grammar of the members in order, with commas between. Optional ones may be left out."""
         required = schema.get("required") or ()
+        # Built from the last member backwards. `first` matches the remaining members if none came before
+        # them, and `later` matches them with a leading comma.
         first = later = '""'
         for key, member in reversed(members.items()):
             optional = key not in required
-            first = self.any_of([f"{member} {later}", *([first] if optional else [])])
+            first = self._rule(f"{member} {later} | {first}" if optional else f"{member} {later}")
             later = self._rule(f'("," {OPTIONAL_SPACE} {member}){"?" if optional else ""} {later}')
         return first
 
@@ -121,6 +124,7 @@ class Rules:
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
+    """The schema that a local `$ref` points to, or `schema` itself. {} for anything but an object."""
     if isinstance(schema, Mapping) and str(schema.get("$ref")).startswith("#"):
         steps, schema = schema["$ref"].split("/")[1:], root
         for step in steps:
@@ -129,7 +133,7 @@ def resolved(schema: Any, root: Schema) -> Schema:
 
 
 def listed_values(schema: Any, root: Schema) -> list[Any]:
-    """The values to which a schema is limited, if it lists them. Being optional does not count."""
+    """The values of a schema's `enum` or `const`, also where it is in an `anyOf` with null."""
     schema = resolved(schema, root)
     options = [branch for branch in schema.get("anyOf", ()) if branch != {"type": "null"}]
     schema = resolved(options[0], root) if len(options) == 1 else schema

@@ -23,6 +23,7 @@ from toolwire.formats.grammars.base import (
     Schema,
     Surroundings,
     dump,
+    without_enclosing_newlines,
 )
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE, Rules, fixed_text, literal
 from toolwire.formats.markers import FIELD, TAG, Hit, Marker, Markers, fill, lead
@@ -48,7 +49,8 @@ class Tagged(Grammar):
 
     Attributes:
         argument: One argument: `{key}`, `{value}` and perhaps `{type}`.
-        string_types: What `{type}` says of a string and of any other value, if not the JSON type's name.
+        string_types: The values of `{type}` for a string and for any other value, such as DeepSeek's
+            ("true", "false"). If None, `{type}` is the name of the JSON type.
         escapes_keys: Whether a key is written with `&amp;` and `&quot;`.
         escaping: How a string is protected: not at all, in a CDATA section, by XML entities, or as JSON.
     """
@@ -77,13 +79,20 @@ class Tagged(Grammar):
 
     def _write_argument(self, key: str, value: Any) -> str:
         is_string = isinstance(value, str)
-        kind = self.string_types[not is_string] if self.string_types else JSON_TYPES[type(value)]
+        kind = self._stated_type(JSON_TYPES[type(value)])
         text = value if is_string and self.escaping != "json" else dump(value)
         if self.escaping == "entities":
             text = html.escape(text, quote=False)
         elif self.escaping == "cdata" and is_string and re.search("[<&\n]", text):
             text = _CDATA_OPEN + text + _CDATA_CLOSE
         return fill(self.argument, key=self._spell_key(key), type=kind, value=text)
+
+    def _stated_type(self, json_type: str) -> str:
+        """The text of the `{type}` field for a value of this JSON type."""
+        if not self.string_types:
+            return json_type
+        for_string, for_other = self.string_types
+        return for_string if json_type == "string" else for_other
 
     def _spell_key(self, key: str) -> str:
         return key.replace("&", "&amp;").replace('"', "&quot;") if self.escapes_keys else key
@@ -114,22 +123,23 @@ class Tagged(Grammar):
         for kind, raw in rules.raw_values(schema, root, after.rstrip()):
             is_json = self.escaping == "json"
             value = f"{rules.json_value(schema, root)} {literal(after.rstrip())}" if is_json else raw
-            stated = self.string_types[kind != "string"] if self.string_types else kind
+            stated = self._stated_type(kind)
             start, _, end = fill(before, type=stated).partition("{key}")
             line_break = literal(end[len(end.rstrip()) :])
             choices.append(f"{fixed_text(start)} {key_rule} {fixed_text(end.rstrip())} {line_break} {value}")
         return f"{rules.any_of(choices)} {OPTIONAL_SPACE}"
 
 
-class _Seen(Enum):
-    """What can be seen inside a value."""
+class _InValue(Enum):
+    """What a marker means when it is found inside a raw value."""
 
     END_OF_VALUE = auto()
     END_OF_CALL = auto()
     ARGUMENT = auto()
     CALL = auto()
-    # The end of the call with one closing tag missing, and the same with the next call right behind it.
+    # A loose end is the end of the call with one closing tag missing, as in "<parameter=a>x</function>".
     LOOSE_END = auto()
+    # A loose end with the next call right behind it.
     LOOSE_END_THEN_CALL = auto()
 
 
@@ -153,28 +163,29 @@ class _Tags:
         self.argument = Markers(*self.repairs)
         self.tail = Markers(Marker(tail) if tail else Marker("", then=close))
         self.close = Markers(Marker(close)) if close else Markers()
-        # Without markup of the block's own, anything may follow the call.
-        # A closer with a namespace, such as "</｜DSML｜", is known by that even if the rest is misspelt.
+        # A closer with a namespace, such as "</｜DSML｜", is recognised by it even if the rest is misspelt.
         namespace = close[: close.rfind("｜") + 1] if close.startswith("</") else ""
-        sequels = filter(None, (close, namespace, around.open, lead(around.head)))
-        self.sequels = Markers(*map(Marker, sequels)) if tail and close and around.open else None
+        after_call = filter(None, (close, namespace, around.open, lead(around.head)))
+        # What has to follow a call's tail for the call to end there. None if anything may follow, which is so
+        # unless the call has a tail and its block has both an opener and a closer.
+        self.after_call = Markers(*map(Marker, after_call)) if tail and close and around.open else None
         self.seen = {
-            **{Marker(closer, then=text): _Seen.END_OF_VALUE for text in openers},
-            Marker(closer + tail, then="" if tail else close): _Seen.END_OF_CALL,
-            Marker("", then=next_call): _Seen.CALL,
-            Marker(opener): _Seen.ARGUMENT,
+            **{Marker(closer, then=text): _InValue.END_OF_VALUE for text in openers},
+            Marker(closer + tail, then="" if tail else close): _InValue.END_OF_CALL,
+            Marker("", then=next_call): _InValue.CALL,
+            Marker(opener): _InValue.ARGUMENT,
         }
         between = f"{close} {around.open if lead(around.head) else ''}" if around.one_call_a_block else ""
-        self.seen[Marker(tail, then=f"{between} {next_call}")] = _Seen.LOOSE_END_THEN_CALL
-        self.seen[Marker(tail, then=close)] = _Seen.LOOSE_END
+        self.seen[Marker(tail, then=f"{between} {next_call}")] = _InValue.LOOSE_END_THEN_CALL
+        self.seen[Marker(tail, then=close)] = _InValue.LOOSE_END
         if tail and close:
-            self.seen[Marker(closer, then=close)] = _Seen.LOOSE_END
+            self.seen[Marker(closer, then=close)] = _InValue.LOOSE_END
         self.in_value = Markers(*self.seen)
 
-    def have_leaked_into(self, raw: str, key: str, missing_keys: Collection[str], *, repaired: bool) -> bool:
+    def swallowed_markup(self, raw: str, key: str, missing_keys: Collection[str], *, repaired: bool) -> bool:
         """Whether `raw` has swallowed damaged markup, as "Oslo</arg_value>days</arg_key><arg_value>3" has.
 
-        A value may quote tags, but one whose closer was `repaired` gets no benefit of the doubt.
+        A value may quote tags. If its closer was missing (`repaired`), any unmatched closer in it is damage.
         """
         if repaired and self._ends_in_damaged_closer(raw):
             return True
@@ -255,17 +266,20 @@ class _Reader:
             yield from cursor.skip(SPACE)
             if not (hit := (yield from cursor.accept(self.tags.argument))):
                 return bool((yield from cursor.accept(self.tags.tail)))
-            key, start, earlier = self._key(hit), self.tape.mark(), len(self.repairs)
+            key = self._key(hit)
+            start = self.tape.mark()
+            first_repair = len(self.repairs)
             self._keys.add(key)
-            self.repairs += filter(None, [self.tags.repairs[hit.marker]])
+            if repair := self.tags.repairs[hit.marker]:
+                self.repairs.append(repair)
             if not (found := (yield from self._value())):
                 return False
             end, was_last = found
             raw = self.tape.text(start, end)
-            if _NO_VALUE_CLOSER in self.repairs[earlier:]:
+            if _NO_VALUE_CLOSER in self.repairs[first_repair:]:
                 raw = raw.removesuffix(self.tags.gap)
             raw = self._trim(raw)
-            self._arguments.append(_Argument(key, hit.fields.get("type"), raw, self.repairs[earlier:]))
+            self._arguments.append(_Argument(key, hit.fields.get("type"), raw, self.repairs[first_repair:]))
             if was_last:
                 return True
 
@@ -284,9 +298,9 @@ class _Reader:
         return Parsed(arguments, tuple(dict.fromkeys(self.repairs)))
 
     def _checked(self, argument: _Argument, missing: Collection[str]) -> str:
-        """The argument's text, if its tags leave no doubt about where it starts and ends."""
+        """The argument's unescaped text. Raises `Unreadable` if its start or its end is ambiguous."""
         raw, repaired = argument.raw, _NO_VALUE_CLOSER in argument.repairs
-        is_ambiguous = self.tags.have_leaked_into(raw, argument.key, missing, repaired=repaired)
+        is_ambiguous = self.tags.swallowed_markup(raw, argument.key, missing, repaired=repaired)
         if _NO_VALUE_OPENER in argument.repairs:
             raw = raw.lstrip("\r\n")
             # The tag may be there but damaged, as in "arg_value>Oslo" or "[arg_value]Oslo".
@@ -302,9 +316,8 @@ class _Reader:
             return read_value(raw, self.tape.limits)[0]
         if argument.stated_type is None:
             return values.by_schema(raw, self.declared.schema_of(argument.key))
-        return (
-            raw if argument.stated_type == (grammar.string_types or ("string",))[0] else values.literal(raw)
-        )
+        string_type = grammar.string_types[0] if grammar.string_types else "string"
+        return raw if argument.stated_type == string_type else values.literal(raw)
 
     def _value(self) -> Resumable[tuple[int, bool] | None]:
         """Pass a value. Returns where the value ended, and whether the call ended with it.
@@ -313,36 +326,38 @@ class _Reader:
         only if no proper end follows, since the value may be quoting those tags.
         """
         tape, cursor = self.tape, self.tape.cursor
+        # How many calls have started inside the value and not ended. Their tags are part of the value.
         quoted_calls = 0
+        # For each loose end: where the value would end, where reading would resume, and the repair.
         loose_ends: list[tuple[int, int, str]] = []
         while hit := (yield from cursor.until(self.tags.in_value)):
             seen, end = self.tags.seen[hit.marker], tape.mark()
-            if seen is _Seen.CALL:
+            if seen is _InValue.CALL:
                 quoted_calls += 1
                 yield from cursor.until(self.tags.argument)
                 cursor.advance(1)
             elif quoted_calls:
                 cursor.advance(hit.size or 1)
-                if seen is _Seen.END_OF_CALL:
+                if seen is _InValue.END_OF_CALL:
                     quoted_calls -= 1
                     yield from cursor.skip(SPACE)
                     yield from cursor.accept(self.tags.close)
-            elif seen is _Seen.ARGUMENT and not loose_ends and self._starts_argument(hit, end):
+            elif seen is _InValue.ARGUMENT and not loose_ends and self._starts_argument(hit, end):
                 self.repairs.append(_NO_VALUE_CLOSER)
                 return end, False
-            elif seen is _Seen.END_OF_VALUE:
+            elif seen is _InValue.END_OF_VALUE:
                 cursor.advance(hit.size)
                 return end, False
-            elif seen is _Seen.END_OF_CALL:
+            elif seen is _InValue.END_OF_CALL:
                 cursor.advance(hit.size)
                 if (yield from self._call_may_end()):
                     return end, True
-            elif seen is _Seen.LOOSE_END_THEN_CALL:
+            elif seen is _InValue.LOOSE_END_THEN_CALL:
                 cursor.advance(hit.size)
                 self.repairs.append(_NO_VALUE_CLOSER)
                 return end, True
             else:
-                if seen is _Seen.LOOSE_END and len(loose_ends) < 2:
+                if seen is _InValue.LOOSE_END and len(loose_ends) < 2:
                     closed = cursor.ahead(hit.size) == self.tags.closer
                     loose_ends.append((end, end + hit.size, _NO_CALL_CLOSER if closed else _NO_VALUE_CLOSER))
                 cursor.advance(hit.size or 1)
@@ -355,11 +370,12 @@ class _Reader:
         return end, True
 
     def _call_may_end(self) -> Resumable[bool]:
-        if not (sequels := self.tags.sequels):
+        """Whether the text after the call's tail allows the call to end here. The cursor does not move."""
+        if not (after_call := self.tags.after_call):
             return True
         cursor, end = self.tape.cursor, self.tape.mark()
         yield from cursor.skip(SPACE)
-        may_end = bool((yield from cursor.peek(sequels))) or cursor.ends_within(sequels)
+        may_end = bool((yield from cursor.peek(after_call))) or cursor.ends_within(after_call)
         self.tape.rewind(end)
         return may_end
 
@@ -377,7 +393,4 @@ class _Reader:
         return key.replace("&quot;", '"').replace("&amp;", "&") if self.tags.grammar.escapes_keys else key
 
     def _trim(self, raw: str) -> str:
-        if not self.tags.on_own_lines:
-            return raw
-        newline = "\r\n" if raw.startswith("\r\n") else "\n"
-        return raw.removeprefix(newline).removesuffix(newline)
+        return without_enclosing_newlines(raw) if self.tags.on_own_lines else raw

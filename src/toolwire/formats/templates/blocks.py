@@ -42,19 +42,19 @@ _BRACKETS = {"{": "}", "(": ")"}
 _MOST_BRACES_TRIED = 12
 
 
-class Found(NamedTuple):
-    """A grammar, and the text of `TWO_STRINGS` in it, as a pattern that fits each call of a reply."""
+class FoundArguments(NamedTuple):
+    """The grammar of a call's arguments, and a regular expression for `TWO_STRINGS` as rendered in it."""
 
     grammar: Grammar
     pattern: str
 
 
-def find_arguments(sampler: Sampler, text: str) -> Found | None:
-    """`text` is a reply with one call, whose arguments are `TWO_STRINGS`."""
+def find_arguments(sampler: Sampler, text: str) -> FoundArguments | None:
+    """Find the arguments in `text`, which is a reply with one call whose arguments are `TWO_STRINGS`."""
     return _json(text) or _bracketed(text) or _tagged(sampler, text)
 
 
-def _json(text: str) -> Found | None:
+def _json(text: str) -> FoundArguments | None:
     """The arguments as a JSON object, or the call as one. Of nested objects, the outermost is the call."""
     found = None
     braces = [brace.start() for brace in re.finditer(r"\{", text[: text.index(KEYS[0])])]
@@ -65,9 +65,9 @@ def _json(text: str) -> Found | None:
             continue
         shape, pattern = json.dumps(_shape(value)), _any_call(text[start:end])
         if value == TWO_STRINGS:
-            found = Found(JsonArguments(), pattern)
+            found = FoundArguments(JsonArguments(), pattern)
         elif shape.count('"{name}"') == shape.count('"{arguments}"') == 1:
-            found = Found(JsonCall(shape), pattern)
+            found = FoundArguments(JsonCall(shape), pattern)
     return found
 
 
@@ -87,7 +87,7 @@ def _any_call(text: str) -> str:
     return re.sub(rf"{IDS[0]}|(?<![A-Za-z0-9])[01](?!\d)", r"\\w+", re.escape(text))
 
 
-def _bracketed(text: str) -> Found | None:
+def _bracketed(text: str) -> FoundArguments | None:
     """(a="x", b="y"), {a:<q>x<q>,b:<q>y<q>}, or JSON with Python's quotes."""
     (first_key, _), (first, second) = KEYS, VALUES
     found = re.search(
@@ -97,16 +97,21 @@ def _bracketed(text: str) -> Found | None:
         return None
     quote, pattern = found[3], re.escape(found[0])
     if found[1] == "(":
-        return Found(PythonArguments(), pattern)
+        return FoundArguments(PythonArguments(), pattern)
     if quote not in "'\"":
-        return Found(KeyValue(quote), pattern)
+        return FoundArguments(KeyValue(quote), pattern)
     as_json = text.replace(found[0], json.dumps(TWO_STRINGS))
     whole = _json(as_json)
-    return whole and Found(whole.grammar, whole.pattern.replace(re.escape(json.dumps(TWO_STRINGS)), pattern))
+    if not whole:
+        return None
+    return FoundArguments(whole.grammar, whole.pattern.replace(re.escape(json.dumps(TWO_STRINGS)), pattern))
 
 
-def _tagged(sampler: Sampler, text: str) -> Found | None:
-    """Raw values between tags. The markup between two arguments is one's closer and the other's opener."""
+def _tagged(sampler: Sampler, text: str) -> FoundArguments | None:
+    """Raw values between tags.
+
+    The markup between two arguments is the first one's closer, followed by the second one's opener.
+    """
     parts = re.search(rf"{NAME}((?:(?!{NAME}).)*?){KEYS[0]}(.*?){VALUES[0]}(.*?){KEYS[1]}", text, re.DOTALL)
     if not parts:
         return None
@@ -120,7 +125,7 @@ def _tagged(sampler: Sampler, text: str) -> Found | None:
     second = opener + KEYS[1] + middle.replace(*KEYS) + VALUES[1] + last_closer
     before, after = (part.replace(KEYS[0], "{key}") for part in (opener + KEYS[0] + middle, closer))
     grammar = _elements(sampler, before, after) if "{key}" in after else _tags(sampler, before, after)
-    return Found(grammar, re.escape(first + second))
+    return FoundArguments(grammar, re.escape(first + second))
 
 
 def _elements(sampler: Sampler, opener: str, closer: str) -> Elements:
@@ -130,7 +135,11 @@ def _elements(sampler: Sampler, opener: str, closer: str) -> Elements:
 
 
 def _tags(sampler: Sampler, opener: str, closer: str) -> Tagged:
-    """A number shows whether tags state a type and strings are quoted; "<" shows how text is escaped."""
+    """The tagged grammar with this opener and closer, refined by rendering two more calls.
+
+    A call with a number shows whether the tags state a type, and whether strings are quoted. A call with "<"
+    in a string shows how text is escaped.
+    """
     with_number = sampler.reply([{"count": NUMBER}]).text.partition(str(NUMBER))[0]
     with_bracket = sampler.reply([{KEYS[0]: f"{VALUES[0]} < {VALUES[1]}"}]).text
     escaping: Escaping = "none"
@@ -140,13 +149,14 @@ def _tags(sampler: Sampler, opener: str, closer: str) -> Tagged:
         opener, closer, escaping = opener.removesuffix("<![CDATA["), closer.removeprefix("]]>"), "cdata"
     elif f"{VALUES[0]} &lt;" in with_bracket:
         escaping = "entities"
+    # A word of the opener that differs between a string's tag and a number's is the `{type}` field.
     words = re.split(r"(\{key\}|\w+)", opener)
     other = re.split(r"(\w+)", with_number)[-len(words) :]
     string_types = None
-    for at in range(1, min(len(words), len(other)), 2):
-        if words[at] not in (other[at], "{key}"):
-            string_types = None if words[at] == "string" else (words[at], other[at])
-            words[at] = "{type}"
+    for index in range(1, min(len(words), len(other)), 2):
+        if words[index] not in (other[index], "{key}"):
+            string_types = None if words[index] == "string" else (words[index], other[index])
+            words[index] = "{type}"
             break
     return Tagged("".join(words) + "{value}" + closer, string_types, escaping=escaping)
 
@@ -159,6 +169,7 @@ def _tags(sampler: Sampler, opener: str, closer: str) -> Tagged:
 # `after` ends each call. The rest of `before` and `after` encloses all the calls of a reply.
 
 _ORDINARY_TEXT = re.compile(r"""[\w\s:.=>`"{\[-]*""")
+# An example call in a prompt. It captures the opener, any "[", the two JSON keys, and the closer.
 _EXAMPLE = re.compile(
     rf'({TAG}\s*)(\[?)\{{"(\w+)": ?[^,{{}}]{{1,40}}, ?"(\w+)": ?[^\n]{{1,80}}\}}(?:, ?\.+)?\]?(\s*{TAG})'
 )
@@ -179,8 +190,11 @@ class _Gaps(NamedTuple):
     after: str
 
 
-def layouts(sampler: Sampler, others: Collection[str]) -> Iterator[Layout]:
-    """The blocks that could explain the template's calls. `others` are markers of answers and thinking."""
+def layouts(sampler: Sampler, non_call_markers: Collection[str]) -> Iterator[Layout]:
+    """The blocks that could explain the template's calls.
+
+    `non_call_markers` are the markers that the template writes around answers and thinking.
+    """
     one = sampler.reply([TWO_STRINGS])
     if not (found := find_arguments(sampler, one.text)):
         return
@@ -197,7 +211,7 @@ def layouts(sampler: Sampler, others: Collection[str]) -> Iterator[Layout]:
         opened = common_end(one.prompt_tail, between[0].partition("{name}")[0]).strip()
         before, to_user = opened + before, sampler.reply(content=ANSWER).text.partition(ANSWER)[0].strip()
     gaps = _Gaps(before, between[0] if between else None, after)
-    for layout in _layouts(sampler, found.grammar, gaps, others):
+    for layout in _layouts(sampler, found.grammar, gaps, non_call_markers):
         [form] = layout.block.forms
         form = replace(form, numbered_throughout=first_number == 0)
         if sampler.name_in_id:
@@ -234,29 +248,39 @@ def _first_number(pieces: list[str]) -> int | None:
 
 
 def _with_fields(text: str, first_number: int | None) -> str:
-    for number in () if first_number is None else (first_number, first_number + 1):
-        text = _number(number).sub("{index}", text)
+    """The text with `{name}`, `{id}` and `{index}` in place of the sample calls' values."""
+    if first_number is not None:
+        for number in (first_number, first_number + 1):
+            text = _number(number).sub("{index}", text)
     return re.sub("|".join(IDS), "{id}", text).replace(NAME, "{name}")
 
 
-def _layouts(sampler: Sampler, grammar: Grammar, gaps: _Gaps, others: Collection[str]) -> Iterator[Layout]:
+def _layouts(
+    sampler: Sampler, grammar: Grammar, gaps: _Gaps, non_call_markers: Collection[str]
+) -> Iterator[Layout]:
     before, between, after = gaps
     if between is None:
-        head, tail, opener, separator, closer = _without_start(before, others), "", "", "\n", ""
+        opener = closer = ""
+        separator = "\n"
+        head = _without_start(before, non_call_markers)
         tail = sampler.without_end_of_turn(after)
     else:
         tail = common_start(between, after)
         head = common_end(before, between.removeprefix(tail))
         separator = between.removeprefix(tail).removesuffix(head)
-        opener = _without_start(before.removesuffix(head), others)
+        opener = _without_start(before.removesuffix(head), non_call_markers)
         closer = sampler.without_end_of_turn(after.removeprefix(tail))
-    head, separator = head.lstrip(), separator + head[: len(head) - len(head.lstrip())]
+    # White space before the head belongs to the separator.
+    separator += head.removesuffix(head.lstrip())
+    head = head.lstrip()
+    # With only one call to go by, a "[" at the end of the head shows that calls are written as a list.
     if (
         between is None
         and grammar.can_be_listed
         and (listed := re.fullmatch(r"(?s)(.*\[)\s*(\{name\}|)", head))
     ):
-        opener, head, closer, tail = listed[1], listed[2], tail, ""
+        opener, head = listed.groups()
+        closer, tail = tail, ""
 
     if opener.rstrip().endswith("[") and (tail + closer).lstrip().startswith("]"):
         opener, closer = opener.rstrip()[:-1], _first_marker((tail + closer).lstrip()[1:])
@@ -268,12 +292,13 @@ def _layouts(sampler: Sampler, grammar: Grammar, gaps: _Gaps, others: Collection
         )
         yield Layout(_bare_if_ordinary(block))
     else:
-        yield from _one_call_a_block(grammar, head, tail, separator, others)
+        yield from _one_call_a_block(grammar, head, tail, separator, non_call_markers)
 
 
 def _one_call_a_block(
-    grammar: Grammar, head: str, tail: str, separator: str, others: Collection[str]
+    grammar: Grammar, head: str, tail: str, separator: str, non_call_markers: Collection[str]
 ) -> Iterator[Layout]:
+    """The ways to divide the markup around each call between the block and the call's head and tail."""
     silent = tuple(MARKER.findall(separator))
     # Muse addresses a message to the tool, "to={name}<|message|>", before the call that names it again.
     address = re.match(rf"[^<\[]*\{{name\}}{TAG}", head)
@@ -285,11 +310,11 @@ def _one_call_a_block(
         rest = head.removeprefix(first)
         opener, rest = head.removesuffix(rest.lstrip()), rest.lstrip()
         # Where the call has a tag of its own, as <function=...> has, only the last closer is the block's.
-        has_own_tail = bool(lead(rest)) and sum(map(is_marker, parts)) > 1
-        inner = "".join(parts[:-1]).rstrip() if has_own_tail else ""
+        call_has_tail = bool(lead(rest)) and sum(map(is_marker, parts)) > 1
+        inner = "".join(parts[:-1]).rstrip() if call_has_tail else ""
         block = Block(opener, (CallForm(rest, grammar, inner),), tail.removeprefix(inner), "one", separator)
-        # An opener that starts other messages too makes a call only with what follows it.
-        yield Layout(replace(block, bare=first in others), silent)
+        # If the opener also starts answers or thinking, the block is bare: it counts only if a call follows.
+        yield Layout(replace(block, bare=first in non_call_markers), silent)
     elif _ORDINARY_TEXT.fullmatch(opener := re.split(r"\{(?:name|id|index)\}", head)[0]) or "<" not in opener:
         # Commas and semicolons are skipped between calls, so they cannot close a block.
         inner = "" if tail.strip(",; ") else tail
@@ -302,10 +327,13 @@ def _one_call_a_block(
         yield Layout(Block("", (CallForm(head, grammar, tail),), separator=separator), silent)
 
 
-def _without_start(text: str, others: Collection[str]) -> str:
+def _without_start(text: str, non_call_markers: Collection[str]) -> str:
     """The text without the markers that start any reply, such as "<think></think>"."""
     parts = tokens(text)
-    start = next((at for at, part in enumerate(parts) if part.strip() and part not in others), len(parts))
+    start = next(
+        (index for index, part in enumerate(parts) if part.strip() and part not in non_call_markers),
+        len(parts),
+    )
     return "".join(parts[start:])
 
 

@@ -21,7 +21,6 @@ from toolwire.formats.scanner import TextScanner
 from toolwire.formats.templates.blocks import Layout, described_layout, layouts
 from toolwire.formats.templates.samples import (
     ANSWER,
-    ASKED,
     KEYS,
     MARKER,
     NAME,
@@ -30,6 +29,7 @@ from toolwire.formats.templates.samples import (
     THOUGHT,
     TOOLS,
     TWO_STRINGS,
+    USER_MESSAGE,
     Arguments,
     Sample,
     Sampler,
@@ -107,9 +107,10 @@ def _from_configuration(file: Path, text: str) -> str:
 # Testing a format on what the template writes, so that no format is returned which misreads it.
 
 _TYPED: Arguments = {KEYS[0]: "1042", "count": NUMBER, "flag": True, "list": ["Åsa", "李"]}
-# Some templates write these carelessly. A format may then refuse the call, but must not change it.
-_AWKWARD: list[Arguments] = [{}, {"map": {"count": 2}}, {KEYS[0]: 'a < b & "c",\n  isn\'t {d}'}]
-# A call is a few hundred characters, and each of its prefixes is read.
+# Some templates write these arguments ambiguously. A format may then report the call as invalid, but must not
+# return other arguments.
+_EDGE_CASES: list[Arguments] = [{}, {"map": {"count": 2}}, {KEYS[0]: 'a < b & "c",\n  isn\'t {d}'}]
+# `is_safe_when_cut` reads every prefix of a reply up to this length. A call is a few hundred characters.
 _LONGEST_CUT = 1_500
 
 
@@ -129,7 +130,7 @@ class _Scanned(NamedTuple):
 
 
 class Checker:
-    """The replies that one template writes, and how a format does on them."""
+    """Holds the sample replies that one template writes, and tests how well a format reads them."""
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
@@ -137,7 +138,10 @@ class Checker:
         self.plain = self._sample([TWO_STRINGS])
 
     def is_read_without_repair(self, format: Format) -> bool:
-        """Of a reply with one call or one with two: DeepSeek V3's template closes only the second."""
+        """Whether the format reads the reply with one call, or the reply with two, with no repair.
+
+        Either is enough, because DeepSeek V3's template closes the block only when it holds two calls.
+        """
         for sample in self._whole:
             found = [(call.name, call.args, call.repairs) for call in _scan(format, sample).calls]
             if found == [(NAME, TWO_STRINGS, ())] * len(sample.calls):
@@ -145,7 +149,7 @@ class Checker:
         return False
 
     def with_silent_end(self, format: Format) -> Format:
-        """The format, taught the markers that end a turn with calls, such as "<|eom_id|>"."""
+        """The format, with the markers that end a turn of calls, such as "<|eom_id|>", added as silent."""
         rest = _scan(format, self.plain).content.strip()
         if rest and self.plain.text.rstrip().endswith(rest):
             return replace(format, silent=tuple(dict.fromkeys((*format.silent, *MARKER.findall(rest)))))
@@ -158,13 +162,10 @@ class Checker:
             if [(call.name, call.args) for call in scanned.calls] != [(NAME, args) for args in sample.calls]:
                 return Fit.WRONG
             # Cohere's templates write the text before a call as reasoning.
-            if scanned.content.strip() not in ("", ANSWER) or scanned.reasoning.strip() not in (
-                "",
-                THOUGHT,
-                ANSWER,
-            ):
+            content, reasoning = scanned.content.strip(), scanned.reasoning.strip()
+            if content not in ("", ANSWER) or reasoning not in ("", THOUGHT, ANSWER):
                 fit = Fit.CALLS
-        if any(_gives_other_call(format, sample) for sample in self._awkward):
+        if any(_misreads_a_call(format, sample) for sample in self._edge_cases):
             return Fit.WRONG
         return fit
 
@@ -173,38 +174,41 @@ class Checker:
         sample = self._pair or self._sample([_TYPED])
         ends = range(1, min(len(sample.text), _LONGEST_CUT))
         cuts = (sample._replace(text=sample.text[:end]) for end in ends)
-        return not any(_gives_other_call(format, cut, "length") for cut in cuts)
+        return not any(_misreads_a_call(format, cut, "length") for cut in cuts)
 
     @cached_property
     def _pair(self) -> Sample | None:
-        """None if the template takes only one call in a reply."""
+        """A reply with two calls; None if the template takes only one call in a reply."""
         pair = self._sample([_TYPED, TWO_STRINGS])
         return pair if str(NUMBER) in pair.text and KEYS[1] in pair.text else None
 
     @cached_property
     def _required(self) -> list[Sample]:
+        """The replies whose calls a format has to read exactly."""
         others = [self._sample([TWO_STRINGS], ANSWER), self._sample([TWO_STRINGS], thought=THOUGHT)]
         answers = [self._sample([], ANSWER), self._sample([], ANSWER, THOUGHT)]
         written = [sample for sample in others if KEYS[0] in sample.text]
         return [self.plain, self._sample([_TYPED]), *filter(None, [self._pair]), *written, *answers]
 
     @cached_property
-    def _awkward(self) -> list[Sample]:
-        return [self._sample([arguments]) for arguments in _AWKWARD]
+    def _edge_cases(self) -> list[Sample]:
+        return [self._sample([arguments]) for arguments in _EDGE_CASES]
 
     def _sample(self, calls: list[Arguments], content: str = "", thought: str = "") -> Sample:
         sample = self._sampler.reply(calls, content, thought)
         return sample._replace(text=self._sampler.without_end_of_turn(sample.text, thought))
 
 
-def _gives_other_call(format: Format, sample: Sample, finish_reason: str = "stop") -> bool:
+def _misreads_a_call(format: Format, sample: Sample, finish_reason: str = "stop") -> bool:
+    """Whether the format finds a valid call that the sample does not make."""
     valid = [call for call in _scan(format, sample, finish_reason).calls if call.args is not None]
     return any(call.name != NAME or call.args not in sample.calls for call in valid)
 
 
 def _scan(format: Format, sample: Sample, finish_reason: str = "stop") -> _Scanned:
     tail = sample.prompt_tail
-    # Templates leave out one half of thinking that is empty, where a model would write both.
+    # For empty thinking, some templates write only the opener or only the closer, where a model would write
+    # both. The prompt's tail is set so that it supplies the missing tag.
     for span in format.thinking:
         if sample.text.lstrip().startswith(span.closers[0]):
             tail = span.open
@@ -213,7 +217,8 @@ def _scan(format: Format, sample: Sample, finish_reason: str = "stop") -> _Scann
     scanner = TextScanner(format, {NAME: PARAMETERS}, tail)
     events = scanner.feed(sample.text) + scanner.end(finish_reason)
     content, reasoning = (
-        "".join(e.text for e in events if isinstance(e, kind)) for kind in (TextDelta, ReasoningDelta)
+        "".join(event.text for event in events if isinstance(event, kind))
+        for kind in (TextDelta, ReasoningDelta)
     )
     return _Scanned(scanner.calls, content, reasoning)
 
@@ -223,17 +228,19 @@ _ADVICE = "Name a format instead, or describe one with register_format."
 
 @lru_cache(maxsize=32)
 def derive(source: str) -> Format:
+    """The first format, known or newly built, that reads the template's sample replies correctly."""
     if not (sampler := sampler_of_calls(source)):
         return _from_instructions(source)
-    habits, checker = _Habits(sampler), Checker(sampler)
+    traits, checker = _TemplateTraits(sampler), Checker(sampler)
     imperfect = []
-    for candidate in _candidates(habits, checker):
-        format = checker.with_silent_end(habits.added_to(candidate))
+    for candidate in _candidates(traits, checker):
+        format = checker.with_silent_end(traits.added_to(candidate))
         fit = checker.fit(format)
         if fit is Fit.EXACT and checker.is_safe_when_cut(format):
             return format
-        # Markup that is left over beside a known family's bare call is really the call's own.
-        if fit is Fit.CALLS and (candidate.name == habits.name or not format.blocks[0].bare):
+        # If a known family reads the call as bare JSON and leaves markup over, that markup belongs to the
+        # call, so the family is the wrong one.
+        if fit is Fit.CALLS and (candidate.name == traits.name or not format.blocks[0].bare):
             imperfect.append(format)
     for format in imperfect:
         if checker.is_safe_when_cut(format):
@@ -243,7 +250,7 @@ def derive(source: str) -> Format:
     )
 
 
-class _Habits:
+class _TemplateTraits:
     """What a template shows of its model, apart from the calls."""
 
     def __init__(self, sampler: Sampler) -> None:
@@ -269,6 +276,7 @@ class _Habits:
         return Format(self.name, (layout.block,), (THINK,), prompt, silent, silent, reserved=reserved)
 
     def added_to(self, format: Format) -> Format:
+        """`format` with the template's thinking, silent markers and wording of tools added."""
         source = self.sampler.source
         reserved = tuple(sorted({*format.reserved, *turn_tags(source)}))
         format = replace(format, reserved=reserved, prompt=replace(format.prompt, template=source))
@@ -290,13 +298,13 @@ class _Habits:
         return first, *(span for span in format.thinking if span != first)
 
 
-def _candidates(habits: _Habits, checker: Checker) -> Iterator[Format]:
+def _candidates(traits: _TemplateTraits, checker: Checker) -> Iterator[Format]:
     yield from _known_families(checker)
-    yield from map(habits.new_format, layouts(habits.sampler, habits.markers))
+    yield from map(traits.new_format, layouts(traits.sampler, traits.markers))
 
 
 def _known_families(checker: Checker) -> list[Format]:
-    """The families that read the template's call, the one that would write it most alike first."""
+    """The families that read the template's call, ordered by how closely they would reproduce it."""
     text = checker.plain.prompt_tail + checker.plain.text
     scores: dict[Format, tuple[bool, ...]] = {}
     for family in FAMILIES:
@@ -315,12 +323,12 @@ def _known_families(checker: Checker) -> list[Format]:
 def _from_instructions(source: str) -> Format:
     """Derive a format from the example call in the prompt. SmolLM3's template writes no other call."""
     try:
-        render(source, messages=[ASKED], tools=TOOLS, add_generation_prompt=True)
+        render(source, messages=[USER_MESSAGE], tools=TOOLS, add_generation_prompt=True)
     except RenderingError as error:
         raise UsageError(f"The chat template cannot be rendered: {error}. {_ADVICE}") from error
     if not (layout := described_layout(tool_instructions(source, dump(TOOLS)))):
         raise UsageError(f"The chat template writes no tool calls. {_ADVICE}")
-    habits = _Habits(Sampler(source))
-    format, call = habits.new_format(layout), [PastCall(NAME, TWO_STRINGS)]
+    traits = _TemplateTraits(Sampler(source))
+    format, call = traits.new_format(layout), [PastCall(NAME, TWO_STRINGS)]
     alike = (family for family in FAMILIES if write_calls(family, call) == write_calls(format, call))
-    return habits.added_to(next(alike, format))
+    return traits.added_to(next(alike, format))

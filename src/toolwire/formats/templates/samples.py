@@ -36,8 +36,11 @@ def common_end(first: str, second: str) -> str:
 
 
 def _shared(first: Sequence[str], second: Sequence[str]) -> Sequence[str]:
-    pairs = enumerate(zip(first, second, strict=False))
-    return first[: next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))]
+    """The tokens with which both sequences start."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return first[:index]
+    return first[: len(second)]
 
 
 # What a model would write, according to its template, for made-up replies.
@@ -45,7 +48,8 @@ def _shared(first: Sequence[str], second: Sequence[str]) -> Sequence[str]:
 # Words that no template holds, so that each can be found again in what it renders.
 SYSTEM, QUESTION, ANSWER, THOUGHT, RESULT = "Zqsystem", "Zqquestion", "Zqanswer", "Zqthought", "Zqresult"
 NAME, DESCRIPTION = "zqtool", "Zqdescription"
-KEYS, VALUES, NUMBER = ("zqa", "zqb"), ("Zqfirst", "Zqsecond"), 73519
+KEYS, VALUES = ("zqa", "zqb"), ("Zqfirst", "Zqsecond")
+NUMBER = 73519
 IDS = ("zqidfirst", "zqidother")  # Mistral's templates insist on nine characters.
 
 _TYPES = {"zqa": "string", "zqb": "string", "count": "integer", "flag": "boolean", "list": "array"}
@@ -64,7 +68,7 @@ TOOLS = [
 
 Arguments = dict[str, Any]
 TWO_STRINGS: Arguments = dict(zip(KEYS, VALUES, strict=True))
-ASKED = {"role": "user", "content": QUESTION}
+USER_MESSAGE = {"role": "user", "content": QUESTION}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 # A reply is a few hundred characters. More would only make the comparisons slow.
 _LONGEST_SAMPLE = 8_000
@@ -83,8 +87,8 @@ class Sampler:
     """Renders replies through one template, with messages in the shape that the template takes.
 
     Attributes:
-        arguments_as_text: Whether it wants a call's arguments as JSON text, and not as an object.
-        no_content: What it wants as the content of a reply that has only calls.
+        arguments_as_text: Whether the template expects a call's arguments as JSON text, and not as an object.
+        no_content: What it expects as the content of a reply that has only calls.
         name_in_id: Whether it prints only the call's id, which then holds the name, as Kimi's does.
     """
 
@@ -96,7 +100,7 @@ class Sampler:
     def after_question(self, *messages: dict[str, Any], **settings: Any) -> str:
         """The text from the end of the user's question on. Empty if the template refuses the messages."""
         try:
-            text = render(self.source, messages=[ASKED, *messages], tools=TOOLS, **settings)
+            text = render(self.source, messages=[USER_MESSAGE, *messages], tools=TOOLS, **settings)
         except RenderingError:
             return ""
         return text.partition(QUESTION)[2][:_LONGEST_SAMPLE]
@@ -111,7 +115,7 @@ class Sampler:
         if thought:
             message |= dict.fromkeys(_REASONING_KEYS, thought)
         if calls:
-            message["tool_calls"] = [self._call(at, arguments) for at, arguments in enumerate(calls)]
+            message["tool_calls"] = [self._call(index, arguments) for index, arguments in enumerate(calls)]
         return message
 
     def reply(self, calls: Sequence[Arguments] = (), content: str = "", thought: str = "") -> Sample:
@@ -141,7 +145,8 @@ def sampler_of_calls(source: str) -> Sampler | None:
         sampler = Sampler(source, as_text, no_content, name_in_id)
         text = sampler.reply([TWO_STRINGS]).text
         if all(word in text for word in (NAME, *KEYS, *VALUES)):
-            # Python's own spelling of an object, or JSON within JSON, shows that it wanted the other shape.
+            # Output such as {'zqa': ...} or \"zqa\" shows that the template expected the arguments in the
+            # other form, as text or as an object.
             if f"{{'{KEYS[0]}'" not in text and f'\\"{KEYS[0]}' not in text:
                 return sampler
             working.append(sampler)

@@ -25,12 +25,12 @@ from jinja2.visitor import NodeTransformer
 from toolwire.core.errors import UsageError
 
 _MOST_TEMPLATE_CHARS = 250_000
-# These three hold for one rendering.
+# These three limits apply to each rendering.
 _MOST_CPU_SECONDS = 1.0
 _MOST_OUTPUT_CHARS = 2_000_000
 _MOST_CHARS_HANDLED = 200_000_000
 
-# Their cost is the product of their arguments' sizes, so it is checked before they run.
+# The cost of these filters and methods is the product of their arguments' sizes, so it is checked first.
 _MULTIPLIERS = {"replace", "join", "indent", "tojson", "center", "ljust", "rjust", "zfill", "expandtabs"}
 _UNNEEDED_FILTERS = ("batch", "slice", "wordwrap", "urlize", "pprint", "striptags", "round", "random")
 _UNNEEDED_METHODS = {"translate", "encode", "to_bytes", "fromkeys", "format_map"}
@@ -112,6 +112,10 @@ def _size(value: Any) -> int:
 
 
 def _metered(value: Any) -> Any:
+    """Charge the meter for `value`, and return it. An iterator is charged for each item as it is used.
+
+    Jinja's `loop` variable, known by its `index0`, is an iterator that has to stay unwrapped.
+    """
     _meter.get().charge(_size(value))
     return _metered_items(value) if isinstance(value, Iterator) and not hasattr(value, "index0") else value
 
@@ -123,13 +127,20 @@ def _metered_items(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _check_product(values: Iterable[Any]) -> None:
-    counts = (abs(v) if isinstance(v, int) else len(v) if isinstance(v, str) else _size(v) for v in values)
-    *_, second, first = 1, 1, *sorted(max(count, 1) for count in counts)
+    """Refuse an operation such as `text * count`, if its two largest operands multiply to too much."""
+    sizes = [1, 1]
+    for value in values:
+        if isinstance(value, int):
+            sizes.append(abs(value))
+        else:
+            sizes.append(_size(value))
+    *_, second, first = sorted(sizes)
     if first * second > _MOST_CHARS_HANDLED // 4:
         _refuse("builds too much text")
 
 
 def _check_format(text: Any) -> None:
+    """Refuse a format string that could pad or repeat its arguments to a huge size."""
     if isinstance(text, str) and (_WIDE_FIELD.search(text) or text.count("{") + text.count("%") > 50):
         _refuse("builds too much text")
 
@@ -202,17 +213,18 @@ class _AddMeters(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
-            node.iter = _through("metered_items", node.iter)
-            # A recursive loop takes its next items from loop(...), and not from this expression.
-            node.body.insert(0, nodes.ExprStmt(_through("metered", nodes.Const(0))))
+            node.iter = _wrapped_in_call("metered_items", node.iter)
+            # Each iteration is charged too, since a recursive loop gets further items through loop(...),
+            # which bypasses `node.iter`.
+            node.body.insert(0, nodes.ExprStmt(_wrapped_in_call("metered", nodes.Const(0))))
         elif isinstance(node, nodes.Output | nodes.Concat):
-            node.nodes = [_through("metered", child) for child in node.nodes]
+            node.nodes = [_wrapped_in_call("metered", child) for child in node.nodes]
         if isinstance(node, _MEASURED) and getattr(node, "ctx", "load") == "load":
-            return _through("metered", node)
+            return _wrapped_in_call("metered", node)
         return node
 
 
-def _through(name: str, value: nodes.Node) -> nodes.Expr:
+def _wrapped_in_call(name: str, value: nodes.Node) -> nodes.Expr:
     # A filter on constants would run once, when the template is compiled. A call runs every time.
     return nodes.Call(nodes.EnvironmentAttribute(name), [value], [], None, None, lineno=value.lineno)
 
@@ -239,7 +251,7 @@ def _make_sandbox() -> _Sandbox:
     }
     filters["sum"] = math.fsum  # Jinja's own would join lists too, in quadratic time.
     sandbox.filters = {
-        name: _guarded(name, f) for name, f in filters.items() if name not in _UNNEEDED_FILTERS
+        name: _guarded(name, function) for name, function in filters.items() if name not in _UNNEEDED_FILTERS
     }
     del sandbox.globals["lipsum"]
     sandbox.globals.update(

@@ -8,7 +8,6 @@ from toolwire.core.errors import UsageError
 from toolwire.formats.description import ThinkingMarkup
 from toolwire.formats.templates.samples import (
     ANSWER,
-    ASKED,
     MARKER,
     NAME,
     QUESTION,
@@ -17,6 +16,7 @@ from toolwire.formats.templates.samples import (
     TAG,
     THOUGHT,
     TWO_STRINGS,
+    USER_MESSAGE,
     Sampler,
     common_end,
     common_start,
@@ -54,9 +54,13 @@ def _thinking_without_reasoning_field(sampler: Sampler) -> ThinkingMarkup | None
     prompts = (sampler.prompt(), sampler.prompt(enable_thinking=True, thinking=True))
     for closer in list(dict.fromkeys(_CLOSING_TAG.findall(sampler.source)))[:_MOST_PAIRS_TRIED]:
         opener = closer.replace("/", "", 1)
-        earlier = sampler.after_question(sampler.message(content=opener + THOUGHT + closer + ANSWER), ASKED)
+        earlier = sampler.after_question(
+            sampler.message(content=opener + THOUGHT + closer + ANSWER), USER_MESSAGE
+        )
         is_removed = ANSWER in earlier and THOUGHT not in earlier
-        is_opened = not header.rstrip().endswith(opener) and any(p.rstrip().endswith(opener) for p in prompts)
+        is_opened = not header.rstrip().endswith(opener) and any(
+            prompt.rstrip().endswith(opener) for prompt in prompts
+        )
         is_left_empty = any(opener + closer in "".join(text.split()) for text in (*prompts, earlier))
         if is_removed or is_opened or is_left_empty:
             return ThinkingMarkup(opener, (closer,))
@@ -83,16 +87,16 @@ def result_markup(sampler: Sampler) -> str | None:
     result = {"role": "tool", "tool_call_id": sampler.call_id(0), "name": NAME, "content": RESULT}
     before, found, after = sampler.after_question(call, result).partition(RESULT)
     opener, closer = re.search(rf"{TAG}\s*\Z", before), re.match(rf"\s*{TAG}", after)
-    if not (found and opener and closer) or {opener[0].strip(), closer[0].strip()} & turn_tags(
-        sampler.source
-    ):
+    if not (found and opener and closer):
+        return None
+    if {opener[0].strip(), closer[0].strip()} & turn_tags(sampler.source):
         return None
     return (opener[0] + "{content}" + closer[0]).replace(sampler.call_id(0), "{id}").replace(NAME, "{name}")
 
 
 def turn_tags(source: str) -> set[str]:
     """The tags that start and end the turns of a conversation without tools."""
-    dialogue = [ASKED, {"role": "assistant", "content": ANSWER}, ASKED]
+    dialogue = [USER_MESSAGE, {"role": "assistant", "content": ANSWER}, USER_MESSAGE]
     for messages in ([{"role": "system", "content": SYSTEM}, *dialogue], dialogue):
         try:
             text = render(source, messages=messages, add_generation_prompt=True)
@@ -120,7 +124,7 @@ def tool_instructions(source: str, tools_as_json: str) -> str:
     for tool in tools:  # Some templates fail on a tool that lacks these.
         tool["function"].setdefault("description", "")
         tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
-    messages = [{"role": "system", "content": SYSTEM}, ASKED]
+    messages = [{"role": "system", "content": SYSTEM}, USER_MESSAGE]
     try:
         with_tools = render(source, messages=messages, tools=tools, add_generation_prompt=True)
         without = render(source, messages=messages, add_generation_prompt=True)
