@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from toolwire.core.arguments.schema import Schema
 from toolwire.core.conversation import Tool
 from toolwire.formats.description import Block, CallForm, Format
 from toolwire.formats.grammars import NoArguments
 from toolwire.formats.grammars.rules import OPTIONAL_SPACE as SPACE
-from toolwire.formats.grammars.rules import Rules, Schema, fixed_text, literal
+from toolwire.formats.grammars.rules import Rules, fixed_text, literal
 from toolwire.formats.markers import fill
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}

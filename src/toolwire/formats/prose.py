@@ -268,12 +268,10 @@ class Echoes:
         is_markup_itself = format.channels or "<|" in written
         markers = {_normalized(block.open or lead(block.forms[0].head)) for block in format.blocks}
         for text in naming_tool:
-            if id(text) not in self._normalized:
-                self._normalized[id(text)] = _normalized(text)
-            shown = self._normalized[id(text)]
-            if written in shown and (
-                format.channels or "<|" in written or any(marker in shown for marker in markers)
-            ):
+            if id(text) not in self._normalized_texts:
+                self._normalized_texts[id(text)] = _normalized(text)
+            shown = self._normalized_texts[id(text)]
+            if written in shown and (is_markup_itself or any(marker in shown for marker in markers)):
                 return True
         return False
 

@@ -20,8 +20,6 @@ from toolwire.formats.prose import Echoes
 from toolwire.formats.reply import ReplyReader
 from toolwire.formats.syntax import FormSyntax
 
-# Reading a reply that is a run of messages with headers, as in OpenAI's Harmony.
-
 # Finds a header's recipient: "to=functions.weather", or "functions.weather" where the "to=" was lost.
 _RECIPIENT = re.compile(r"(?:(?<!\w)to=(?!assistant\b)|(?<![\w>])(?=functions\.))([^\s<{]+)")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")

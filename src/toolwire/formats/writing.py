@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from toolwire.core.arguments.schema import Schema
 from toolwire.core.conversation import Message, Part, Text, Thinking, ToolCall
 from toolwire.formats.description import Format
 from toolwire.formats.grammars import KeyValue, PastCall
-from toolwire.formats.grammars.base import Schema, dump
+from toolwire.formats.grammars.base import dump
 from toolwire.formats.markers import BARS, fill, lead
 
 # Escaping ("defusing") markers in untrusted text, so that a tool's result cannot forge a call or a turn.
@@ -173,7 +174,7 @@ def defuse(format: Format, message: Message) -> Message:
 
 # Writing calls and tools in a model's format.
 
-__all__ = ["PastCall", "Schema", "dump", "write_calls", "write_tools"]
+__all__ = ["PastCall", "dump", "write_calls", "write_tools"]
 
 
 def write_calls(format: Format, calls: Sequence[PastCall], *, defused: bool = True) -> str:

@@ -1,4 +1,4 @@
-"""Holding a reply's calls to the tools' schemas, token by token, with llguidance."""
+"""Constrained decoding with llguidance: only tokens that keep a call valid for its tool are allowed."""
 
 import codecs
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from toolwire.formats.scanner import TextScanner
 class _PlainTokens:
     """A vocabulary in which a special token is just its text, since that is how calls are read.
 
-    One grammar then fits every tokenizer, whichever of a format's markers it has tokens for.
+    One grammar then works for every tokenizer, whether or not it has special tokens for a format's markers.
     """
 
     bos_token_id = None
@@ -72,11 +72,11 @@ class Constraint:
         self._text = ""
         self._block_number = 0
         self._matcher: LLMatcher | None = None
-        self._is_final = answer_schema is not None
+        self._constrains_whole_reply = answer_schema is not None
         if answer_schema is not None:
             self._matcher = self._compile(answer_grammar(format, answer_schema, prompt_tail))
             return
-        self._block = self._compile(call_grammar(format, tools, forced=False))
+        self._block_matcher = self._compile(call_grammar(format, tools, forced=False))
         if forced:
             self._matcher = self._compile(call_grammar(format, tools, forced=True, prompt_tail=prompt_tail))
 
@@ -85,7 +85,7 @@ class Constraint:
         matcher = self._matcher
         if matcher is None:
             token = pick(scores)
-            if (matcher := self._follow(token)) is None:
+            if (matcher := self._feed_unconstrained(token)) is None:
                 return token
         allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
         token = pick(scores.masked_fill(allowed[: len(scores)] == 0, -torch.inf))
@@ -93,22 +93,29 @@ class Constraint:
             raise _unusable(matcher)
         self._feed(token)
         self._matcher = matcher
-        if matcher.is_stopped() and not self._is_final:
-            self._matcher, self._block_number = None, self._scanner.latest_block()[0]
+        if matcher.is_stopped() and not self._constrains_whole_reply:
+            self._matcher = None
+            self._block_number, _ = self._scanner.latest_block()
         return token
 
-    def _follow(self, token: int) -> LLMatcher | None:
-        """Take a free token. If it opens a call and spoils it at once, return a matcher for a new pick."""
+    def _feed_unconstrained(self, token: int) -> LLMatcher | None:
+        """Feed a token that was picked without a constraint, and start constraining if it opens a block.
+
+        One token can both open a block and break its grammar. That token is taken back, and the matcher with
+        which to pick another is returned. In every other case the token stands, and None is returned.
+        """
         before, undecoded = self._text, self._decoder.getstate()
         self._feed(token)
         number, block = self._scanner.latest_block()
         if number <= self._block_number:
             return None
-        self._block_number, start = number, self._text.rfind(block)
+        self._block_number = number
+        start = self._text.rfind(block)
         if matcher := self._matcher_after(self._text[start:]):
             self._matcher = None if matcher.is_stopped() else matcher
             return None
-        # Without a matcher, the block is spelt in a way that is only read. The scanner will judge it.
+        # If the text before the token does not match either, the block uses a spelling that the scanner reads
+        # but the grammar lacks. It then stays unconstrained.
         if matcher := self._matcher_after(before[start:]):
             self._text, self._scanner = before, self._new_scanner()
             self._scanner.feed(before)
@@ -122,7 +129,8 @@ class Constraint:
             self._scanner.feed(text)
 
     def _matcher_after(self, text: str) -> LLMatcher | None:
-        matcher = self._block.deep_copy()
+        """A matcher for a block that has consumed `text`; None if the grammar does not allow `text`."""
+        matcher = self._block_matcher.deep_copy()
         tokens = self._vocabulary.tokenizer.tokenize_str(text)
         return matcher if matcher.try_consume_tokens(tokens) == len(tokens) else None
 

@@ -18,23 +18,22 @@ from toolwire.core.conversation import Request
 from toolwire.core.errors import UsageError
 from toolwire.local.constraint import Constraint, Vocabulary
 
-# A transformers model with its tokenizer, and the key-value cache of its last turn.
-
-_WIDE_FROM_TOKENS = 16
+_FLOAT32_FROM_TOKENS = 16
 _LOADING = threading.Lock()
 
 
 class LoadedModel:
+    """A transformers model with its tokenizer, and the key-value cache of its last turn."""
+
     def __init__(self, name: str) -> None:
         self.tokenizer, self.model = _load(name)
         if accelerator := torch.accelerator.current_accelerator(check_available=True):
             self.model.to(accelerator)
         elif not _multiplies_natively(self.model.dtype):
-            _widen_for_prompts(self.model)
+            _use_float32_for_prompts(self.model)
         ends = self.model.generation_config.eos_token_id
-        self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {
-            None
-        }
+        ends = ends if isinstance(ends, list) else [ends]
+        self.end_tokens = {*ends, self.tokenizer.eos_token_id} - {None}
         self.context_tokens: int | None = getattr(
             self.model.config.get_text_config(), "max_position_embeddings", None
         )
@@ -46,16 +45,23 @@ class LoadedModel:
         return Vocabulary(self.tokenizer, self.model.config.get_text_config().vocab_size, self.end_tokens)
 
     def take_cache(self, prompt: list[int]) -> tuple[Any, int]:
-        """A cache of the caller's own, and how many of the prompt's tokens it holds."""
+        """A key-value cache for the caller's sole use, and how many of the prompt's tokens it holds.
+
+        The last turn's cache is reused as far as its tokens match. The prompt's last token is always left
+        out, since the model has to process one token to give scores.
+        """
         with self._lock:
             kept, self._kept = self._kept, None
         if kept:
             tokens, cache = kept
             pairs = enumerate(zip(tokens, prompt[:-1], strict=False))
-            shared = next((at for at, (old, new) in pairs if old != new), min(len(tokens), len(prompt) - 1))
+            shared = next(
+                (index for index, (old, new) in pairs if old != new), min(len(tokens), len(prompt) - 1)
+            )
             if shared == len(tokens):
                 return cache, shared
-            # Sliding and recurrent layers have forgotten what they would have to go back to.
+            # Sliding-window and recurrent layers discard old state, so only a cache without them can be
+            # cropped.
             if shared and all(type(layer) is DynamicLayer for layer in cache.layers):
                 cache.crop(shared - len(tokens))
                 return cache, shared
@@ -65,7 +71,7 @@ class LoadedModel:
         self._kept = (tokens, cache)
 
     def logits(self, tokens: list[int], cache: Any) -> torch.Tensor:
-        """The scores of the token after `tokens`, which the cache takes in."""
+        """The scores for the token that follows `tokens`, which are added to the cache."""
         with torch.inference_mode():
             ids = torch.tensor([tokens], device=self.model.device)
             output = self.model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
@@ -98,7 +104,7 @@ def _bars_only_on_a_terminal() -> Iterator[None]:
         kwargs = {"disable": None, "leave": False, **kwargs}
         return previous(factory, args, kwargs) if previous else factory(*args, **kwargs)
 
-    # The hook is one for the whole process, so two loads must not put back each other's.
+    # The hook is global, so concurrent loads take turns. Otherwise one would restore the other's hook.
     with _LOADING:
         previous = set_tqdm_hook(make_bar)
         try:
@@ -108,15 +114,17 @@ def _bars_only_on_a_terminal() -> Iterator[None]:
 
 
 def _multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether this CPU can multiply in `dtype` without emulating it."""
     features = torch.cpu.get_capabilities()
     has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return dtype == torch.float32 or (dtype == torch.bfloat16 and has_bfloat16)
 
 
-class _WideLinear(torch.nn.Module):
-    """Multiplies a prompt in float32: several times faster, on a CPU that has to emulate 16-bit floats.
+class _Float32Linear(torch.nn.Module):
+    """A linear layer that processes prompts in float32.
 
-    The weights stay at 16 bits: half the memory, and as fast for one token at a time.
+    That is several times faster on a CPU that has to emulate 16-bit floats. The weights are stored at 16
+    bits, which takes half the memory and is as fast for one token at a time.
     """
 
     def __init__(self, linear: torch.nn.Linear) -> None:
@@ -124,19 +132,19 @@ class _WideLinear(torch.nn.Module):
         self.weight, self.bias = linear.weight, linear.bias
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        if values.numel() < _WIDE_FROM_TOKENS * values.shape[-1]:
+        if values.numel() < _FLOAT32_FROM_TOKENS * values.shape[-1]:
             return torch.nn.functional.linear(values, self.weight, self.bias)
         bias = None if self.bias is None else self.bias.float()
         return torch.nn.functional.linear(values.float(), self.weight.float(), bias).to(values.dtype)
 
 
-def _widen_for_prompts(model: torch.nn.Module) -> None:
+def _use_float32_for_prompts(model: torch.nn.Module) -> None:
     for name, module in list(model.named_modules()):
         if type(module) is torch.nn.Linear:
-            model.set_submodule(name, _WideLinear(module))
+            model.set_submodule(name, _Float32Linear(module))
 
 
-# One reply of the embedded model, token by token. Between any two, Ctrl+C or `close` stops it.
+# Generating a reply.
 
 _DEFAULT_MAX_TOKENS = 1024
 # A prompt is processed in steps, so that its progress bar moves.
@@ -144,6 +152,8 @@ _PROMPT_STEP_TOKENS = 256
 
 
 class Generation:
+    """One reply of the embedded model. Ctrl+C or closing `texts` stops it between any two tokens."""
+
     def __init__(
         self, engine: LoadedModel, prompt: str, request: Request, constraint: Constraint | None
     ) -> None:
@@ -154,17 +164,18 @@ class Generation:
         self._prompt: list[int] = engine.tokenizer.encode(prompt, add_special_tokens=False)
         self._random = torch.Generator()
         self._random.manual_seed(self._options["seed"] if "seed" in self._options else self._random.seed())
-        self._cached = self._written = 0
+        self._cached = self._generated = 0
         self.finish_reason = "length"
 
     def usage(self) -> dict[str, Any]:
         return {
             "prompt_tokens": len(self._prompt),
-            "completion_tokens": self._written,
+            "completion_tokens": self._generated,
             "cached_tokens": self._cached,
         }
 
     def texts(self) -> Generator[str, None, None]:
+        """The reply's text in pieces. Enough is held back that no part of a stop sequence is yielded."""
         stops = self._options.get("stop") or []
         stops = [stops] if isinstance(stops, str) else stops
         held_chars = max(map(len, stops), default=1) - 1
@@ -173,7 +184,8 @@ class Generation:
         for token in self._tokens():
             pending += decoder.step(self._engine.tokenizer.backend_tokenizer, token) or ""
             if found := [pending.index(stop) for stop in stops if stop in pending]:
-                pending, self.finish_reason = pending[: min(found)], "stop"
+                pending = pending[: min(found)]
+                self.finish_reason = "stop"
                 break
             if (ready := len(pending) - held_chars) > 0:
                 yield pending[:ready]
@@ -181,39 +193,39 @@ class Generation:
         yield pending
 
     def _tokens(self) -> Iterator[int]:
-        engine, room = self._engine, self._room()
+        engine, token_limit = self._engine, self._token_limit()
         cache, self._cached = engine.take_cache(self._prompt)
         seen = list(self._prompt)
         scores = self._read_prompt(cache)
-        # With disable=None a bar shows only on a terminal. A live reply is its own progress.
+        # With disable=None, a bar shows only on a terminal. A reply that is shown live needs none.
         with tqdm(desc="Writing", unit=" tokens", leave=False, disable=self._live or None) as bar:
             while True:
                 token = (
                     self._constraint.choose(scores, self._pick) if self._constraint else self._pick(scores)
                 )
-                self._written += 1
+                self._generated += 1
                 bar.update()
                 if token in engine.end_tokens:
                     self.finish_reason = "stop"
                     break
                 try:
                     yield token
-                except GeneratorExit:  # Between tokens the cache is whole, which it is not after Ctrl+C.
+                except GeneratorExit:  # Unlike after Ctrl+C, the cache is consistent and can be kept.
                     break
-                if self._written >= room:
+                if self._generated >= token_limit:
                     break
                 scores = engine.logits([token], cache)
                 seen.append(token)
         engine.keep_cache(seen, cache)
 
-    def _room(self) -> int:
-        wanted: int = self._options.get("max_tokens", _DEFAULT_MAX_TOKENS)
+    def _token_limit(self) -> int:
+        max_tokens: int = self._options.get("max_tokens", _DEFAULT_MAX_TOKENS)
         context = self._engine.context_tokens
         if context and len(self._prompt) >= context:
             raise advised(
                 "overflow", f"The prompt has {len(self._prompt):,} tokens and the model takes {context:,}"
             )
-        return min(wanted, context - len(self._prompt)) if context else wanted
+        return min(max_tokens, context - len(self._prompt)) if context else max_tokens
 
     def _read_prompt(self, cache: Any) -> torch.Tensor:
         unread = self._prompt[self._cached :]
@@ -230,6 +242,7 @@ class Generation:
         temperature = self._options.get("temperature", 0)
         if not temperature:
             return int(scores.argmax())
-        chances, tokens = torch.softmax(scores / temperature, -1).sort(descending=True)
-        chances[1:][chances.cumsum(-1)[:-1] >= self._options.get("top_p", 1)] = 0
-        return int(tokens[torch.multinomial(chances, 1, generator=self._random)])
+        probabilities, tokens = torch.softmax(scores / temperature, -1).sort(descending=True)
+        # top_p: drop each token whose predecessors already add up to that probability.
+        probabilities[1:][probabilities.cumsum(-1)[:-1] >= self._options.get("top_p", 1)] = 0
+        return int(tokens[torch.multinomial(probabilities, 1, generator=self._random)])

@@ -21,8 +21,6 @@ from toolwire.formats.scanner import TextScanner
 from toolwire.formats.templates.sandbox import UnsafeTemplateError
 from toolwire.formats.writing import defuse, defuse_strings, defuse_text, dump
 
-# A model's chat template, and what it can take. Templates differ, so each is tried out once.
-
 PROBE_TOOL: Json = {
     "type": "function",
     "function": {
@@ -39,36 +37,40 @@ _STARTED_TAG = re.compile(r"[<\[][^<>\[\]]*\Z")
 
 
 class ChatTemplate:
+    """A model's chat template. Templates differ in what they take, so each is probed once."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        if _QUESTION["content"] not in self._try([_QUESTION]):
+        if _QUESTION["content"] not in self._render_or_empty([_QUESTION]):
             raise UsageError(
                 f"The chat template of {tokenizer.name_or_path!r} does not take plain text. "
                 "Use an instruction-tuned text model."
             )
-        self._takes_system = _SYSTEM["content"] in self._try([_SYSTEM, _QUESTION])
-        both = self._try([_QUESTION, *_probe_turn(2)], [PROBE_TOOL])
-        self.shows_tools = "probe description" in self._try([_QUESTION], [PROBE_TOOL])
+        self._takes_system = _SYSTEM["content"] in self._render_or_empty([_SYSTEM, _QUESTION])
+        both = self._render_or_empty([_QUESTION, *_probe_turn(2)], [PROBE_TOOL])
+        self.shows_tools = "probe description" in self._render_or_empty([_QUESTION], [PROBE_TOOL])
         self._takes_parallel_calls = "probe value 0" in both and "probe value 1" in both
 
     @cached_property
     def markers(self) -> tuple[str, ...]:
         """The special tokens, and the tags that mark turns."""
-        turns = self._try([*([_SYSTEM] if self._takes_system else []), _QUESTION, _ANSWER, _QUESTION])
+        system = [_SYSTEM] if self._takes_system else []
+        turns = self._render_or_empty([*system, _QUESTION, _ANSWER, _QUESTION])
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         return tuple(dict.fromkeys(text for text in (*special, *_TAG.findall(turns)) if text.strip()))
 
     @cached_property
     def sample_call(self) -> str:
-        """How it writes a call to `PROBE_TOOL`; empty unless it also shows the tools and the result."""
+        """The template's text for a call to `PROBE_TOOL`; "" unless it also shows tools and results."""
         history = [_QUESTION, *_probe_turn(1)]
-        question = self._try(history[:1], [PROBE_TOOL])
-        call = self._try(history[:2], [PROBE_TOOL], reply=False)
-        if not self.shows_tools or "probe result" not in self._try(history, [PROBE_TOOL]):
+        question = self._render_or_empty(history[:1], [PROBE_TOOL])
+        call = self._render_or_empty(history[:2], [PROBE_TOOL], reply=False)
+        if not self.shows_tools or "probe result" not in self._render_or_empty(history, [PROBE_TOOL]):
             return ""
         pairs = enumerate(zip(question, call, strict=False))
-        shared = call[: next((at for at, (ours, theirs) in pairs if ours != theirs), len(question))]
-        # The prompt may go on to open thinking, whose tag starts as a call's does.
+        shared = call[: next((index for index, (ours, theirs) in pairs if ours != theirs), len(question))]
+        # The common start may end inside a tag: "<t" is shared by the prompt's "<think>" and the call's
+        # "<tool_call>". That piece belongs to the call.
         return call[len(_STARTED_TAG.sub("", shared)) :]
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, thinking: Any = None) -> str:
@@ -82,31 +84,34 @@ class ChatTemplate:
             {**tool, "function": {**tool["function"], "description": tool["function"].get("description", "")}}
             for tool in tools or ()
         ]
-        prompt = self._apply(messages, described or None, reply=True, **_switches(thinking))
-        # A template that never speaks of thinking is that of a model that does not think.
+        prompt = self._apply(messages, described or None, reply=True, **_thinking_variables(thinking))
+        # A template that never mentions thinking belongs to a model that does not think, so False needs no
+        # switch.
         needs_switch = thinking or (thinking is False and "think" in str(self._tokenizer.chat_template))
         if needs_switch and prompt == self._apply(
-            messages, described or None, reply=True, **_switches(not thinking)
+            messages, described or None, reply=True, **_thinking_variables(not thinking)
         ):
             raise UsageError("The model's chat template has no switch for thinking. Leave thinking= out.")
         return prompt
 
-    def _try(self, messages: list[Json], tools: list[Json] | None = None, *, reply: bool = True) -> str:
+    def _render_or_empty(
+        self, messages: list[Json], tools: list[Json] | None = None, *, reply: bool = True
+    ) -> str:
         try:
             return self._apply(messages, tools, reply=reply)
         except UsageError:
             return ""
 
-    def _apply(self, messages: list[Json], tools: list[Json] | None, *, reply: bool, **switches: Any) -> str:
+    def _apply(self, messages: list[Json], tools: list[Json] | None, *, reply: bool, **variables: Any) -> str:
         decoded = [_with_decoded_arguments(message) for message in messages]
         apply = self._tokenizer.apply_chat_template
         try:
-            return str(apply(decoded, tools=tools, add_generation_prompt=reply, tokenize=False, **switches))
+            return str(apply(decoded, tools=tools, add_generation_prompt=reply, tokenize=False, **variables))
         except (TemplateError, TypeError) as error:
             raise UsageError(f"The model's chat template refuses this history: {error}") from error
 
 
-def _switches(thinking: Any) -> dict[str, Any]:
+def _thinking_variables(thinking: Any) -> dict[str, Any]:
     """The template variables for `thinking`, under each name that templates use for it."""
     if thinking is None:
         return {}
@@ -115,6 +120,7 @@ def _switches(thinking: Any) -> dict[str, Any]:
 
 
 def _probe_turn(size: int) -> list[Json]:
+    """An assistant's turn with `size` calls to `PROBE_TOOL`, followed by their results."""
     calls: list[Json] = []
     results = []
     for number in range(size):
@@ -126,6 +132,7 @@ def _probe_turn(size: int) -> list[Json]:
 
 
 def _without_system_turn(messages: list[Json]) -> list[Json]:
+    """The messages with the system prompt moved into the first user turn."""
     if not messages or messages[0]["role"] != "system":
         return messages
     system, *rest = messages
@@ -143,8 +150,8 @@ def _one_call_a_turn(messages: list[Json]) -> list[Json]:
     waiting: dict[str, Json] = {}
     for message in messages:
         if len(calls := message.get("tool_calls") or ()) > 1:
-            for at, call in enumerate(calls):
-                rest = {"role": "assistant", "content": ""} if at else message
+            for index, call in enumerate(calls):
+                rest = {"role": "assistant", "content": ""} if index else message
                 waiting[call["id"]] = {**rest, "tool_calls": [call]}
             continue
         if turn := waiting.pop(message.get("tool_call_id", ""), None):
@@ -177,17 +184,20 @@ class Prompter:
         self._template = ChatTemplate(tokenizer)
         sample = self._template.sample_call
         if format is None:
-            # The format guessed from the name can be better: Qwen2.5-Coder omits the tags that its template
-            # has.
-            knows_more = guess and derived and guess.blocks != derived.blocks and _reads(guess, sample)
-            format = (guess if knows_more else derived) or guess or resolve_format("hermes")
+            # The name can tell more than the template: Qwen2.5-Coder omits the tags that its template writes.
+            guess_is_better = (
+                guess and derived and guess.blocks != derived.blocks and _reads_sample_call(guess, sample)
+            )
+            format = derived if derived and not guess_is_better else guess
+            if format is None:
+                format = resolve_format("hermes")
         self.format = format
-        self._template_writes_calls = _reads(format, sample)
+        self._template_writes_calls = _reads_sample_call(format, sample)
         # SmolLM3's template lists tools and describes their calls, but drops the calls of earlier turns.
         drops_calls = PROBE_TOOL["function"]["name"] not in sample
         describes_calls = drops_calls and self._template.shows_tools and bool(format.prompt.template)
         self._template_lists_tools = self._template_writes_calls or describes_calls
-        self._guarded = replace(format, reserved=(*format.reserved, *self._template.markers))
+        self._format_for_escaping = replace(format, reserved=(*format.reserved, *self._template.markers))
 
     def write(self, request: Request, provider: Provider) -> str:
         messages = [_as_text(message) for message in request.messages]
@@ -197,18 +207,18 @@ class Prompter:
         if self._template_lists_tools:
             with suppress(UsageError):  # A template may fail on a schema that it did not foresee.
                 return self._write_by_template(request, provider)
-        turns = encode_messages(write_prompt(self._guarded, request), provider)
+        turns = encode_messages(write_prompt(self._format_for_escaping, request), provider)
         return self._template.render(turns, thinking=request.options.get("thinking"))
 
     def _write_by_template(self, request: Request, provider: Provider) -> str:
-        guarded = self._guarded
-        tools = defuse_strings(guarded, prompted_tools(request))
+        format = self._format_for_escaping
+        tools = defuse_strings(format, prompted_tools(request))
         if self._template_writes_calls:
-            messages = [defuse(guarded, message) for message in request.messages]
+            messages = [defuse(format, message) for message in request.messages]
         else:
-            messages = write_prompt(guarded, Request(request.messages))
+            messages = write_prompt(format, Request(request.messages))
         if request.must_call:
-            _add_to_question(messages, defuse_text(guarded, demand_for_a_call(request.allowed_tools)))
+            _add_to_question(messages, defuse_text(format, demand_for_a_call(request.allowed_tools)))
         turns = encode_messages(messages, provider)
         return self._template.render(turns, tools, request.options.get("thinking"))
 
@@ -222,7 +232,7 @@ def _derived_format(tokenizer: Any) -> Format | None:
         return None
 
 
-def _reads(format: Format, sample_call: str) -> bool:
+def _reads_sample_call(format: Format, sample_call: str) -> bool:
     scanner = TextScanner(
         format, {PROBE_TOOL["function"]["name"]: PROBE_TOOL["function"]["parameters"]}, leaked=True
     )
@@ -241,6 +251,7 @@ def _as_text(message: Message) -> Message:
 
 
 def _add_to_question(messages: list[Message], text: str) -> None:
-    if questions := [at for at, message in enumerate(messages) if message.role == "user"]:
+    """Append `text` to the last user message, in place."""
+    if questions := [index for index, message in enumerate(messages) if message.role == "user"]:
         question = messages[questions[-1]]
         messages[questions[-1]] = replace(question, parts=[Text(f"{question.text}\n\n{text}")])

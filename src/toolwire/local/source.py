@@ -1,4 +1,4 @@
-"""The embedded model as a source: a request to a prompt, and tokens to chunks."""
+"""The embedded model as a `Source`: it turns a request into a prompt, and the model's tokens into deltas."""
 
 import threading
 from contextlib import closing

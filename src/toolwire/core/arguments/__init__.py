@@ -1,4 +1,4 @@
-"""Reading a call's arguments: repair what has one reading, refuse the rest."""
+"""Reading and validating a call's arguments. Unambiguous mistakes are repaired, and the rest refused."""
 
 from toolwire.core.arguments.reading import CutOff, Unreadable, read_arguments, read_value
 from toolwire.core.arguments.repair import fit_arguments, fit_to_schema

@@ -1,4 +1,4 @@
-"""A tool's schema as validators of `jsonschema-rs`, and the most that running them can cost.
+"""Compiles a tool's schema to `jsonschema-rs` validators, and estimates how long they can take to run.
 
 The library refuses a whole schema for one broken keyword, and knows nothing of OpenAPI's `nullable`. So the
 schema is first rewritten: as draft 2020-12, without its broken parts, with `oneOf` as `anyOf`, and with every
@@ -21,7 +21,7 @@ Node = dict[str, Any]
 """A rewritten subschema. Its children are nodes, and its "$ref" holds the target's node itself."""
 
 UNCHECKABLE = "$comment"
-"""The key by which a node says that it refuses values only because it cannot check them."""
+"""Marks a node that refuses values only because it cannot check them, such as when a pattern is too large."""
 
 _ONE_SCHEMA = (
     *("items", "contains", "unevaluatedItems", "additionalProperties", "unevaluatedProperties"),
@@ -32,16 +32,17 @@ _SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas")
 # `oneOf` is read as `anyOf`: many schemas list branches that overlap, such as "integer" and "number".
 _READ_AS = {"oneOf": "anyOf", "const": "enum", "$dynamicRef": "$ref", "$recursiveRef": "$ref"}
 _NO_RULE = object()  # For a keyword that rules nothing out, such as "description".
-_COUNTS = [(f"min{of}", f"max{of}") for of in ("Length", "Items", "Properties", "Contains")]
+_COUNTS = [(f"min{counted}", f"max{counted}") for counted in ("Length", "Items", "Properties", "Contains")]
 _BOUNDS = [("minimum", "maximum"), ("exclusiveMinimum", "exclusiveMaximum")]
-_COUNT_WORDS = frozenset(word for pair in _COUNTS for word in pair)
-_BOUND_WORDS = frozenset(word for pair in _BOUNDS for word in pair)
-# The library holds these itself. A tool that takes a JSON schema as an argument refers to one.
+_COUNT_KEYWORDS = frozenset(keyword for pair in _COUNTS for keyword in pair)
+_BOUND_KEYWORDS = frozenset(keyword for pair in _BOUNDS for keyword in pair)
+# The library has the metaschemas built in. A tool that takes a JSON schema as an argument refers to one.
 _METASCHEMA = re.compile(
     r"http://json-schema\.org/draft-0[467]/schema#?|https://json-schema\.org/draft/20(19-09|20-12)/schema#?"
 )
 _LARGE_BYTES = 16_384
-_DEEPEST_WRITTEN = 32  # The library refuses a document that nests too deeply.
+_MAX_INLINE_DEPTH = 32  # The library refuses a document that nests too deeply.
+# The keywords that `CompiledSchema.outline` keeps, and those with which it cannot decide.
 _IN_THE_OUTLINE = (
     "type",
     "properties",
@@ -53,14 +54,17 @@ _IN_THE_OUTLINE = (
 )
 _BEYOND_THE_OUTLINE = ("if", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems")
 
+# One token of a regular expression: an escape, a character class, a counted repeat or a single character.
 _PATTERN_TOKEN = re.compile(r"\\[pPxu]\{\w[\w=]*\}|\\.|\[(?:\\.|[^\]\\])*+\]?|\{\d*,?\d*\}|.", re.DOTALL)
 _COUNTED = re.compile(r"\{(\d*),?(\d*)\}")
 _DASH_AFTER_CLASS = re.compile(r"(\\[wdsWDS])-|(\\.)", re.DOTALL)
+# What is costed as backtracking: lookarounds, atomic groups, conditionals, backreferences, word
+# boundaries and possessive quantifiers.
 _BACKTRACKS = re.compile(r"\(\?(?:<?[=!]|>|P=|\()|\\[1-9kbB]|[*+?}]\+")
 _OPENING_LOOKAHEADS = re.compile(r"\A\^(?:\(\?[=!][^()]*\))+(?=[^|]*\Z)")
 
-# A step is about ten nanoseconds.
-_STEPS_A_VALUE = 10
+# The costs below are in steps. A step is about ten nanoseconds.
+_STEPS_PER_VALUE = 10
 _STEPS_TO_COMPILE_A_VALUE = 1000
 _STEPS_TO_COMPILE_A_PATTERN_ATOM = 2000
 _STEPS_TO_BACKTRACK_A_BYTE = 10_000
@@ -74,7 +78,7 @@ class CompiledSchema:
     def __init__(self, text: bytes) -> None:
         self.text = text
         self._given = msgspec.json.decode(text)
-        self.cost = _Cost(self._given)
+        self.cost = _CostEstimate(self._given)
 
     @cached_property
     def root(self) -> Node:
@@ -84,15 +88,16 @@ class CompiledSchema:
 
     @cached_property
     def validator(self) -> jsonschema_rs.Validator:
-        return _validator(_Writer(dict).document(self.root))
+        return _validator(_DocumentWriter(dict).document(self.root))
 
     @cached_property
     def outline(self) -> jsonschema_rs.Validator:
-        """Passes valid arguments only if they have no undeclared key, and no integer written as 3.0.
+        """A quick second check, which valid arguments fail if they have an undeclared key or 3.0 for 3.
 
-        That spares nearly every call a walk in Python. It is of draft 4, for which 3.0 is no integer.
+        Only arguments that fail it need the slow walk in `validation.py`. It uses draft 4, in which 3.0 is
+        not an integer.
         """
-        return jsonschema_rs.Draft4Validator(_Writer(_outline).document(self.root), offline=True)
+        return jsonschema_rs.Draft4Validator(_DocumentWriter(_outline).document(self.root), offline=True)
 
     def fits(self, value: Any, node: Node) -> bool:
         """Whether `value` fits one node of this schema."""
@@ -101,7 +106,7 @@ class CompiledSchema:
     @cached_property
     def _by_node(self) -> jsonschema_rs.Validator:
         """One validator for all nodes, in which a property's name selects the node."""
-        writer = _Writer(dict, refers_to_all=True)
+        writer = _DocumentWriter(dict, refers_to_all=True)
         document = writer.document(self.root)
         selector = {name: {"$ref": f"#/definitions/{name}"} for name in document["definitions"]}
         return _validator({"properties": selector, "definitions": document["definitions"]})
@@ -146,8 +151,8 @@ class _Rewriter:
         self._ref_stands_alone = ref_stands_alone(root)
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self._waiting: list[tuple[Node, Node, dict[str, Any]]] = []
-        self._broken: list[Node] = []  # They let more pass than their author meant.
-        self._uncheckable: list[Node] = []  # They let less pass.
+        self._broken: list[Node] = []  # Nodes that lost a keyword, and so accept too much.
+        self._uncheckable: list[Node] = []  # Nodes that refuse values which they cannot check.
 
     def run(self) -> Node:
         root = self._node(self._root, {})
@@ -157,11 +162,14 @@ class _Rewriter:
             nodes = _all_nodes(root)
             broken, uncheckable = _ancestors(self._broken, nodes), _ancestors(self._uncheckable, nodes)
             for node in nodes:
-                _settle_negations(node, broken, uncheckable)
+                _correct_negations(node, broken, uncheckable)
         return root
 
     def _node(self, given: Any, anchors: dict[str, Any]) -> Node:
-        """`anchors` holds the outermost schema of each `$dynamicAnchor` on the way to `given`."""
+        """The node for a subschema. It is created empty, and `run` fills it later, so cycles are safe.
+
+        `anchors` holds the outermost schema of each `$dynamicAnchor` on the way to `given`.
+        """
         if isinstance(given, bool):
             return {} if given else {"not": {}}
         if not isinstance(given, dict):
@@ -175,24 +183,25 @@ class _Rewriter:
         return self._nodes[key]
 
     def _fill(self, node: Node, given: Node, anchors: dict[str, Any]) -> None:
-        words = (
+        keywords = (
             {"$ref": given["$ref"]} if self._ref_stands_alone and "$ref" in given else in_draft_2020(given)
         )
-        together: list[Node] = []  # What cannot stand in the node itself, and holds for the same value.
-        for written, value in words.items():
-            word = _READ_AS.get(written, written)
-            if word == "$ref":
+        # Two keywords may be read as one, as `const` and `enum` are. The second then goes into `allOf`.
+        extra_parts: list[Node] = []
+        for written, value in keywords.items():
+            keyword = _READ_AS.get(written, written)
+            if keyword == "$ref":
                 read = self._target(written, value, given, anchors)
             else:
-                read = self._read(word, [value] if written == "const" else value, anchors)
+                read = self._read(keyword, [value] if written == "const" else value, anchors)
             if read is None:
                 self._broken.append(node)
-            elif word in node:
-                together.append({word: read})
+            elif keyword in node:
+                extra_parts.append({keyword: read})
             elif read is not _NO_RULE:
-                node[word] = read
-        if together:
-            node["allOf"] = node.get("allOf", []) + together
+                node[keyword] = read
+        if extra_parts:
+            node["allOf"] = node.get("allOf", []) + extra_parts
         self._check_patterns(node)
         if _drop_contradictions(node):
             self._broken.append(node)
@@ -201,60 +210,65 @@ class _Rewriter:
             node.clear()
             node["anyOf"] = [inner, {"type": ["null"]}]
 
-    def _target(self, word: str, reference: Any, given: Node, anchors: dict[str, Any]) -> Node:
+    def _target(self, keyword: str, reference: Any, given: Node, anchors: dict[str, Any]) -> Node:
         target = self._references.target(reference, self._references.base_of(given))
         if target is None and isinstance(reference, str) and _METASCHEMA.fullmatch(reference):
             return {"$dynamicRef": reference}
-        if word != "$ref" and isinstance(target, dict):
+        if keyword != "$ref" and isinstance(target, dict):
             name = reference.partition("#")[2]
             if self._references.dynamic_anchors(self._references.base_of(target)).get(name) is target:
                 target = anchors.get(name, target)
         return self._node(target, anchors)
 
-    def _read(self, word: str, value: Any, anchors: dict[str, Any]) -> Any:
+    def _read(self, keyword: str, value: Any, anchors: dict[str, Any]) -> Any:
         """The keyword's value for the node, or None if it is broken."""
-        if word in _ONE_SCHEMA:
+        if keyword in _ONE_SCHEMA:
             return self._node(value, anchors)
-        if word in _SCHEMA_LISTS:
-            return (
-                [self._node(item, anchors) for item in value] if value and isinstance(value, list) else None
-            )
-        if word in _SCHEMA_MAPS:
-            return {k: self._node(v, anchors) for k, v in value.items()} if isinstance(value, dict) else None
-        return _plain_value(word, value)
+        if keyword in _SCHEMA_LISTS and value and isinstance(value, list):
+            return [self._node(item, anchors) for item in value]
+        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            return {key: self._node(item, anchors) for key, item in value.items()}
+        if keyword in _SCHEMA_LISTS or keyword in _SCHEMA_MAPS:
+            return None
+        return _plain_value(keyword, value)
 
     def _check_patterns(self, node: Node) -> None:
-        """A pattern that is no regular expression is dropped. One that is too large refuses every text."""
-        if "pattern" in node and not _compiles(_in_ecma(node["pattern"])):
+        """Convert the node's patterns to the library's syntax.
+
+        A pattern that is not a regular expression is dropped. If one is valid but the library cannot compile
+        it, the node refuses every value that the pattern would apply to.
+        """
+        if "pattern" in node and not _compiles(_in_javascript_syntax(node["pattern"])):
             if _is_regular_expression(node.pop("pattern")):
                 self._refuse(node, "string")
             else:
                 self._broken.append(node)
         for pattern in list(node.get("patternProperties", ())):
-            shape = node["patternProperties"].pop(pattern)
-            if _compiles(_in_ecma(pattern)):
-                node["patternProperties"][_in_ecma(pattern)] = shape
+            subschema = node["patternProperties"].pop(pattern)
+            if _compiles(_in_javascript_syntax(pattern)):
+                node["patternProperties"][_in_javascript_syntax(pattern)] = subschema
             elif _is_regular_expression(pattern):
                 self._refuse(node, "object")
             else:
                 node["additionalProperties"] = {}
                 self._broken.append(node)
         if "pattern" in node:
-            node["pattern"] = _in_ecma(node["pattern"])
+            node["pattern"] = _in_javascript_syntax(node["pattern"])
 
     def _refuse(self, node: Node, kind: str) -> None:
+        """Make the node refuse every value of this JSON type, as uncheckable."""
         node["allOf"] = [*node.get("allOf", ()), {"not": {"type": [kind]}, UNCHECKABLE: "uncheckable"}]
         self._uncheckable.append(node)
 
 
-def _plain_value(word: str, value: Any) -> Any:
+def _plain_value(keyword: str, value: Any) -> Any:
     """The value of a keyword that holds no subschema, or None if it is broken."""
     is_number = type(value) in (int, float)
-    if word in _COUNT_WORDS:
+    if keyword in _COUNT_KEYWORDS:
         return int(value) if is_number and 0 <= value < 2**63 and value == int(value) else None
-    if word in _BOUND_WORDS:
+    if keyword in _BOUND_KEYWORDS:
         return value if is_number else None
-    match word:
+    match keyword:
         case "multipleOf":
             return value if is_number and value > 0 else None
         case "type":
@@ -265,7 +279,9 @@ def _plain_value(word: str, value: Any) -> Any:
         case "required":
             return _names(value)
         case "dependentRequired":
-            return {k: _names(v) or [] for k, v in value.items()} if isinstance(value, dict) else None
+            return (
+                {key: _names(item) or [] for key, item in value.items()} if isinstance(value, dict) else None
+            )
         case "pattern":
             return value if isinstance(value, str) else None
         case "uniqueItems":
@@ -284,10 +300,10 @@ def _drop_contradictions(node: Node) -> bool:
     for least, most in (*_COUNTS, *_BOUNDS):
         if least in node and most in node and node[least] > node[most]:
             dropped += (least, most)
-    if "enum" in node and "type" in node and not any(is_of_type(v, node["type"]) for v in node["enum"]):
+    if "enum" in node and "type" in node and not any(is_of_type(item, node["type"]) for item in node["enum"]):
         dropped += ["enum"] if node["type"] == ["array"] else ["enum", "type"]
-    for word in dropped:
-        del node[word]
+    for keyword in dropped:
+        del node[keyword]
     if is_false(node.get("additionalProperties")) and "required" in node and "patternProperties" not in node:
         node["required"] = [name for name in node["required"] if name in node.get("properties", ())]
     return bool(dropped)
@@ -298,33 +314,33 @@ def is_false(node: Node | None) -> bool:
     return node is not None and node.get("not") == {}
 
 
-def _settle_negations(node: Node, broken: set[int], uncheckable: set[int]) -> None:
+def _correct_negations(node: Node, broken: set[int], uncheckable: set[int]) -> None:
     """Correct the keywords that negate a broken or uncheckable subschema.
 
     A subschema that lost a broken keyword accepts too much, so under `not` it would refuse valid values: the
     `not` is dropped. An uncheckable one refuses everything, so under `not` it would accept anything: the node
     is made uncheckable too.
     """
-    negated: dict[str, int] = {word: id(node[word]) for word in ("not", "if") if word in node}
+    negated: dict[str, int] = {keyword: id(node[keyword]) for keyword in ("not", "if") if keyword in node}
     if "maxContains" in node and "contains" in node:
         negated["maxContains"] = id(node["contains"])
-    for word, child in negated.items():
+    for keyword, child in negated.items():
         if child in uncheckable:
             node["allOf"] = [*node.get("allOf", ()), {"not": {}, UNCHECKABLE: "uncheckable"}]
         elif child in broken:
-            del node[word]
-            if word == "if":
+            del node[keyword]
+            if keyword == "if":
                 either = {"anyOf": [node.pop("then", {}), node.pop("else", {})]}
                 node["allOf"] = [*node.get("allOf", ()), either]
 
 
 def _children(node: Node) -> Iterator[Node]:
-    for word, value in node.items():
-        if word in _ONE_SCHEMA or word == "$ref":
+    for keyword, value in node.items():
+        if keyword in _ONE_SCHEMA or keyword == "$ref":
             yield value
-        elif word in _SCHEMA_LISTS:
+        elif keyword in _SCHEMA_LISTS:
             yield from value
-        elif word in _SCHEMA_MAPS:
+        elif keyword in _SCHEMA_MAPS:
             yield from value.values()
 
 
@@ -353,8 +369,12 @@ def _ancestors(marked: list[Node], nodes: list[Node]) -> set[int]:
     return found
 
 
-class _Writer:
-    """Writes nodes as a JSON document, with the targets of references under "definitions"."""
+class _DocumentWriter:
+    """Writes nodes as a JSON document, with the targets of references under "definitions".
+
+    `keywords` picks the keywords to write of each node. With `refers_to_all`, every node gets a definition,
+    so that a value can be validated against any one of them.
+    """
 
     def __init__(self, keywords: Callable[[Node], Node], *, refers_to_all: bool = False) -> None:
         self._keywords = keywords
@@ -365,7 +385,7 @@ class _Writer:
     def document(self, root: Node) -> Node:
         start = self._reference(root)
         definitions = {}
-        for target in self._targets:  # It grows meanwhile.
+        for target in self._targets:  # `_written` appends to this list.
             definitions[str(id(target))] = self._written(target, 0)
         return {"$ref": start, "definitions": definitions}
 
@@ -378,48 +398,48 @@ class _Writer:
     def _child(self, node: Node, depth: int) -> Any:
         if isinstance(node, bool):
             return node
-        if self._refers_to_all or depth > _DEEPEST_WRITTEN:
+        if self._refers_to_all or depth > _MAX_INLINE_DEPTH:
             return {"$ref": self._reference(node)}
         return self._written(node, depth)
 
     def _written(self, node: Node, depth: int) -> Node:
         written: Node = {}
-        for word, value in self._keywords(node).items():
-            if word == "$ref":
-                written[word] = self._reference(value)
-            elif word == "$dynamicRef":  # A node has it only for a metaschema.
+        for keyword, value in self._keywords(node).items():
+            if keyword == "$ref":
+                written[keyword] = self._reference(value)
+            elif keyword == "$dynamicRef":  # A node has it only for a metaschema.
                 written["$ref"] = value
-            elif word in _SCHEMA_MAPS:
-                written[word] = {key: self._child(item, depth + 1) for key, item in value.items()}
-            elif word in _SCHEMA_LISTS or (word == "items" and isinstance(value, list)):
-                written[word] = [self._child(item, depth + 1) for item in value]
-            elif word in _ONE_SCHEMA or word == "additionalItems":
-                written[word] = self._child(value, depth + 1)
+            elif keyword in _SCHEMA_MAPS:
+                written[keyword] = {key: self._child(item, depth + 1) for key, item in value.items()}
+            elif keyword in _SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
+                written[keyword] = [self._child(item, depth + 1) for item in value]
+            elif keyword in _ONE_SCHEMA or keyword == "additionalItems":
+                written[keyword] = self._child(value, depth + 1)
             else:
-                written[word] = value
+                written[keyword] = value
         return written
 
 
 def _outline(node: Node) -> Node:
-    """The node's keys and types in draft 4, with no room for other keys in an object that lists some."""
+    """The node reduced to its keys and types, in draft 4. An object that lists keys allows no others."""
     if not node.keys().isdisjoint(_BEYOND_THE_OUTLINE):
         return {"not": {}}
-    outline = {word: node[word] for word in _IN_THE_OUTLINE if word in node}
+    outline = {keyword: node[keyword] for keyword in _IN_THE_OUTLINE if keyword in node}
     if "properties" in node or "patternProperties" in node:
         outline.setdefault("additionalProperties", False)
     if "prefixItems" in node:
         outline |= {"items": node["prefixItems"], "additionalItems": node.get("items", {})}
-    if len(node.get("enum", ())) == 1:  # It tells the branches of a union apart.
+    if len(node.get("enum", ())) == 1:  # A constant tells the branches of a union apart.
         outline["enum"] = node["enum"]
     if "$ref" in node and not outline:
         return {"$ref": node["$ref"]}
-    if "$ref" in node:  # Draft 4 ignores what stands beside it.
+    if "$ref" in node:  # Draft 4 ignores the keywords beside a `$ref`.
         outline["allOf"] = [*node.get("allOf", ()), {"$ref": node["$ref"]}]
     return outline
 
 
-def _in_ecma(pattern: str) -> str:
-    r"""JSON Schema's patterns are JavaScript's. Python's `\Z`, `{,3}` and `(?s)` are written in its way."""
+def _in_javascript_syntax(pattern: str) -> str:
+    r"""Translate Python's `\Z`, `{,3}` and `(?s)`, since JSON Schema's patterns are JavaScript's."""
     dot_takes_all = re.match(r"\(\?[a-z]*s[a-z]*\)", pattern)
     tokens = []
     for token in _PATTERN_TOKEN.findall(pattern):
@@ -459,15 +479,15 @@ def _is_regular_expression(pattern: str) -> bool:
     return True
 
 
-class _Cost:
+class _CostEstimate:
     """An upper bound on the steps of a validation, read from the schema before any of it is compiled."""
 
     def __init__(self, schema: Any) -> None:
         self._to_compile = 0
-        self._rules = 1  # How many subschemas and options one value can be held against.
+        self._rules = 1  # How many subschemas and options one value may be checked against.
         self._atoms = 0  # The size of the patterns that run in linear time.
         self._backtracking_atoms = 0
-        self._words: set[str] = set()
+        self._keywords_used: set[str] = set()
         pending = [schema]
         for node in pending:
             if isinstance(node, list):
@@ -478,12 +498,13 @@ class _Cost:
         self._to_compile += len(pending) * _STEPS_TO_COMPILE_A_VALUE
 
     def steps(self, arguments: bytes) -> float:
-        if not self._words.isdisjoint(("$dynamicAnchor", "$recursiveAnchor")):
-            return math.inf  # Each way to a subschema may make a node of its own.
+        if not self._keywords_used.isdisjoint(("$dynamicAnchor", "$recursiveAnchor")):
+            return math.inf  # Each path to a subschema may need a separate node.
         size, rules = len(arguments), self._rules
-        if not self._words.isdisjoint(("unevaluatedProperties", "unevaluatedItems")):
+        if not self._keywords_used.isdisjoint(("unevaluatedProperties", "unevaluatedItems")):
             rules *= rules
-        steps = self._to_compile + (2 * rules + _STEPS_A_VALUE) * (
+        # Commas and brackets give a cheap estimate of the number of values.
+        steps = self._to_compile + (2 * rules + _STEPS_PER_VALUE) * (
             arguments.count(b",") + arguments.count(b"[") + size // 64
         )
         steps += self._atoms * size // 4
@@ -492,17 +513,24 @@ class _Cost:
         return steps
 
     def _add(self, node: Node) -> None:
-        self._words.update(node)
-        for word, value in node.items():
-            if word in ("anyOf", "oneOf", "allOf", "dependentSchemas", "dependentRequired", "dependencies"):
+        self._keywords_used.update(node)
+        for keyword, value in node.items():
+            if keyword in (
+                "anyOf",
+                "oneOf",
+                "allOf",
+                "dependentSchemas",
+                "dependentRequired",
+                "dependencies",
+            ):
                 self._rules += len(value) if isinstance(value, list | dict) else 0
-            elif word in ("$ref", "not", "if", "then", "else", "contains", "uniqueItems", "multipleOf"):
+            elif keyword in ("$ref", "not", "if", "then", "else", "contains", "uniqueItems", "multipleOf"):
                 self._rules += 1
-            elif word == "enum" and isinstance(value, list):  # Texts are looked up, and the rest compared.
+            elif keyword == "enum" and isinstance(value, list):  # Only strings are found by hash.
                 self._rules += sum(not isinstance(option, str) for option in value)
-            elif word == "pattern" and isinstance(value, str):
+            elif keyword == "pattern" and isinstance(value, str):
                 self._add_pattern(value)
-            elif word == "patternProperties" and isinstance(value, dict):
+            elif keyword == "patternProperties" and isinstance(value, dict):
                 for pattern in value:
                     self._add_pattern(pattern)
 

@@ -19,6 +19,7 @@ PYTHON_LITERAL = "read as a Python literal"
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[^\W\d]\w*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+# A number or a word that runs to the end of the text, and so may be cut off: the 12 of {"a": 12
 _UNFINISHED_SCALAR = re.compile(r"[\w.+-]*+\Z")
 _STRING_BODIES = {
     '"""': re.compile(r'(?:[^"\\]++|\\.|"(?!""))*+', re.DOTALL),
@@ -39,7 +40,7 @@ _MOST_ENCODINGS = 3
 
 
 class Unreadable(ToolwireError):
-    """The text has no single reading. Its message is the reason, worded for the model."""
+    """The text is malformed or ambiguous. The message is the reason, worded for the model."""
 
 
 class CutOff(Unreadable):
@@ -50,7 +51,7 @@ class CutOff(Unreadable):
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An object from its pairs; a key with two different values has two readings."""
+    """An object from its pairs. Raises `Unreadable` if a key has two different values."""
     found = dict(pairs)
     if len(found) < len(pairs):
         for key, value in pairs:
@@ -74,10 +75,10 @@ def read_value(text: str, limits: Limits = DEFAULT_LIMITS) -> tuple[Any, list[st
         try:
             value = _STRICT.decode(text)
         except ValueError:
-            value, repairs = _read_with_slips(text, limits)
+            value, repairs = _read_leniently(text, limits)
     except RecursionError:
         raise limits.passed("nesting") from None
-    _check(value, limits)
+    _check_storable(value, limits)
     return value, repairs
 
 
@@ -94,7 +95,8 @@ def read_arguments(text: str, limits: Limits = DEFAULT_LIMITS) -> tuple[dict[str
     return value, repairs
 
 
-def _read_with_slips(text: str, limits: Limits) -> tuple[Any, list[str]]:
+def _read_leniently(text: str, limits: Limits) -> tuple[Any, list[str]]:
+    """Read text that is not strict JSON: fenced, repeated, or with mistakes that `LiteralReader` knows."""
     text = text.strip().removeprefix("\ufeff")
     repairs = []
     if opener := _FENCE_OPENER.match(text):
@@ -116,7 +118,7 @@ def _read_with_slips(text: str, limits: Limits) -> tuple[Any, list[str]]:
     return value, [*repairs, *reader.repairs]
 
 
-def _check(value: Any, limits: Limits) -> None:
+def _check_storable(value: Any, limits: Limits) -> None:
     """Refuse what could not be stored or sent back as JSON."""
     level = [value]
     for _ in range(limits.nesting + 1):
@@ -147,20 +149,21 @@ class LiteralReader:
     def __init__(self, text: str, limits: Limits) -> None:
         self._text = text
         self._limits = limits
-        self._at = 0
+        self._position = 0
+        # Used as an ordered set.
         self.repairs: dict[str, None] = {}
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
-        space = _SPACE.match(self._text, self._at)
-        self._at = space.end() if space else self._at
-        return self._text[self._at : self._at + 1]
+        space = _SPACE.match(self._text, self._position)
+        self._position = space.end() if space else self._position
+        return self._text[self._position : self._position + 1]
 
     def unexpected(self) -> Unreadable:
         if not self.peek():
             return CutOff()
-        found = self._text[self._at : self._at + 20]
-        return Unreadable(f"the arguments are not valid JSON at character {self._at}: {found!r}")
+        found = self._text[self._position : self._position + 20]
+        return Unreadable(f"the arguments are not valid JSON at character {self._position}: {found!r}")
 
     def value(self, depth: int = 0) -> Any:
         first = self.peek()
@@ -170,7 +173,7 @@ class LiteralReader:
             return self._scalar(depth)
         if depth >= self._limits.nesting:
             raise self._limits.passed("nesting")
-        self._at += 1
+        self._position += 1
         if first == "{":
             return unique_keys(self._items("}", depth + 1))
         if first == "[":
@@ -183,104 +186,104 @@ class LiteralReader:
         while self.peek() != closer:
             items.append((self._key(), self.value(depth)) if closer == "}" else self.value(depth))
             if self.peek() == ",":
-                self._at += 1
+                self._position += 1
                 if self.peek() == closer:
                     self.repairs["removed a trailing comma"] = None
             elif self.peek() != closer:
                 raise self.unexpected()
             elif closer == ")" and len(items) == 1:
-                self._at += 1
+                self._position += 1
                 return items[0]  # Without a comma, parentheses make no tuple.
-        self._at += 1
+        self._position += 1
         return items
 
     def _key(self) -> str:
         if self.peek() in ('"', "'"):
             key = self._string()
-        elif word := _WORD.match(self._text, self._at) or _NUMBER.match(self._text, self._at):
-            key, self._at = word[0], word.end()
+        elif word := _WORD.match(self._text, self._position) or _NUMBER.match(self._text, self._position):
+            key, self._position = word[0], word.end()
             self.repairs["quoted a bare key"] = None
         else:
             raise self.unexpected()
         if self.peek() != ":":
             raise self.unexpected()
-        self._at += 1
+        self._position += 1
         return key
 
     def _scalar(self, depth: int) -> Any:
-        if depth and _UNFINISHED_SCALAR.match(self._text, self._at):
+        if depth and _UNFINISHED_SCALAR.match(self._text, self._position):
             raise CutOff
-        if number := _NUMBER.match(self._text, self._at):
-            self._at = number.end()
+        if number := _NUMBER.match(self._text, self._position):
+            self._position = number.end()
             try:
                 return float(number[0]) if number.lastindex else int(number[0])
             except ValueError:
                 raise Unreadable("a number has too many digits") from None
-        word = _WORD.match(self._text, self._at)
+        word = _WORD.match(self._text, self._position)
         if not word or (word[0] not in _JSON_WORDS and word[0] not in _PYTHON_WORDS):
             raise self.unexpected()
-        self._at = word.end()
+        self._position = word.end()
         if word[0] in _JSON_WORDS:
             return _JSON_WORDS[word[0]]
         self.repairs[PYTHON_LITERAL] = None
         return _PYTHON_WORDS[word[0]]
 
     def _string(self) -> str:
-        quote = next(quote for quote in _STRING_BODIES if self._text.startswith(quote, self._at))
-        body = _STRING_BODIES[quote].match(self._text, self._at + len(quote))
+        quote = next(quote for quote in _STRING_BODIES if self._text.startswith(quote, self._position))
+        body = _STRING_BODIES[quote].match(self._text, self._position + len(quote))
         if not body or not self._text.startswith(quote, body.end()):
             raise CutOff
-        self._at = body.end() + len(quote)
+        self._position = body.end() + len(quote)
         if quote != '"':
             self.repairs[PYTHON_LITERAL] = None
         elif _CONTROL.search(body[0]):
             self.repairs["escaped a raw newline or control character in a string"] = None
         if "\\" in body[0]:
-            self._check_backslashes(set(_ESCAPE.findall(body[0])), json=quote == '"')
-        text = _ESCAPE.sub(lambda escape: self._unescape(escape[1], json=quote == '"'), body[0])
+            self._check_backslashes(set(_ESCAPE.findall(body[0])), is_json=quote == '"')
+        text = _ESCAPE.sub(lambda escape: self._unescape(escape[1], is_json=quote == '"'), body[0])
         # Joins the halves that two \u escapes leave.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
-    def _check_backslashes(self, codes: set[str], *, json: bool) -> None:
+    def _check_backslashes(self, codes: set[str], *, is_json: bool) -> None:
         """Refuse a string whose backslashes are ambiguous.
 
         In a Windows path that was not escaped, a folder called "new" would be read as a newline and "ew".
         """
-        is_python = not json or PYTHON_LITERAL in self.repairs
+        is_python = not is_json or PYTHON_LITERAL in self.repairs
         if not is_python and any(len(code) > 1 and code[0] != "u" for code in codes):
             raise Unreadable("a string holds a backslash before 'x' or 'U', which is no JSON escape")
         literal = {code for code in codes if len(code) == 1 and code not in _ESCAPED}
-        if not json and literal and any(code in "ntrbf" or len(code) > 1 for code in codes):
+        if not is_json and literal and any(code in "ntrbf" or len(code) > 1 for code in codes):
             raise Unreadable("a string holds both escapes and bare backslashes; write each of those twice")
 
-    def _unescape(self, code: str, *, json: bool) -> str:
+    def _unescape(self, code: str, *, is_json: bool) -> str:
         if code == "'" or (len(code) > 1 and code[0] != "u"):
             self.repairs[PYTHON_LITERAL] = None
         if len(code) > 1:
             return chr(int(code[1:], 16))
         if code in _ESCAPED:
             return _ESCAPED[code]
-        if json and code == "/":
+        if is_json and code == "/":
             return code
-        if json or code in _PYTHON_ONLY_ESCAPES:
+        if is_json or code in _PYTHON_ONLY_ESCAPES:
             raise Unreadable(f"a string holds a backslash before {code!r}, which is no JSON escape")
         return "\\" + code  # As Python reads '\d'.
 
 
 # Building a call from its argument text, and serialising an invalid call so that it stays invalid.
 
-# The only key of an invalid call's arguments when it is replayed: valid JSON for the server,
-# and a mark by which toolwire never reads it back as a call that can run.
+# When an invalid call is sent back in a history, its arguments are {"__invalid__": raw text}. That is valid
+# JSON for the server, and the key keeps toolwire from ever reading it back as a call that can run.
 REPLAY_KEY = "__invalid__"
 
-# LangChain parses a chunk's arguments anew at every sum, and completes truncated JSON. It gives up
-# on a bracket that closes nothing, so an invalid call enters a stream behind this.
+# Each time LangChain adds chunks together, it parses their arguments again and completes truncated JSON. It
+# gives up on a bracket that closes nothing, so this prefix keeps a streamed invalid call invalid.
 UNRUNNABLE_PREFIX = "] not runnable: "
 
 
 @dataclass(slots=True)
 class VerbatimCall(ToolCall):
-    """A call whose arguments go out as the `text` that they came in, so that prompt caches keep hitting."""
+    """A call whose arguments are sent back as the exact `text` that arrived, to keep prompt caches valid."""
 
     text: str = ""
 

@@ -5,7 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from toolwire.core.arguments.reading import Unreadable, read_arguments, read_value
-from toolwire.core.arguments.schema import TYPE_NAMES, DeclaredKeys, Schema, branches_of, own_types, types_of
+from toolwire.core.arguments.schema import (
+    TYPE_NAMES,
+    DeclaredKeys,
+    Schema,
+    branches_of,
+    declared_types,
+    types_of,
+)
 from toolwire.core.errors import LimitError
 
 # Keys under which models and servers are known to nest a call's arguments.
@@ -14,7 +21,7 @@ _MOST_WRAPPERS = 4
 
 
 def fit_arguments(tool: str, args: dict[str, Any], schema: Any) -> tuple[dict[str, Any], list[str]]:
-    """A copy of the arguments after every repair that has one reading, and those repairs.
+    """A copy of the arguments with every unambiguous mistake repaired, and a list of those repairs.
 
     Raises:
         Unreadable: One argument has two values, or nested arguments are cut off.
@@ -64,7 +71,10 @@ def _nested_arguments(key: str, value: Any, declared: DeclaredKeys) -> dict[str,
         if not isinstance(value, dict):
             return None
         known = sum(bool(declared.matching(inner)) for inner in value)
-        if (known or not value) if key in _WRAPPERS else 0 < known == len(value):
+        # Under a usual wrapper key, one declared key is evidence enough. Under any other, all must be.
+        if key in _WRAPPERS and (known or not value):
+            return value
+        if value and known == len(value):
             return value
         if len(value) != 1:
             return None
@@ -73,11 +83,11 @@ def _nested_arguments(key: str, value: Any, declared: DeclaredKeys) -> dict[str,
 
 
 def _check_keys(args: dict[str, Any], declared: DeclaredKeys) -> None:
-    meant: dict[str, str] = {}
+    """Refuse two spellings of one key with different values, as in {"dryRun": true, "dry_run": false}."""
+    values: dict[str, str] = {}
     for key, value in args.items():
-        if (declared_key := declared.meant_by(key)) and meant.setdefault(declared_key, repr(value)) != repr(
-            value
-        ):
+        declared_key = declared.meant_by(key)
+        if declared_key and values.setdefault(declared_key, repr(value)) != repr(value):
             raise _given_twice(declared_key)
 
 
@@ -91,7 +101,7 @@ def fit_to_schema(args: dict[str, Any], parameters: Any) -> tuple[dict[str, Any]
     return fitter.fit(args, parameters, ""), fitter.repairs
 
 
-class _Shape:
+class _SchemaInfo:
     """What one subschema says of a value. It is worked out once, however many items an array has."""
 
     def __init__(self, schema: Any, root: Any) -> None:
@@ -107,47 +117,49 @@ class _Shape:
 
 
 def _only_branch(branches: list[Schema], kind: str) -> Schema | None:
-    fitting = [branch for branch in branches if kind in (own_types(branch) or {kind})]
+    """The one branch that allows this JSON type; None if there is none, or several."""
+    fitting = [branch for branch in branches if kind in (declared_types(branch) or {kind})]
     return fitting[0] if len(fitting) == 1 else None
 
 
 class _Fitter:
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._shapes: dict[int, _Shape] = {}
+        self._infos: dict[int, _SchemaInfo] = {}
         self.repairs: list[str] = []
 
     def fit(self, value: Any, schema: Any, path: str) -> Any:
-        if id(schema) not in self._shapes:
-            self._shapes[id(schema)] = _Shape(schema, self._root)
-        shape = self._shapes[id(schema)]
-        if shape.types and not _is_allowed(value, shape.types):
-            retyped = _retype(value, shape.types)
+        if id(schema) not in self._infos:
+            self._infos[id(schema)] = _SchemaInfo(schema, self._root)
+        info = self._infos[id(schema)]
+        if info.types and not _is_allowed(value, info.types):
+            retyped = _retype(value, info.types)
             if retyped is not value:
                 self.repairs.append(f"read {path} as {TYPE_NAMES[type(retyped)]}, as its schema says")
                 value = retyped
         if isinstance(value, dict):
-            return self._fit_object(value, shape, path)
-        if isinstance(value, list) and shape.array and "prefixItems" not in shape.array:
-            items = shape.array.get("items")
-            return [self.fit(item, items, f"{path}[{at}]") for at, item in enumerate(value)]
+            return self._fit_object(value, info, path)
+        if isinstance(value, list) and info.array and "prefixItems" not in info.array:
+            items = info.array.get("items")
+            return [self.fit(item, items, f"{path}[{index}]") for index, item in enumerate(value)]
         return value
 
-    def _fit_object(self, value: dict[str, Any], shape: _Shape, path: str) -> dict[str, Any]:
-        if shape.object is None:  # Of several branches, it is not known which one is meant.
-            return value if path else _respell_keys(value, shape.keys, "", self.repairs)
-        known = shape.object.get("properties")
+    def _fit_object(self, value: dict[str, Any], info: _SchemaInfo, path: str) -> dict[str, Any]:
+        if info.object is None:  # Of several branches, it is not known which one is meant.
+            return value if path else _respell_keys(value, info.keys, "", self.repairs)
+        known = info.object.get("properties")
         known = known if isinstance(known, Mapping) else {}
-        other = shape.object.get("additionalProperties")
+        other = info.object.get("additionalProperties")
         prefix = f"{path}." if path else ""
         if not value.keys() <= known.keys():
-            value = _respell_keys(value, shape.keys, prefix, self.repairs)
+            value = _respell_keys(value, info.keys, prefix, self.repairs)
         return {key: self.fit(item, known.get(key, other), prefix + key) for key, item in value.items()}
 
 
 def _respell_keys(
     value: dict[str, Any], declared: DeclaredKeys, prefix: str, repairs: list[str]
 ) -> dict[str, Any]:
+    """The object with each key in its declared spelling, unless two spellings have different values."""
     meant = {key: declared.meant_by(key) or key for key in value}
     values: dict[str, set[str]] = {}
     for key, declared_key in meant.items():
@@ -168,6 +180,7 @@ def _is_allowed(value: Any, allowed: frozenset[str]) -> bool:
 
 
 def _retype(value: Any, allowed: frozenset[str]) -> Any:
+    """`value` converted to an allowed type, such as "3" to 3 or 3.0 to 3; else `value` itself."""
     candidate = value
     if isinstance(value, str):
         try:

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urljoin
 Schema = Mapping[str, Any]
 
 MISSING = "is required and missing"
-"""In the reason of each call that lacks a required argument."""
+"""The words with which an invalid call's reason reports a missing argument."""
 
 TYPE_NAMES = {
     str: "string",
@@ -38,7 +38,7 @@ class References:
         """The schema behind "#/$defs/Row", "#row" or "row.json", or None if the schema does not hold it.
 
         Args:
-            base: The address that `$id`s give to the place where the reference stands.
+            base: The base URI at the place of the reference, as `base_of` returns it.
         """
         if not isinstance(reference, str):
             return None
@@ -53,7 +53,7 @@ class References:
         return self._index.named.get((address, fragment))
 
     def base_of(self, schema: Any) -> str:
-        """The address that the `$id`s of a subschema and of its parents give to it."""
+        """The base URI of a subschema, which its `$id` and those of its parents determine."""
         return self._index.bases.get(id(schema), "")
 
     def dynamic_anchors(self, base: str) -> dict[str, Any]:
@@ -81,16 +81,16 @@ class _Index:
                 pending += [(item, base) for item in node]
             elif isinstance(node, Mapping) and id(node) not in self.bases:
                 base = self._add(node, base)
-                for word, value in node.items():
-                    if word in SCHEMA_MAPS and isinstance(value, Mapping):
+                for keyword, value in node.items():
+                    if keyword in SCHEMA_MAPS and isinstance(value, Mapping):
                         pending.append((list(value.values()), base))
-                    elif word not in _DATA_KEYWORDS:
+                    elif keyword not in _DATA_KEYWORDS:
                         pending.append((value, base))
 
     def _add(self, node: Schema, base: str) -> str:
-        own_id = node.get("$id")
-        if isinstance(own_id, str) and not (self._ref_stands_alone and "$ref" in node):
-            address, _, fragment = own_id.partition("#")  # Draft 7 writes an anchor as "$id": "#row".
+        declared_id = node.get("$id")
+        if isinstance(declared_id, str) and not (self._ref_stands_alone and "$ref" in node):
+            address, _, fragment = declared_id.partition("#")  # Draft 7 writes an anchor as "$id": "#row".
             base = _joined(base, address)
             self.named.setdefault((base, fragment), node)
         self.bases[id(node)] = base
@@ -127,28 +127,33 @@ def _at_pointer(node: Any, pointer: str) -> Any:
 
 def in_draft_2020(node: Schema) -> dict[str, Any]:
     """A copy of one subschema, with the spellings of older drafts replaced by those of 2020-12."""
-    words = dict(node)
-    if isinstance(words.get("items"), list):
-        words["prefixItems"] = words.pop("items")
-        if "additionalItems" in words:
-            words["items"] = words.pop("additionalItems")
+    keywords = dict(node)
+    if isinstance(keywords.get("items"), list):
+        keywords["prefixItems"] = keywords.pop("items")
+        if "additionalItems" in keywords:
+            keywords["items"] = keywords.pop("additionalItems")
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(words.get(exclusive), bool):  # Draft 4: {"minimum": 0, "exclusiveMinimum": true}
-            is_exclusive = words.pop(exclusive)
-            if is_exclusive and bound in words:
-                words[exclusive] = words.pop(bound)
-    if isinstance(words.get("dependencies"), dict):
-        for key, needed in words.pop("dependencies").items():
-            word = "dependentRequired" if isinstance(needed, list) else "dependentSchemas"
-            if isinstance(words.get(word, {}), dict):
-                words[word] = {**words.get(word, {}), key: needed}
-    if isinstance(words.get("required"), bool):  # Draft 3 marks each property, and its parent lists it here.
-        del words["required"]
-    if isinstance(properties := words.get("properties"), dict):
-        marked = [k for k, v in properties.items() if isinstance(v, dict) and v.get("required") is True]
-        if marked and isinstance(listed := words.get("required", []), list):
-            words["required"] = listed + [key for key in marked if key not in listed]
-    return words
+        if isinstance(keywords.get(exclusive), bool):  # Draft 4: {"minimum": 0, "exclusiveMinimum": true}
+            is_exclusive = keywords.pop(exclusive)
+            if is_exclusive and bound in keywords:
+                keywords[exclusive] = keywords.pop(bound)
+    if isinstance(keywords.get("dependencies"), dict):
+        for key, needed in keywords.pop("dependencies").items():
+            keyword = "dependentRequired" if isinstance(needed, list) else "dependentSchemas"
+            if isinstance(keywords.get(keyword, {}), dict):
+                keywords[keyword] = {**keywords.get(keyword, {}), key: needed}
+    # Draft 3 puts "required": true on each property. That becomes an entry in the parent's list.
+    if isinstance(keywords.get("required"), bool):
+        del keywords["required"]
+    if isinstance(properties := keywords.get("properties"), dict):
+        marked = [
+            key
+            for key, subschema in properties.items()
+            if isinstance(subschema, dict) and subschema.get("required") is True
+        ]
+        if marked and isinstance(listed := keywords.get("required", []), list):
+            keywords["required"] = listed + [key for key in marked if key not in listed]
+    return keywords
 
 
 class DeclaredKeys:
@@ -157,7 +162,7 @@ class DeclaredKeys:
     Attributes:
         names: The schema of each declared key.
         required: The keys that some branch requires.
-        always_required: Those that the schema itself does.
+        always_required: The keys that the schema itself requires, whichever branch applies.
         allows_others: Whether the schema expressly allows undeclared keys.
     """
 
@@ -171,18 +176,23 @@ class DeclaredKeys:
         for part in _parts(schema, root):
             if isinstance(properties := part.get("properties"), Mapping):
                 # Where branches disagree about a key, nothing is known of its type.
-                self.names |= {k: v if self.names.get(k, v) == v else {} for k, v in properties.items()}
+                self.names |= {
+                    key: subschema if self.names.get(key, subschema) == subschema else {}
+                    for key, subschema in properties.items()
+                }
             if isinstance(required := part.get("required"), list):
                 self.required.update(key for key in required if isinstance(key, str))
             self._others = part.get("additionalProperties", self._others)
-            others = (part.get(word, False) for word in ("additionalProperties", "unevaluatedProperties"))
+            others = (
+                part.get(keyword, False) for keyword in ("additionalProperties", "unevaluatedProperties")
+            )
             self.allows_others |= any(other not in (False, None) for other in others)
             self.allows_others |= bool(part.get("patternProperties"))
         self.names |= {key: {} for key in sorted(self.required) if key not in self.names}
 
     def matching(self, key: str) -> list[str]:
         """The declared keys that equal `key` but for case and separators: "dryRun" finds "dry_run"."""
-        return [key] if key in self.names else self._by_letters.get(letters_of(key), [])
+        return [key] if key in self.names else self._by_normalized_key.get(normalized_key(key), [])
 
     def meant_by(self, key: str) -> str | None:
         """The one declared key that `key` stands for, if any."""
@@ -198,14 +208,15 @@ class DeclaredKeys:
         return self._others if declared_key is None else self.names[declared_key]
 
     @cached_property
-    def _by_letters(self) -> dict[str, list[str]]:
+    def _by_normalized_key(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for name in self.names:
-            found.setdefault(letters_of(name), []).append(name)
+            found.setdefault(normalized_key(name), []).append(name)
         return found
 
 
-def letters_of(key: str) -> str:
+def normalized_key(key: str) -> str:
+    """The key in lower case without separators, so that "dryRun" and "dry_run" compare equal."""
     return _SEPARATORS.sub("", key).lower() or key
 
 
@@ -215,11 +226,9 @@ def means_not_given(value: Any, key: str, parameters: Any) -> bool:
         return False
     declared = DeclaredKeys(parameters, parameters)
     declared_key = declared.meant_by(key)
-    types = (
-        schema_types(declared.names[declared_key], parameters)
-        if declared_key and declared_key not in declared.required
-        else ()
-    )
+    if not declared_key or declared_key in declared.required:
+        return False
+    types = schema_types(declared.names[declared_key], parameters)
     return bool(types) and "string" not in types
 
 
@@ -246,15 +255,15 @@ def branches_of(schema: Any, root: Any) -> list[Schema]:
             continue
         seen.add(id(node))
         options = node.get("anyOf") or node.get("oneOf")
-        every = node.get("allOf")
+        all_of = node.get("allOf")
         if "type" in node:
             found.append(node)
         elif isinstance(node.get("$ref"), str):
             pending.append(references.target(node["$ref"]))
         elif isinstance(options, list):
             pending += options
-        elif isinstance(every, list) and len(every) == 1:
-            pending += every
+        elif isinstance(all_of, list) and len(all_of) == 1:
+            pending += all_of
         else:
             found.append(node)
     return found
@@ -272,16 +281,19 @@ def _parts(schema: Any, root: Any) -> Iterator[Schema]:
         pending += [node.get("then"), node.get("else")]
         if isinstance(node.get("$ref"), str):
             pending.append(references.target(node["$ref"]))
-        for word in ("anyOf", "oneOf", "allOf"):
-            pending += node[word] if isinstance(node.get(word), list) else []
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(node.get(keyword), list):
+                pending += node[keyword]
 
 
 def types_of(branches: list[Schema]) -> frozenset[str]:
-    each = [own_types(branch) for branch in branches]
-    return frozenset().union(*each) if all(each) else frozenset()
+    """The JSON types that any of the branches allows; empty if one of them allows anything."""
+    per_branch = [declared_types(branch) for branch in branches]
+    return frozenset().union(*per_branch) if all(per_branch) else frozenset()
 
 
-def own_types(schema: Schema) -> frozenset[str]:
+def declared_types(schema: Schema) -> frozenset[str]:
+    """The JSON types that a schema's `type`, `const` or `enum` states; empty if they state none."""
     declared = schema.get("type")
     if declared is not None:
         names = declared if isinstance(declared, list) else [declared]

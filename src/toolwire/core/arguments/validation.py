@@ -27,16 +27,18 @@ from toolwire.core.arguments.compiling import (
 )
 from toolwire.core.arguments.reading import Unreadable
 from toolwire.core.arguments.repair import fit_arguments
-from toolwire.core.arguments.schema import MISSING, letters_of
+from toolwire.core.arguments.schema import MISSING, normalized_key
 from toolwire.core.conversation import Json, Tool, to_json
 from toolwire.core.errors import LimitError
 
 Path = tuple[str | int, ...]
 
+# A check whose estimated cost is higher runs in a child process, where it can be stopped.
 _MOST_STEPS_IN_PROCESS = 10_000_000
-_SECONDS = 0.4  # Of CPU time, so other threads and processes do not use it up.
-_SECONDS_A_BYTE = 1e-6
-_SECONDS_A_KEY = 4e-5
+# The time limit of one check. It counts CPU time, so other threads and processes do not use it up.
+_BASE_SECONDS = 0.4
+_SECONDS_PER_BYTE = 1e-6
+_SECONDS_PER_KEY = 4e-5
 _LEAST_SIMILARITY = 0.75  # "nmae" is close to "name", and "data" is not close to "metadata".
 
 _SHOWN_MISMATCHES = 8
@@ -72,11 +74,14 @@ class Mismatch(NamedTuple):
 
     path: Path
     kind: Literal["undeclared", "extra", "blank", "missing", "other"]
-    sentence: str
+    reason: str
 
 
 class Verdict(msgspec.Struct):
-    """`has_loose_integer` says that an integer is written as 3.0, which fits, and which some tools refuse."""
+    """The result of a validation.
+
+    `has_loose_integer` means that an integer is written as 3.0, which is valid but which some tools refuse.
+    """
 
     mismatches: list[Mismatch] = []
     has_loose_integer: bool = False
@@ -101,37 +106,40 @@ def checked_arguments(tool: Tool, args: Json) -> tuple[Json, list[str]]:
     """The arguments that the tool may run on, and the repairs that they needed.
 
     Raises:
-        WrongArguments: Neither the repaired arguments nor those that came will do. Its message is the reason.
+        WrongArguments: The arguments are invalid both as they came and repaired. Its message is the reason.
         LimitError: The check did not end in time.
     """
-    first = validate(args, tool.parameters)
-    if not first.mismatches and not first.has_loose_integer:
+    original_verdict = validate(args, tool.parameters)
+    if not original_verdict.mismatches and not original_verdict.has_loose_integer:
         return args, []
-    if first.is_valid and not first.has_loose_integer and tool.accepts is None:
+    if original_verdict.is_valid and not original_verdict.has_loose_integer and tool.accepts is None:
         return args, []
     repaired, repairs = fit_arguments(tool.name, args, tool.parameters)
-    verdict = validate(repaired, tool.parameters) if repairs else first
+    verdict = validate(repaired, tool.parameters) if repairs else original_verdict
     if blanks := verdict.paths("blank"):
         repaired = without_keys(repaired, blanks)
         repairs += [f"left out {_path_text(path)}, which was empty" for path in blanks]
         verdict = validate(repaired, tool.parameters)
     # The tool's own validator may take "userId", and not the "user_id" that its schema shows.
-    answer = _own_answer(tool, repaired, verdict)
+    answer = _ask_tool(tool, repaired, verdict)
     if answer is True:
         return repaired, repairs
-    if repairs and _own_answer(tool, args, first) is True:
+    if repairs and _ask_tool(tool, args, original_verdict) is True:
         return args, []
     if not verdict.mismatches or (verdict.is_valid and tool.accepts is None):
         return repaired, repairs
-    if first.is_valid and (tool.accepts is None or not first.mismatches):
+    if original_verdict.is_valid and (tool.accepts is None or not original_verdict.mismatches):
         return args, []
-    reason = _reason([each for each in verdict.mismatches if tool.accepts or each.kind != "extra"])
+    reason = _joined_reasons(
+        [mismatch for mismatch in verdict.mismatches if tool.accepts or mismatch.kind != "extra"]
+    )
     raise WrongArguments(
         f"{reason}. {answer}" if answer else reason, lacks_argument=bool(verdict.paths("missing"))
     )
 
 
-def _own_answer(tool: Tool, args: Json, verdict: Verdict) -> bool | str:
+def _ask_tool(tool: Tool, args: Json, verdict: Verdict) -> bool | str:
+    """Ask the tool's validator, if it has one: True if it takes the arguments, else False or a reason."""
     return tool.accepts(args, verdict.paths("undeclared", "extra")) if tool.accepts else False
 
 
@@ -150,7 +158,10 @@ def without_keys(value: Any, paths: Collection[Path]) -> Any:
 
 
 def validate(args: Json, schema: Any) -> Verdict:
-    """A broken part of the schema is left out. Raises `LimitError` if the rest cannot be checked in time."""
+    """Check `args` against the schema, ignoring any broken part of the schema.
+
+    Raises `LimitError` if the check does not end in time.
+    """
     try:
         checker, text = compiled(_encoded(schema or {})), _encoded(args)
     except (TypeError, ValueError, RecursionError) as error:
@@ -185,7 +196,7 @@ def _judge(schema: CompiledSchema, args: Json, seconds: float) -> Verdict:
 
 
 def _seconds_for(args: bytes) -> float:
-    return _SECONDS + len(args) * _SECONDS_A_BYTE + args.count(b'":') * _SECONDS_A_KEY
+    return _BASE_SECONDS + len(args) * _SECONDS_PER_BYTE + args.count(b'":') * _SECONDS_PER_KEY
 
 
 def _too_costly() -> LimitError:
@@ -196,7 +207,7 @@ def _too_costly() -> LimitError:
 
 
 def _judge_in_child(schema: bytes, args: bytes) -> Verdict:
-    """The library cannot be interrupted and holds the GIL. So a check that may be slow gets a process."""
+    """Run a check that may be slow in a process, since the library holds the GIL and cannot be stopped."""
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
@@ -213,14 +224,17 @@ def _judge_in_child(schema: bytes, args: bytes) -> Verdict:
 
 def _run_as_child() -> None:
     schema, args = sys.stdin.buffer.read().split(b"\n")
-    if sys.platform != "win32":  # There, only the parent's timeout ends it.
+    if sys.platform != "win32":  # Windows has no CPU timer, so only the parent's timeout applies.
         signal.setitimer(signal.ITIMER_PROF, _seconds_for(args))
     verdict = _judge(CompiledSchema(schema), msgspec.json.decode(args), _seconds_for(args))
     sys.stdout.buffer.write(msgspec.json.encode(verdict))
 
 
 class _Walk:
-    """Goes through arguments beside their schema. Raises `TimeoutError` at the deadline."""
+    """Walks the arguments together with their schema, and collects the mismatches in `found`.
+
+    Its methods raise `TimeoutError` at the deadline.
+    """
 
     def __init__(self, schema: CompiledSchema, deadline: float) -> None:
         self._schema = schema
@@ -238,9 +252,9 @@ class _Walk:
         self._check_time()
         return self._schema.fits(value, node)
 
-    def _note(self, path: Path, kind: Any, sentence: str) -> None:
+    def _note(self, path: Path, kind: Any, reason: str) -> None:
         if path not in self.found or self.found[path].kind == "extra":
-            self.found[path] = Mismatch(path, kind, sentence)
+            self.found[path] = Mismatch(path, kind, reason)
 
     def find_undeclared(self, value: Any, nodes: list[Node], path: Path) -> None:
         """Note each key that none of `nodes` declares, at any depth. They all describe `value`."""
@@ -256,25 +270,26 @@ class _Walk:
         if isinstance(value, dict):
             self._find_in_object(value, parts, lists_keys, path)
         elif isinstance(value, list):
-            for at, item in enumerate(value):
+            for index, item in enumerate(value):
                 if isinstance(item, dict | list | float):
-                    shapes = [shape for part in parts for shape in _item_shapes(part, at)]
-                    self.find_undeclared(item, shapes, (*path, at))
+                    subschemas = [subschema for part in parts for subschema in _item_subschemas(part, index)]
+                    self.find_undeclared(item, subschemas, (*path, index))
         else:
             types = {kind for part in parts for kind in part.get("type", ())}
             self.has_loose_integer |= "integer" in types and "number" not in types
 
     def _collect(self, value: Any, node: Node, parts: dict[int, Node], *, is_root: bool) -> bool:
-        """Add `node` and its parts that describe `value`, and say whether they list an object's keys.
+        """Add `node`, and its subschemas that describe the same `value`, to `parts`.
 
-        An object that lists none is a free dict. At the root, an empty list is a tool without arguments.
+        Returns whether they list an object's keys. An object that lists none takes any key, except at the
+        root, where empty `properties` mean a tool without arguments.
         """
         lists_keys = bool(node.get("properties") or node.get("patternProperties"))
         lists_keys |= (is_root and "properties" in node) or is_false(node.get("unevaluatedProperties"))
         if id(node) in parts:
             return lists_keys
         parts[id(node)] = node
-        together = [node[word] for word in ("$ref", "if", "then", "else") if word in node]
+        together = [node[keyword] for keyword in ("$ref", "if", "then", "else") if keyword in node]
         for part in (*together, *node.get("allOf", ()), *node.get("dependentSchemas", {}).values()):
             lists_keys |= self._collect(value, part, parts, is_root=is_root)
         if "anyOf" in node:
@@ -287,39 +302,44 @@ class _Walk:
 
     def _find_in_object(self, value: Json, parts: list[Node], lists_keys: bool, path: Path) -> None:
         for_others = [
-            part.get(w) for part in parts for w in ("additionalProperties", "unevaluatedProperties")
+            part.get(keyword)
+            for part in parts
+            for keyword in ("additionalProperties", "unevaluatedProperties")
         ]
-        other_shapes = [shape for shape in for_others if shape is not None and not is_false(shape)]
-        takes_others = other_shapes or not lists_keys or any("propertyNames" in part for part in parts)
+        other_subschemas = [
+            subschema for subschema in for_others if subschema is not None and not is_false(subschema)
+        ]
+        takes_others = other_subschemas or not lists_keys or any("propertyNames" in part for part in parts)
         for key, item in value.items():
-            shapes = [shape for part in parts for shape in self._declared_shapes(part, key)]
-            if shapes or takes_others:
-                self.find_undeclared(item, shapes or other_shapes, (*path, key))
+            subschemas = [subschema for part in parts for subschema in self._declared_subschemas(part, key)]
+            if subschemas or takes_others:
+                self.find_undeclared(item, subschemas or other_subschemas, (*path, key))
             elif not any(key in part.get("required", ()) for part in parts):
                 self._check_time()
                 declared = [name for part in parts for name in part.get("properties", ())]
                 absent = tuple(name for name in declared if name not in value)
                 is_wrong = not path or any(map(is_false, for_others)) or self._is_similar(key, absent)
                 is_shown = is_wrong or len(self.found) < _SHOWN_MISMATCHES
-                sentence = _no_such_key((*path, key), item, declared) if is_shown else ""
-                self._note((*path, key), "undeclared" if is_wrong else "extra", sentence)
+                reason = _no_such_key((*path, key), item, declared) if is_shown else ""
+                self._note((*path, key), "undeclared" if is_wrong else "extra", reason)
 
-    def _declared_shapes(self, node: Node, key: str) -> list[Node]:
-        shapes = [node["properties"][key]] if key in node.get("properties", ()) else []
-        for pattern, shape in node.get("patternProperties", {}).items():
+    def _declared_subschemas(self, node: Node, key: str) -> list[Node]:
+        subschemas = [node["properties"][key]] if key in node.get("properties", ()) else []
+        for pattern, subschema in node.get("patternProperties", {}).items():
             self._check_time()
             if fits_keywords(key, {"pattern": pattern}):
-                shapes.append(shape)
-        return shapes
+                subschemas.append(subschema)
+        return subschemas
 
     def _is_similar(self, key: str, names: tuple[str, ...]) -> bool:
+        """Whether `key` looks like a misspelling of one of `names`."""
         if (key, names) not in self._similar:
-            word, *words = (letters_of(name[:_SHOWN_CHARACTERS]) for name in (key, *names))
-            self._similar[key, names] = bool(get_close_matches(word, words, 1, _LEAST_SIMILARITY))
+            normalized, *candidates = (normalized_key(name[:_SHOWN_CHARACTERS]) for name in (key, *names))
+            self._similar[key, names] = bool(get_close_matches(normalized, candidates, 1, _LEAST_SIMILARITY))
         return self._similar[key, names]
 
     def explain(self, value: Any, node: Node, path: Path) -> bool:
-        """Note why `value` does not fit `node`. False if it does fit."""
+        """Record why `value` does not fit `node`, and return True. Returns False if it does fit."""
         if self._fits(value, node):
             return False
         if (path, id(node)) in self._explained:
@@ -333,9 +353,9 @@ class _Walk:
         if isinstance(value, dict):
             is_explained |= self._explain_object(value, node, path)
         elif isinstance(value, list):
-            for at, item in enumerate(value):
-                for shape in _item_shapes(node, at):
-                    is_explained |= self.explain(item, shape, (*path, at))
+            for index, item in enumerate(value):
+                for subschema in _item_subschemas(node, index):
+                    is_explained |= self.explain(item, subschema, (*path, index))
         if not is_explained:
             self._note(path, "other", f"{_subject(path, value)}, {_other_rule(node)}")
         return True
@@ -344,10 +364,14 @@ class _Walk:
         if "$ref" in node:
             yield node["$ref"]
         yield from node.get("allOf", ())
-        if "if" in node and (word := "then" if self._fits(value, node["if"]) else "else") in node:
-            yield node[word]
+        if "if" in node:
+            keyword = "then" if self._fits(value, node["if"]) else "else"
+            if keyword in node:
+                yield node[keyword]
         if isinstance(value, dict):
-            yield from (shape for key, shape in node.get("dependentSchemas", {}).items() if key in value)
+            yield from (
+                subschema for key, subschema in node.get("dependentSchemas", {}).items() if key in value
+            )
         branches = _branches_for(value, node.get("anyOf", []))
         if len(branches) > 1 and not any(self._fits(value, branch) for branch in branches):
             branches = [branch for branch in branches if not self._has_other_tag(value, branch)]
@@ -355,15 +379,20 @@ class _Walk:
             yield branches[0]
 
     def _has_other_tag(self, value: Any, branch: Node) -> bool:
-        """Whether a constant rules the branch out, as `"kind": "dog"` does for a cat's."""
-        shapes = branch.get("$ref", branch).get("properties", {}) if isinstance(value, dict) else {}
-        tags = [key for key, shape in shapes.items() if key in value and len(shape.get("enum", ())) == 1]
-        return any(not self._fits(value[key], shapes[key]) for key in tags)
+        """Whether a discriminator rules the branch out, as {"kind": "dog"} rules out a branch for cats."""
+        subschemas = branch.get("$ref", branch).get("properties", {}) if isinstance(value, dict) else {}
+        tags = [
+            key
+            for key, subschema in subschemas.items()
+            if key in value and len(subschema.get("enum", ())) == 1
+        ]
+        return any(not self._fits(value[key], subschemas[key]) for key in tags)
 
     def _explain_object(self, value: Json, node: Node, path: Path) -> bool:
         required = list(node.get("required", ()))
         for key, needed in node.get("dependentRequired", {}).items():
-            required += needed if key in value else []
+            if key in value:
+                required += needed
         missing = [name for name in required if name not in value]
         for name in missing:
             expected = _expected(node.get("properties", {}).get(name, {}))
@@ -374,14 +403,14 @@ class _Walk:
         is_explained = bool(missing)
         others = node.get("additionalProperties")
         for key, item in value.items():
-            here, shapes = (*path, key), self._declared_shapes(node, key)
-            if not shapes and is_false(others):
+            here, subschemas = (*path, key), self._declared_subschemas(node, key)
+            if not subschemas and is_false(others):
                 self._note(here, "undeclared", _no_such_key(here, item, node.get("properties", ())))
                 is_explained = True
-            elif not shapes and others:
+            elif not subschemas and others:
                 is_explained |= self.explain(item, others, here)
-            for shape in shapes:
-                if self.explain(item, shape, here):
+            for subschema in subschemas:
+                if self.explain(item, subschema, here):
                     is_explained = True
                     if key not in required and here in self.found and _is_blank(item):
                         self.found[here] = self.found[here]._replace(kind="blank")
@@ -392,9 +421,9 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip() in _BLANKS)
 
 
-def _item_shapes(node: Node, at: int) -> list[Node]:
-    if at < len(node.get("prefixItems", ())):
-        return [node["prefixItems"][at]]
+def _item_subschemas(node: Node, index: int) -> list[Node]:
+    if index < len(node.get("prefixItems", ())):
+        return [node["prefixItems"][index]]
     return [node["items"]] if "items" in node else []
 
 
@@ -405,9 +434,11 @@ def _branches_for(value: Any, branches: list[Node]) -> list[Node]:
 
 
 def _broken_keyword(value: Any, node: Node) -> str | None:
-    for word in ("type", "enum", *_BOUNDS):
-        if word in node and not fits_keywords(value, {word: node[word]}):
-            return f"but must be {_BOUNDS[word].format(node[word]) if word in _BOUNDS else _expected(node)}"
+    """The first simple keyword that `value` breaks, in words: "but must be at least 1"."""
+    for keyword in ("type", "enum", *_BOUNDS):
+        if keyword in node and not fits_keywords(value, {keyword: node[keyword]}):
+            expected = _BOUNDS[keyword].format(node[keyword]) if keyword in _BOUNDS else _expected(node)
+            return f"but must be {expected}"
     return None
 
 
@@ -417,14 +448,14 @@ def _other_rule(node: Node) -> str:
     if "anyOf" in node and (expected := _expected(node)):
         return f"but must be {expected}"
     rules = ("not", "anyOf", "contains", "propertyNames", "unevaluatedProperties", "unevaluatedItems")
-    rule = next((word for word in rules if word in node), "$ref")
+    rule = next((keyword for keyword in rules if keyword in node), "$ref")
     return f"which the schema's rule {rule!r} does not allow"
 
 
-def _reason(mismatches: list[Mismatch]) -> str:
-    sentences = dict.fromkeys(mismatch.sentence for mismatch in mismatches[:_SHOWN_MISMATCHES])
+def _joined_reasons(mismatches: list[Mismatch]) -> str:
+    reasons = dict.fromkeys(mismatch.reason for mismatch in mismatches[:_SHOWN_MISMATCHES])
     more = len(mismatches) - _SHOWN_MISMATCHES
-    return "; ".join(sentences) + (f"; and {more} more such faults" if more > 0 else "")
+    return "; ".join(reasons) + (f"; and {more} more such faults" if more > 0 else "")
 
 
 def _path_text(path: Path) -> str:
@@ -440,18 +471,19 @@ def _subject(path: Path, value: Any) -> str:
 
 def _no_such_key(path: Path, value: Any, declared: Iterable[str]) -> str:
     known = _listed(name[:_SHOWN_CHARACTERS] for name in declared) or "none"
-    place = f"the keys of {_path_text(path[:-1])!r}" if path[:-1] else "the arguments"
+    place = f"the keys of {_path_text(path[:-1])!r}" if len(path) > 1 else "the arguments"
     return f"there is no argument {_path_text(path)!r} (given as {_shown(value)}): {place} are {known}"
 
 
 def _expected(node: Node, depth: int = 2) -> str:
+    """What the node allows, in words, such as "a string or null"; "" if that cannot be said briefly."""
     node = node.get("$ref", node)
     if "enum" in node:
         return ("one of " if len(node["enum"]) > 1 else "") + _listed(map(_shown, node["enum"]))
     if depth and "anyOf" in node:
         options = dict.fromkeys(_expected(branch, depth - 1) for branch in node["anyOf"][:_SHOWN_OPTIONS])
         if all(options):
-            return " or ".join(options) + (" or ..." if node["anyOf"][_SHOWN_OPTIONS:] else "")
+            return " or ".join(options) + (" or ..." if len(node["anyOf"]) > _SHOWN_OPTIONS else "")
     if node.get("required") and depth < 2:
         keys = []
         for name in node["required"][:_SHOWN_MISMATCHES]:
@@ -463,7 +495,7 @@ def _expected(node: Node, depth: int = 2) -> str:
 
 def _listed(names: Iterable[str]) -> str:
     first = list(islice(names, _SHOWN_OPTIONS + 1))
-    return ", ".join(dict.fromkeys(first[:_SHOWN_OPTIONS])) + (", ..." if first[_SHOWN_OPTIONS:] else "")
+    return ", ".join(dict.fromkeys(first[:_SHOWN_OPTIONS])) + (", ..." if len(first) > _SHOWN_OPTIONS else "")
 
 
 def _shown(value: Any) -> str:

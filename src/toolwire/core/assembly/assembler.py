@@ -1,4 +1,4 @@
-"""Deltas in; events and one `Message` out. No I/O, and no protocol."""
+"""Assembles a reply's deltas into events and one `Message`. It does no I/O and knows no protocol."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +7,12 @@ from typing import Any
 
 from toolwire.core.arguments.reading import invalid_if_unusable, invalidated
 from toolwire.core.assembly.calls import (
-    CallSorter,
+    CallCollector,
     FieldDeltas,
-    HalfHolder,
+    SurrogateJoiner,
     has_surrogate,
-    join_halves,
-    join_halves_within,
+    join_surrogates,
+    join_surrogates_within,
     keep_field,
     merged_fields,
 )
@@ -37,6 +37,7 @@ from toolwire.core.history.repair import fresh_id
 from toolwire.core.limits import Limits
 from toolwire.core.tools import bound_name
 from toolwire.formats import Format
+from toolwire.formats.blocks import ScannedCall
 from toolwire.formats.scanner import TextScanner
 
 LEAKED = "read a call that the server left in the text"
@@ -49,15 +50,15 @@ class Assembler:
 
     Args:
         tools: The function tools, under each name that the model may use for them.
-        attempt: The number that events of progress carry. With 0 none is made, which is quicker.
+        attempt: The attempt's number, for `CallProgress` events. With 0, no such events are made.
         history: What the model was shown. Call markup that it only repeats from there stays text.
         token_cap: The request's cap on output tokens, if its server may hide that a reply has reached it.
 
     Attributes:
-        reply: Whole once an `Ending` has been added. Its calls are whole, and not yet checked.
+        reply: Complete once an `Ending` has been added. Its calls are not yet checked against their tools.
         has_output: Text, reasoning or arguments have arrived, so a listener may have seen them.
         has_calls: The start of a call has arrived.
-        passes_native_parts: Each `NativePart` comes out among the events.
+        passes_native_parts: Whether `add` returns each `NativePart` among the events.
     """
 
     def __init__(
@@ -70,21 +71,23 @@ class Assembler:
         token_cap: object = None,
     ) -> None:
         self._schemas = {
-            name: t.parameters if isinstance(t.parameters, dict) else {} for name, t in tools.items()
+            name: tool.parameters if isinstance(tool.parameters, dict) else {} for name, tool in tools.items()
         }
         self._real_names = {name: tool.name for name, tool in tools.items() if name != tool.name}
         self._limits = limits
-        self._attempt, self._history, self.token_cap = attempt, history, token_cap
-        self._words_at_last_piece = 0
+        self._attempt = attempt
+        self._history = history
+        self.token_cap = token_cap
+        self._text_pieces_before_last_call = 0
         self._had_reasoning_field = False
-        self._calls = CallSorter(self._schemas, limits)
+        self._calls = CallCollector(self._schemas, limits)
         self._fields: FieldDeltas = []
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._text_half, self._reasoning_half = HalfHolder(), HalfHolder()
+        self._text_joiner, self._reasoning_joiner = SurrogateJoiner(), SurrogateJoiner()
         self._ids = _CallIds()
-        self._written: dict[int, tuple[str, list[str]]] = {}
-        self._shown: dict[str, CallProgress] = {}
+        self._calls_in_text: dict[int, tuple[str, list[str]]] = {}
+        self._latest_progress: dict[str, CallProgress] = {}
         self._size = 0
         self._format = text_format
         self._scanner: TextScanner | None = None
@@ -112,8 +115,9 @@ class Assembler:
             if type(delta) is TextPiece:
                 events += self._add_text(delta.text)
             elif type(delta) is CallPiece:
-                call, self.has_calls = self._calls.add(delta), True
-                self._words_at_last_piece = len(self._text)
+                call = self._calls.add(delta)
+                self.has_calls = True
+                self._text_pieces_before_last_call = len(self._text)
                 if call and (text := delta.arguments):
                     self.has_output = True
                     if self._attempt:
@@ -149,24 +153,24 @@ class Assembler:
         """
         events = self._end(Ending("stop"))
         parts, calls = self.reply.parts, self.reply.calls
-        unread = [invalidated(call, reason) for call in calls] or [
-            InvalidToolCall(fresh_id(), "", raw, reason)
-        ]
-        parts[:] = [*(part for part in parts if part not in calls), *unread]
+        invalid = [invalidated(call, reason) for call in calls]
+        if not invalid:
+            invalid = [InvalidToolCall(fresh_id(), "", raw, reason)]
+        parts[:] = [*(part for part in parts if part not in calls), *invalid]
         return events
 
     def rejections(self) -> list[Event]:
-        """A last event of progress for each call that will not run."""
+        """A final `CallProgress` event, with the reason, for each call that will not run."""
         if not self._attempt:
             return []
         whole = {call.id for call in self.reply.tool_calls}
         events = {
             call_id: replace(event, text="", error="it turned out to be no call")
-            for call_id, event in self._shown.items()
+            for call_id, event in self._latest_progress.items()
             if call_id not in whole
         }
-        for at, call in enumerate(self.reply.invalid_calls, len(self.reply.tool_calls)):
-            index = events[call.id].index if call.id in events else at
+        for position, call in enumerate(self.reply.invalid_calls, len(self.reply.tool_calls)):
+            index = events[call.id].index if call.id in events else position
             events[call.id] = CallProgress(
                 index, call.name, "", call.id, self._attempt, call.raw, call.reason
             )
@@ -182,8 +186,8 @@ class Assembler:
 
     def _add_text(self, text: str) -> list[Event]:
         self._size += len(text)
-        if self._text_half.held or (not text.isascii() and has_surrogate(text)):
-            text = self._text_half.join_next(text)
+        if self._text_joiner.held or (not text.isascii() and has_surrogate(text)):
+            text = self._text_joiner.join_next(text)
         if not text:
             return []
         if self._scanner is None and self._format.format:
@@ -194,12 +198,12 @@ class Assembler:
         if text and self._scanner:
             self._scanner.reasoning_came_separately()
         self._size += len(text)
-        if self._reasoning_half.held or (not text.isascii() and has_surrogate(text)):
-            text = self._reasoning_half.join_next(text)
+        if self._reasoning_joiner.held or (not text.isascii() and has_surrogate(text)):
+            text = self._reasoning_joiner.join_next(text)
         return self._keep([ReasoningDelta(text)]) if text else []
 
     def _keep(self, events: list[Event]) -> list[Event]:
-        """Store text and reasoning, and complete the scanner's events of progress."""
+        """Store the text and reasoning of `events`, and return the events that listeners should get."""
         kept: list[Event] = []
         for event in events:
             self.has_output = True
@@ -211,34 +215,39 @@ class Assembler:
                 self.has_calls = True
                 if not self._attempt:
                     continue
-                self._complete(event)
+                self._fill_in_progress(event)
             kept.append(event)
         return kept
 
-    def _complete(self, event: CallProgress) -> None:
-        """Fill in the scanner's event. That is quicker than making another, and nobody has seen it yet."""
-        if event.index not in self._written:
+    def _fill_in_progress(self, event: CallProgress) -> None:
+        """Add the call's id, the attempt and the arguments so far to the scanner's event.
+
+        The frozen event is changed in place, which is quicker than a copy. No listener has seen it yet.
+        """
+        if event.index not in self._calls_in_text:
             # Calls in the text get negative places, so that no structured call shares one.
-            self._written[event.index] = self._ids.of(-1 - event.index, event.id), []
-        call_id, pieces = self._written[event.index]
+            self._calls_in_text[event.index] = self._ids.of(-1 - event.index, event.id), []
+        call_id, pieces = self._calls_in_text[event.index]
         pieces.append(event.text)
         fields = event.__dict__
         fields["id"], fields["attempt"], fields["arguments"] = call_id, self._attempt, (pieces, len(pieces))
         if self._real_names:
             fields["name"] = self._real_names.get(event.name, event.name)
-        self._shown[call_id] = event
+        self._latest_progress[call_id] = event
 
     def _progress(self, index: int, name: str, text: str, call_id: str, pieces: list[str]) -> CallProgress:
         so_far: Any = (pieces, len(pieces))
-        text = text if text.isascii() else join_halves(text)
+        text = text if text.isascii() else join_surrogates(text)
         event = CallProgress(index, self._real_names.get(name, name), text, call_id, self._attempt, so_far)
-        self._shown[call_id] = event
+        self._latest_progress[call_id] = event
         return event
 
     def _end(self, ending: Ending) -> list[Event]:
-        reply, finish = self.reply, ending.finish_reason and join_halves(ending.finish_reason)
-        ends_in_call = not "".join(self._text[self._words_at_last_piece :]).strip()
-        events = self._add_reasoning(self._reasoning_half.flush()) + self._add_text(self._text_half.flush())
+        reply = self.reply
+        finish = join_surrogates(ending.finish_reason) if ending.finish_reason else ending.finish_reason
+        ends_in_call = not "".join(self._text[self._text_pieces_before_last_call :]).strip()
+        events = self._add_reasoning(self._reasoning_joiner.flush())
+        events += self._add_text(self._text_joiner.flush())
         at_cap = reaches_cap(ending.usage, self.token_cap)
         if self._scanner:
             events += self._keep(self._scanner.end("length" if at_cap else finish))
@@ -247,32 +256,39 @@ class Assembler:
         if calls:
             events += self._reconcile(calls)
         elif self._scanner:
-            calls = {-1 - at: self._scanned(call) for at, call in enumerate(self._scanner.calls)}
+            calls = {
+                -1 - position: self._from_scanned(call) for position, call in enumerate(self._scanner.calls)
+            }
         text, reasoning = self.text, self.reasoning
         if finish_meaning(finish) == "dropped_call" and not (calls and disowns_calls(finish)):
             reason = f"the server could not read the call ({finish})"
+            # No real call can have this place, so the invalid one comes last and replaces none.
             calls[self._limits.calls] = InvalidToolCall("", "", "", reason)
-        calls = calls or dict(enumerate(self._lost(text, reasoning, ending)))
+        calls = calls or dict(enumerate(self._missing_call(text, reasoning, ending)))
         for place, call in calls.items():
             call.id = self._ids.of(place, call.id)
         ids = {pending.index: calls[pending.position].id for pending in structured}
         layout = [
             {"type": "call", "id": ids.get(entry["index"], "")} if entry["type"] == "call" else entry
-            for entry in join_halves_within(ending.layout)
+            for entry in join_surrogates_within(ending.layout)
         ]
         if layout:
             reply.parts = parts_in_order(layout, text, reasoning, list(calls.values()))
         else:
-            words = (kind(said) for kind, said in ((Thinking, reasoning), (Text, text)) if said)
-            reply.parts = [*words, *calls.values()]
+            reply.parts = [Thinking(reasoning)] if reasoning else []
+            if text:
+                reply.parts.append(Text(text))
+            reply.parts += calls.values()
         named = {"id": ending.id, "model_name": ending.model, "finish_reason": finish}
-        reply.metadata = join_halves_within({k: v for k, v in named.items() if v} | ending.metadata)
+        reply.metadata = join_surrogates_within(
+            {key: value for key, value in named.items() if value} | ending.metadata
+        )
         reply.usage, reply.origin = ending.usage, ending.origin
         reply.provider_fields = merged_fields(self._fields) if self._fields else {}
         reply.reasoning_field = ending.reasoning_field or reply.reasoning_field
         return events
 
-    def _scanned(self, call: Any) -> Call:
+    def _from_scanned(self, call: ScannedCall) -> Call:
         if call.args is None:
             return InvalidToolCall(call.id, call.name, call.raw, call.reason)
         leak = (LEAKED,) if self._format.leaked else ()
@@ -288,10 +304,10 @@ class Assembler:
         for place, call in reversed(calls.items()):
             if not (call.args if isinstance(call, ToolCall) else call.raw.strip()):
                 empty[bound_name(call.name, self._schemas)].append(place)
-        made = [(call.name, call.args) for call in calls.values() if isinstance(call, ToolCall)]
+        structured = [(call.name, call.args) for call in calls.values() if isinstance(call, ToolCall)]
         texts: list[Event] = []
         for written in self._scanner.calls if self._scanner else ():
-            if (written.name, written.args) in made:
+            if (written.name, written.args) in structured:
                 continue
             # A call whose name was lost with its markup may hold the arguments of any empty call.
             places = (
@@ -302,7 +318,7 @@ class Assembler:
             if not places:
                 texts.append(TextDelta(f"\n{written.raw}"))
                 continue
-            place, found = places.pop(), self._scanned(written)
+            place, found = places.pop(), self._from_scanned(written)
             found.id, found.provider_fields = calls[place].id, calls[place].provider_fields
             found.name = found.name or calls[place].name
             if isinstance(found, ToolCall):
@@ -310,7 +326,7 @@ class Assembler:
             calls[place] = found
         return self._keep(texts)
 
-    def _lost(self, text: str, reasoning: str, ending: Ending) -> list[Call]:
+    def _missing_call(self, text: str, reasoning: str, ending: Ending) -> list[Call]:
         """An invalid call for a reply that has no call but shows that one was meant.
 
         For example, its finish reason is "tool_calls", or it has only reasoning with a call written in it.
@@ -321,9 +337,9 @@ class Assembler:
             scanner.reasoning_came_separately()
             scanner.feed(reasoning)
             scanner.end(finish)
-            if scanner.calls:  # The last is the model's conclusion, and earlier ones its drafts.
+            if scanner.calls:  # The last call is the model's conclusion. Earlier ones are drafts.
                 return [InvalidToolCall("", scanner.calls[-1].name, scanner.calls[-1].raw, _IN_REASONING)]
-        # A server's own tool, or a legacy `function_call`, may be what it has announced.
+        # The finish reason may refer to one of the server's built-in tools, or to a legacy `function_call`.
         has_other = any(entry["type"] == "opaque" for entry in ending.layout) or any(
             "function_call" in field for field in self._fields
         )
@@ -340,5 +356,6 @@ class _CallIds:
         self._made_up: defaultdict[int, str] = defaultdict(fresh_id)
 
     def of(self, place: int, given: str) -> str:
+        """The id of the call at `place`: `given` if it is printable and not taken, else a new one."""
         is_usable = given and given.isprintable() and self._owners.setdefault(given, place) == place
         return given if is_usable else self._made_up[place]

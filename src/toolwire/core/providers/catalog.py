@@ -18,7 +18,7 @@ class Family:
     Attributes:
         pattern: Searched for in a model's name, in lower case and with "-" for "_".
         format: The name of its text format, if it has one.
-        lineage: The keys of `catalog.LINEAGE_RULES` that apply to it, the most general first.
+        lineage: The keys of `LINEAGE_RULES` that apply to it, the most general first.
     """
 
     pattern: str
@@ -27,7 +27,7 @@ class Family:
 
 
 _NEWER_CLAUDE = ("claude", "claude-4.1", "claude-4.6")
-# The first match wins, so a fine-tune comes before its base: Hermes 3 is a Llama, and speaks Hermes.
+# The first match wins, so a fine-tune comes before its base: Hermes 3 is a Llama with its own format.
 _FAMILIES = (
     Family(r"hermes|groq.*tool-use|smollm-?3\b|granite-?4(?![.-][2-9]\b)", "hermes"),
     Family(r"smollm", "smollm2"),
@@ -96,7 +96,8 @@ _FAMILIES = (
     Family(r"(?<![a-z])step-?3\b", "step3"),
     Family(r"(?<![a-z])dots", "dots"),
     Family(r"zaya", "zaya"),
-    Family(r"(?<![a-z])grok", "think"),  # Only xAI serves it, so call markup in its text is only shown.
+    # Only xAI serves Grok, and it parses the calls, so call markup in the text is only ever an example.
+    Family(r"(?<![a-z])grok", "think"),
     # Closed models, which have no text format.
     Family(r"gpt-6.*astra|gpt-6\.1-sol", None, ("gpt-5.4", "always-thinks")),
     Family(r"gpt-(5\.([4-9]|\d\d)|[6-9]\b)|gpt-5.*-(pro|codex)|^o\d-pro|^codex", None, ("gpt-5.4",)),
@@ -116,7 +117,7 @@ _FAMILIES = (
     Family(r"gemini", None, ("gemini",)),
 )
 _UNKNOWN = Family("")
-# By LangChain's names for the makers.
+# The keys are LangChain's names for the makers.
 _CLOSED_MODELS = {
     "openai": re.compile(r"(?<![a-z])(chat)?gpt-[3-9]|^o\d(-|$)|^codex"),
     "anthropic": re.compile(r"claude"),
@@ -133,7 +134,7 @@ def plain_name(model: str) -> str:
 @lru_cache(maxsize=256)
 def family_of(model: str) -> Family:
     """The family of a hub id, an Ollama tag, a GGUF file or a folder. An unknown one has no rules."""
-    # The model's own name says more than its owner's or its folder's.
+    # The last part of the path is tried first, since it says more than an owner's or a folder's name.
     for part in reversed(re.split(r"[/\\]", plain_name(model))):
         for family in _FAMILIES:
             if re.search(family.pattern, part):
@@ -161,14 +162,16 @@ UNKNOWN = Provider(
     constraint="strict",
 )
 
-_NAMED = Provider(opaque_fields=(), reasoning_field="reasoning_content", media_in_results=False)
-_HOSTED = replace(_NAMED, id_rule="short", strict_names=True, schema_rules=("object_root", "plain_root"))
-# Their Responses and Messages endpoints put reasoning into the prompt, and check no signature.
+_KNOWN = Provider(opaque_fields=(), reasoning_field="reasoning_content", media_in_results=False)
+_HOSTED = replace(_KNOWN, id_rule="short", strict_names=True, schema_rules=("object_root", "plain_root"))
+# Hosts of open models. Their Responses and Messages endpoints put reasoning into the prompt, and check no
+# signature.
 _OPEN_WEIGHTS = replace(_HOSTED, unsigned_thinking=True, thinking_words="switch")
 _LOCAL = replace(
-    _NAMED,
+    _KNOWN,
     self_hosted=True,
-    system_rule="first",  # Qwen's newer chat templates refuse a second one, on any server (vllm#41114).
+    # Qwen's newer chat templates refuse a second system message, on any server (vllm#41114).
+    system_rule="first",
     empty_content="",
     unsigned_thinking=True,
     schema_rules=("object_root",),  # LM Studio refuses a schema without `properties` (crawl4ai#2207).
@@ -203,11 +206,11 @@ _CATALOG = (
         address_variables=("ANTHROPIC_API_URL", "ANTHROPIC_BASE_URL"),
         key_variables=("ANTHROPIC_API_KEY",),
         api="messages",
-        api_rules={"messages": {"takes_bearer": False}},  # There it is for OAuth tokens.
+        api_rules={"messages": {"takes_bearer": False}},  # Bearer is for OAuth tokens there.
         schema_beside_tools=True,
         constraint="strict",
         strict_arguments=True,
-        refused_while_thinking=("temperature",),  # It then takes only 1.
+        refused_while_thinking=("temperature",),  # While thinking, the temperature has to be 1.
         reasoning_field=None,
     ),
     replace(
@@ -216,7 +219,7 @@ _CATALOG = (
         hosts=(".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com"),
         key_variables=("AZURE_OPENAI_API_KEY",),
         key_header="api-key",
-        tool_choices=("none", "required"),  # Its DeepSeek models take only strings.
+        tool_choices=("none", "required"),  # Its DeepSeek models refuse a named choice.
         api_paths={"messages": "/anthropic/v1"},
         refused_while_thinking=("temperature",),
     ),
@@ -317,7 +320,7 @@ _CATALOG = (
         key_variables=("MISTRAL_API_KEY",),
         reasoning_field="content",  # Any unknown field is a 422.
         id_rule="nine",
-        system_rule="first",  # mistral-common refuses one after an assistant or tool turn.
+        system_rule="first",  # mistral-common refuses a system message after an assistant or tool turn.
         user_after_tool=False,  # mistral-common#169
         ask_for_usage=False,  # Its SDK has no stream_options.
         message_names=False,
@@ -342,8 +345,9 @@ _CATALOG = (
         base_url="https://api.groq.com/openai/v1",
         address_variables=("GROQ_API_BASE", "GROQ_BASE_URL"),
         key_variables=("GROQ_API_KEY",),
-        reasoning_field=None,  # reasoning_content is a 400 (janhq/jan#8136), and reasoning has been.
-        ask_for_usage=False,  # It comes unasked, in x_groq.
+        # `reasoning_content` is a 400 (janhq/jan#8136), and `reasoning` has been refused too.
+        reasoning_field=None,
+        ask_for_usage=False,  # Usage always comes, in the field x_groq.
         message_names=False,
         token_cap_field="max_completion_tokens",
         schema_beside_tools=False,
@@ -404,8 +408,9 @@ _CATALOG = (
 )
 PROVIDERS.update({provider.name: provider for provider in _CATALOG})
 
-_TEMPLATE = "a self-hosted server, where the model's chat template sets rules"
-_MAKER = "any hosted provider"
+# Keys in `LINEAGE_RULES` that stand for a kind of provider, where the others are providers' names.
+_ANY_SELF_HOSTED = "a self-hosted server, where the model's chat template sets rules"
+_ANY_HOSTED = "any hosted provider"
 _MISTRAL_TEMPLATE = {
     "id_rule": "nine",
     "strict_names": True,
@@ -418,28 +423,32 @@ _UNFORCED = {"tool_choices": ("none",)}
 _RESPONSES = {"api": "responses"}  # It refuses tools with reasoning on chat completions (litellm#34569).
 # The `Provider` fields that each entry of `Family.lineage` overrides, by provider name or kind of provider.
 LINEAGE_RULES: dict[str, dict[str, dict[str, Any]]] = {
-    "kimi-k2": dict.fromkeys((_TEMPLATE, "openrouter", "groq", "dashscope"), _KIMI_IDS),
+    "kimi-k2": dict.fromkeys((_ANY_SELF_HOSTED, "openrouter", "groq", "dashscope"), _KIMI_IDS),
     "kimi-k3": {"moonshot": {"tool_choices": ("none", "required")}},
     "kimi-fixed": {"moonshot": {"renamed_options": {"temperature": None, "top_p": None}}},
-    "mistral": {_TEMPLATE: _MISTRAL_TEMPLATE, "azure": {"token_cap_field": "max_tokens"}},  # mlx-lm#1375
-    "gemma": {_TEMPLATE: {"system_rule": "first", "user_rule": "first", "alternating_roles": True}},
-    "qwen": {_TEMPLATE: {"system_rule": "first"}, "groq": {"thinking_effort": "default"}},
+    # mlx-lm#1375
+    "mistral": {_ANY_SELF_HOSTED: _MISTRAL_TEMPLATE, "azure": {"token_cap_field": "max_tokens"}},
+    "gemma": {_ANY_SELF_HOSTED: {"system_rule": "first", "user_rule": "first", "alternating_roles": True}},
+    "qwen": {_ANY_SELF_HOSTED: {"system_rule": "first"}, "groq": {"thinking_effort": "default"}},
     # Its template raises "No user query found" (lmstudio-bug-tracker#1586).
-    "qwen-3.5": dict.fromkeys((_TEMPLATE, _MAKER), _NEEDS_USER),
+    "qwen-3.5": dict.fromkeys((_ANY_SELF_HOSTED, _ANY_HOSTED), _NEEDS_USER),
     "gpt-oss": {
         # vLLM does not enforce "required" for it, and its template has efforts and no switch.
-        _TEMPLATE: {"tool_choices": ("none",), "thinking_words": "effort", "always_thinks": True},
-        _MAKER: {"always_thinks": True},
+        _ANY_SELF_HOSTED: {"tool_choices": ("none",), "thinking_words": "effort", "always_thinks": True},
+        _ANY_HOSTED: {"always_thinks": True},
     },
     "gpt-5.4": {"openai": _RESPONSES, "azure": _RESPONSES},
     "gpt-4": {"openai": {"thinking_words": None}, "azure": {"thinking_words": None}},
-    "claude": {_MAKER: {"strict_arguments": True}, "azure": {"api": "messages", "tool_choices": ALL_CHOICES}},
-    "claude-4.1": {_MAKER: {"exclusive_options": ("temperature", "top_p")}},  # ChatterUI#564
-    "claude-4.6": {_MAKER: {"assistant_last": False}},  # It takes no prefill (CLIProxyAPI#5319).
+    "claude": {
+        _ANY_HOSTED: {"strict_arguments": True},
+        "azure": {"api": "messages", "tool_choices": ALL_CHOICES},
+    },
+    "claude-4.1": {_ANY_HOSTED: {"exclusive_options": ("temperature", "top_p")}},  # ChatterUI#564
+    "claude-4.6": {_ANY_HOSTED: {"assistant_last": False}},  # It takes no prefill (CLIProxyAPI#5319).
     "claude-opus-5": {"anthropic": {"system_rule": "after_user"}},
-    "claude-unforced": dict.fromkeys((_MAKER, "azure"), _UNFORCED),  # celeste-python#393
+    "claude-unforced": dict.fromkeys((_ANY_HOSTED, "azure"), _UNFORCED),  # celeste-python#393
     "gemini": {"openrouter": {"schema_rules": PROVIDERS["gemini"].schema_rules}},
-    "always-thinks": {_MAKER: {"always_thinks": True}},
+    "always-thinks": {_ANY_HOSTED: {"always_thinks": True}},
 }
 _BY_MARK = {provider.reply_mark: provider for provider in _CATALOG if provider.reply_mark}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -462,15 +471,16 @@ def is_home(provider: Provider, base_url: str) -> bool:
 
 
 def for_model(provider: Provider, model: str) -> Provider:
-    """A built-in provider with the rules of the model's family added. A changed one is left as it is."""
+    """A built-in provider with the rules of the model's family added. A customised one is not changed."""
     if provider not in (UNKNOWN, PROVIDERS.get(provider.name)):
         return provider
-    kind = _TEMPLATE if provider.self_hosted else _MAKER
+    kind = _ANY_SELF_HOSTED if provider.self_hosted else _ANY_HOSTED
     rules: dict[str, Any] = {}
     for lineage in family_of(model).lineage:
-        places = LINEAGE_RULES.get(lineage, {})
-        rules |= places.get(kind, {}) | places.get(provider.name, {})
-    if kind == _TEMPLATE and "tool_choices" in rules:  # A template cannot add a choice that the server lacks.
+        overrides = LINEAGE_RULES.get(lineage, {})
+        rules |= overrides.get(kind, {}) | overrides.get(provider.name, {})
+    # A template cannot add a choice that the server lacks.
+    if provider.self_hosted and "tool_choices" in rules:
         rules["tool_choices"] = tuple(
             choice for choice in rules["tool_choices"] if choice in provider.tool_choices
         )

@@ -29,19 +29,19 @@ class Provider:
         name: Shown in errors and traces.
         base_url: Its usual address.
         hosts: Further hosts, or `.suffixes` of hosts, at which it is recognised.
-        former_url: Tried when nothing listens at `base_url`.
+        former_url: An older default address, tried when nothing listens at `base_url`.
         address_variables: The environment variables that may hold another address, in order.
         key_variables: The environment variables that may hold its key, in order.
         key_header: A header that takes the key, beside `Authorization`.
-        takes_bearer: The key goes into `Authorization`, also where the protocol has a header for it.
+        takes_bearer: The key is sent as a bearer token, even if the protocol has another header for it.
         reply_mark: The `Server` header or `system_fingerprint` by which it is recognised at any address.
-        truncates: It drops the start of a prompt that is too long, and says nothing.
-        profile_id: Its id in the packages that profiles come from, if that is not its name.
+        truncates: It silently drops the start of a prompt that is too long.
+        profile_id: Its id in the packages `models-dev` and `genai-prices`, if that is not its name.
         self_hosted: It needs no key, and the model's chat template sets some of the rules.
-        reasoning_field: Where reasoning goes back: a field's name, "content" for a thinking part,
-            "as_received", or None for nowhere.
+        reasoning_field: Where earlier reasoning is sent back: a field's name, "content" for a thinking
+            part, "as_received" for the field that it came in, or None to leave it out.
         reasoning_filler: Sent as the reasoning of an assistant's turn that has none.
-        opaque_fields: The provider's own fields that go back on messages and calls; None for all.
+        opaque_fields: The provider-specific fields of messages and calls that are sent back; None for all.
         signature_filler: Sent as the thought signature of a turn whose calls have none.
         id_rule: Call ids are "any" text, "short" (40 of `a-zA-Z0-9_-`), "nine" letters or digits,
             or "kimi" (`functions.NAME:N`).
@@ -53,21 +53,21 @@ class Provider:
         user_after_tool: A user turn may directly follow a tool's result.
         alternating_roles: Neighbouring user turns, and assistant turns, have to be merged.
         token_cap_field: The name of the cap on output tokens.
-        least_tokens: The lowest cap that it takes.
+        least_tokens: The lowest cap on output tokens that it takes.
         most_tokens: The highest cap that it takes, if that is known.
         ask_for_usage: Streamed usage has to be asked for, with `stream_options`.
         tool_choices: Which of "none", "required" and "named" it honours. The others are emulated.
         api: The protocol that is spoken unless `api=` or the address names another.
-        own_tools_api: The protocol in which it offers tools of its own, if that is another.
+        own_tools_api: The protocol that its built-in tools, such as web search, need, if that is not `api`.
         api_paths: The path of each protocol that it does not serve under `base_url`.
-        api_rules: The fields that have other values in one of the protocols.
-        may_ignore_tools: It answers as usual when the model's chat template has no place for tools.
-        constraint: What makes it decode only a valid call on a second try: a forced "choice", that and
-            "strict" tools, or a response "schema". None if nothing does.
+        api_rules: For each protocol, the fields of this class that take other values in it.
+        may_ignore_tools: It drops the tools without an error if the model's chat template does not use them.
+        constraint: How a retry makes it generate only a valid call: a forced tool "choice", a forced choice
+            with "strict" tools, or a response "schema". None if there is no way.
         takes_schema: It takes a JSON schema for the answer. Otherwise that goes into the prompt.
         schema_beside_tools: With a schema for the answer, the model can still call tools. None if not known.
-        answers_in_reasoning: An answer that is held to a schema may come as reasoning.
-        unsigned_thinking: Responses and Messages take back reasoning that the server did not sign.
+        answers_in_reasoning: An answer that is constrained by a schema may arrive in the reasoning field.
+        unsigned_thinking: Its Responses and Messages endpoints accept earlier reasoning without a signature.
         message_names: A message may carry a `name`.
         assistant_last: A history may end in an assistant's turn.
         strict_names: A tool's name is at most 64 of `a-zA-Z0-9_-`.
@@ -76,7 +76,7 @@ class Provider:
         text_parts: The turns whose text may be a list of parts: "anywhere", only a "user"'s, or "nowhere".
         media_in_results: A tool's result may hold media. Otherwise they move to a user turn.
         media_kinds: Which of "image", "audio", "video" and "file" the model reads; None for all.
-        renamed_options: Its own name for a setting, or None for one that it refuses.
+        renamed_options: Maps a setting to the provider's name for it, or to None if it is refused.
         exclusive_options: Settings of which it takes only one. The first that is set is sent.
         body_fields: Added to each request of chat completions.
         thinking_words: How thinking is switched (see `core/providers/thinking.py`); None if it cannot be.

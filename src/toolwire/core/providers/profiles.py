@@ -33,9 +33,11 @@ def profile_of(provider: Provider, model: str) -> Json:
 
 
 def rules_from(profile: Json) -> Json:
-    """The fields of `Provider` that a profile sets: the media that the model reads, and its highest cap."""
+    """The `Provider` fields that a profile sets: the media that the model reads, and its most tokens."""
     takes = {kind: profile.get(f"{name}_inputs") for name, kind in _INPUT_KINDS.items()}
-    rules: Json = {"most_tokens": most} if (most := profile.get("max_output_tokens")) else {}
+    rules: Json = {}
+    if most := profile.get("max_output_tokens"):
+        rules["most_tokens"] = most
     if False in takes.values():
         rules["media_kinds"] = tuple(kind for kind in takes if takes[kind] is not False)
     return rules

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from toolwire.core.arguments.schema import SCHEMA_MAPS, References, in_draft_2020
+from toolwire.core.arguments.schema import SCHEMA_MAPS, TYPE_NAMES, References, in_draft_2020
 from toolwire.core.conversation import Json, to_json
 
 _CHILDREN = (
@@ -17,9 +17,9 @@ _CHILDREN = (
     *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
 )
 _ANY_TYPE = ("string", "number", "boolean", "object", "array", "null")
-_TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_TYPE_NAMES = {
-    **{kind.__name__: name for kind, name in _TYPE_OF.items()},
+# Names from Python and Java that hand-written schemas use for JSON types.
+_TYPE_ALIASES = {
+    **{kind.__name__: name for kind, name in TYPE_NAMES.items()},
     "none": "null",
     "tuple": "array",
     "double": "number",
@@ -55,7 +55,7 @@ _BOUNDS = (
 _STRICT_KEYWORDS = frozenset(
     {"type", "title", "description", "enum", "items", "properties", "required", "additionalProperties"}
 )
-_UNSAID = frozenset({"title", *_META})
+_NOT_WORTH_DESCRIBING = frozenset({"title", *_META})
 # Each reference may be used twice by the one before, so inlining all of them can be exponential.
 _MOST_INLINED = 20_000
 _MOST_BRANCHES = 500
@@ -64,29 +64,32 @@ _MOST_BRANCHES = 500
 def rewrite_schema(schema: Any, rules: Iterable[str]) -> Json:
     rewritten = dict(schema) if isinstance(schema, Mapping) else {}
     for rule in rules:
-        # A broken schema goes out as far as it could be rewritten. Only its server can say if it will do.
+        # A rule that fails on a broken schema is skipped. The server decides whether it takes the result.
         with suppress(AttributeError, TypeError, ValueError, LookupError, RecursionError, OverflowError):
             rewritten = SCHEMA_RULES[rule](rewritten)
     return rewritten
 
 
 def _map_children(node: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy of the node with `change` applied to each of its direct subschemas."""
+
     def changed(child: Any) -> Any:
         if isinstance(child, list):
             return [changed(item) for item in child]
         return change(child) if isinstance(child, dict) else child
 
-    return {
-        key: {name: changed(child) for name, child in value.items()}
-        if key in SCHEMA_MAPS and isinstance(value, dict)
-        else changed(value)
-        if key in _CHILDREN
-        else value
-        for key, value in node.items()
-    }
+    mapped = dict(node)
+    for key, value in node.items():
+        if key in SCHEMA_MAPS and isinstance(value, dict):
+            mapped[key] = {name: changed(child) for name, child in value.items()}
+        elif key in _CHILDREN:
+            mapped[key] = changed(value)
+    return mapped
 
 
 def _everywhere(change: Callable[[Json], Json]) -> Callable[[Json], Json]:
+    """A rule that applies `change` to a schema and to all its subschemas, parents first."""
+
     def walk(node: Json) -> Json:
         return _map_children(change(node), walk)
 
@@ -98,12 +101,14 @@ def _without(node: Json, keys: Iterable[str]) -> Json:
     return {key: value for key, value in node.items() if key not in dropped}
 
 
-def _described(node: Json, keys: Iterable[str]) -> Json:
-    """`{"minimum": 1}` as `{"description": "(minimum: 1)"}`."""
+def _moved_to_description(node: Json, keys: Iterable[str]) -> Json:
+    """Move `keys` into the description: `{"minimum": 1}` becomes `{"description": "(minimum: 1)"}`."""
     present = [key for key in keys if key in node]
-    said = "; ".join(f"{key}: {to_json(node[key])}" for key in present if key not in _UNSAID)
+    note = "; ".join(f"{key}: {to_json(node[key])}" for key in present if key not in _NOT_WORTH_DESCRIBING)
     kept = _without(node, present)
-    return {**kept, "description": f"{node.get('description') or ''} ({said})".lstrip()} if said else kept
+    if note:
+        kept["description"] = f"{node.get('description') or ''} ({note})".lstrip()
+    return kept
 
 
 def _target(references: References, pointer: str) -> Json:
@@ -112,24 +117,24 @@ def _target(references: References, pointer: str) -> Json:
 
 
 def _inline(root: Json, keeps: Callable[[Json], bool]) -> Json:
+    """The schema with each `$ref` replaced by its target, except in the nodes that `keeps` accepts."""
     budget, references = _MOST_INLINED, References(root)
 
     def walk(node: Json, inside: tuple[str, ...]) -> Json:
         nonlocal budget
-        budget -= len(node) if inside else 0
+        if inside:
+            budget -= len(node)
         if isinstance(pointer := node.get("$ref"), str) and not keeps(node):
-            target, budget = _target(references, pointer), budget - 1
+            target = _target(references, pointer)
+            budget -= 1
             if pointer not in inside and budget > 0:
                 return walk({**target, **_without(node, ["$ref"])}, (*inside, pointer))
-            # A tree's node inside itself: only its type is repeated.
-            said = {
-                "description": f"Another {pointer.rpartition('/')[2].strip('#') or 'object of this shape'}."
-            }
-            node = {
-                **said,
-                **{key: target[key] for key in ["type"] if key in target},
-                **_without(node, ["$ref"]),
-            }
+            # A recursive reference, or one over the budget, keeps only its target's type.
+            name = pointer.rpartition("/")[2].strip("#") or "object of this shape"
+            stub = {"description": f"Another {name}."}
+            if "type" in target:
+                stub["type"] = target["type"]
+            node = stub | _without(node, ["$ref"])
         return _map_children(node, lambda child: walk(child, inside))
 
     return walk(root, ())
@@ -138,17 +143,16 @@ def _inline(root: Json, keeps: Callable[[Json], bool]) -> Json:
 def _no_refs(root: Json) -> Json:
     """Each `$ref` is inlined."""
     bare = _without(root, ("$defs", "definitions"))
-    return (
-        _without(_inline(root, lambda _: False), ("$defs", "definitions"))
-        if '"$ref"' in to_json(bare)
-        else bare
-    )
+    if '"$ref"' not in to_json(bare):
+        return bare
+    return _without(_inline(root, lambda _: False), ("$defs", "definitions"))
 
 
 def _local_refs(root: Json) -> Json:
     """Only references into `#/$defs` stay, and only those with no `type` beside them."""
     return _without(
-        _inline(root, lambda n: n["$ref"].startswith("#/$defs/") and "type" not in n), ["definitions"]
+        _inline(root, lambda node: node["$ref"].startswith("#/$defs/") and "type" not in node),
+        ["definitions"],
     )
 
 
@@ -156,42 +160,50 @@ def _object_root(root: Json) -> Json:
     """The root has a `type` and `properties`."""
     if isinstance(root.get("$ref"), str):
         root = {**_target(References(root), root["$ref"]), **_without(root, ["$ref"])}
-    return (
-        root
-        if "type" in root and root.get("properties") is not None
-        else {"type": "object", **root, "properties": root.get("properties") or {}}
-    )
+    if "type" in root and root.get("properties") is not None:
+        return root
+    return {"type": "object", **root, "properties": root.get("properties") or {}}
 
 
 def _plain_root(root: Json, allowance: Iterator[int] | None = None) -> Json:
-    """No `anyOf` and the like at the root. The branches' properties are offered together."""
+    """No `anyOf` and the like at the root. The branches' properties are offered together.
+
+    Each branch that is merged, at any depth, uses up one item of `allowance`.
+    """
     if root.keys().isdisjoint(("allOf", "anyOf", "oneOf", "enum", "const", "not")):
         return root
     allowance = allowance or iter(range(_MOST_BRANCHES))
-    properties, required, notes = dict(root.get("properties") or {}), list(root.get("required") or ()), {}
+    properties = dict(root.get("properties") or {})
+    required = list(root.get("required") or ())
+    notes = {}
     for kind in ("allOf", "anyOf", "oneOf"):
         defined: Json = {key: root[key] for key in ("$defs", "definitions") if key in root}
         branches = [
-            _plain_root(_object_root({**defined, **b}), allowance)
-            for b, _ in zip(root.get(kind, ()), allowance, strict=False)
-            if isinstance(b, dict)
+            _plain_root(_object_root({**defined, **branch}), allowance)
+            for branch, _ in zip(root.get(kind, ()), allowance, strict=False)
+            if isinstance(branch, dict)
         ]
         for name in {name: None for branch in branches for name in branch["properties"]}:
             given = (branch["properties"][name] for branch in branches if name in branch["properties"])
-            shapes = list({to_json(shape): shape for shape in given}.values())
-            joined = {"allOf" if kind == "allOf" else "anyOf": shapes}
-            properties.setdefault(name, shapes[0] if len(shapes) == 1 else joined)
-        needs = [branch.get("required") or [] for branch in branches]
+            subschemas = list({to_json(subschema): subschema for subschema in given}.values())
+            joined = {"allOf" if kind == "allOf" else "anyOf": subschemas}
+            properties.setdefault(name, subschemas[0] if len(subschemas) == 1 else joined)
+        required_by_branch = [branch.get("required") or [] for branch in branches]
         is_needed = any if kind == "allOf" else all
-        required += [name for names in needs for name in names if is_needed(name in each for each in needs)]
+        required += [
+            name
+            for names in required_by_branch
+            for name in names
+            if is_needed(name in each for each in required_by_branch)
+        ]
         if branches and kind != "allOf":
             notes["give one of these sets of properties"] = [
-                b.get("required") or [*b["properties"]] for b in branches
+                branch.get("required") or [*branch["properties"]] for branch in branches
             ]
     merged = {**_without(root, ("allOf", "anyOf", "oneOf")), "properties": properties, **notes}
     if required:
         merged["required"] = list(dict.fromkeys(required))
-    return _described(merged, (*notes, "enum", "const", "not"))
+    return _moved_to_description(merged, (*notes, "enum", "const", "not"))
 
 
 def _plain_patterns(node: Json) -> Json:
@@ -199,7 +211,7 @@ def _plain_patterns(node: Json) -> Json:
     try:
         re.compile(node.get("pattern", ""))
     except (re.error, TypeError):
-        return _described(node, ["pattern"])
+        return _moved_to_description(node, ["pattern"])
     return node
 
 
@@ -214,23 +226,21 @@ def _enums(node: Json) -> Json:
         parts = [*(part for part in node["allOf"] if isinstance(part, dict)), _without(node, ["allOf"])]
         node = {key: value for part in parts for key, value in part.items()}
         if properties := {
-            name: shape for part in parts for name, shape in part.get("properties", {}).items()
+            name: subschema for part in parts for name, subschema in part.get("properties", {}).items()
         }:
             node["properties"] = properties
         if required := [name for part in parts for name in part.get("required", ())]:
             node["required"] = list(dict.fromkeys(required))
     if "const" in node:
         node = {
-            "type": _TYPE_OF.get(type(node["const"]), "null"),
+            "type": TYPE_NAMES.get(type(node["const"]), "null"),
             **_without(node, ["const"]),
             "enum": [node["const"]],
         }
     if "oneOf" in node:
-        node = (
-            _described(node, ["oneOf"])
-            if "anyOf" in node
-            else {**_without(node, ["oneOf"]), "anyOf": node["oneOf"]}
-        )
+        if "anyOf" in node:
+            return _moved_to_description(node, ["oneOf"])
+        return {**_without(node, ["oneOf"]), "anyOf": node["oneOf"]}
     return node
 
 
@@ -239,11 +249,11 @@ def _well_formed(node: Json) -> Json:
     node = in_draft_2020(node)
     if "type" in node:
         given = node["type"] if isinstance(node["type"], list) else [node["type"]]
-        kinds = list(dict.fromkeys(_TYPE_NAMES.get(str(kind).lower(), str(kind).lower()) for kind in given))
+        kinds = list(dict.fromkeys(_TYPE_ALIASES.get(str(kind).lower(), str(kind).lower()) for kind in given))
         if kinds and set(kinds) <= {*_ANY_TYPE, "integer"}:
             node["type"] = kinds if isinstance(node["type"], list) else kinds[0]
         else:
-            node = _described(node, ["type"])
+            node = _moved_to_description(node, ["type"])
     if isinstance(node.get("required"), str):
         node["required"] = [node["required"]]
     if isinstance(node.get("required"), list):
@@ -251,22 +261,26 @@ def _well_formed(node: Json) -> Json:
     if not isinstance(node.get("description", ""), str | None):
         node["description"] = to_json(node["description"])
     if isinstance(node.get("properties"), dict):
-        node["properties"] = {name: _as_schema(shape) for name, shape in node["properties"].items()}
+        node["properties"] = {name: _as_schema(subschema) for name, subschema in node["properties"].items()}
     if isinstance(node.get("items"), str):
         node["items"] = _as_schema(node["items"])
-    for word in ("anyOf", "oneOf", "allOf"):
-        if isinstance(node.get(word), list):
-            node[word] = [_as_schema(branch) for branch in node[word] if branch is not False]
-    malformed = [word for word in node if not isinstance(node[word], _USUAL_TYPES.get(word, object))]
-    empty = [word for word in malformed if node[word] in (None, [], {})]
-    return _described(_without(node, empty), [word for word in malformed if word not in empty])
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        if isinstance(node.get(keyword), list):
+            node[keyword] = [_as_schema(branch) for branch in node[keyword] if branch is not False]
+    malformed = [
+        keyword for keyword in node if not isinstance(node[keyword], _USUAL_TYPES.get(keyword, object))
+    ]
+    empty = [keyword for keyword in malformed if node[keyword] in (None, [], {})]
+    return _moved_to_description(
+        _without(node, empty), [keyword for keyword in malformed if keyword not in empty]
+    )
 
 
-def _as_schema(shape: Any) -> Json:
+def _as_schema(subschema: Any) -> Json:
     """`"city": "string"` and `"city": true` as objects."""
-    if isinstance(shape, str):
-        return {"type": shape}
-    return shape if isinstance(shape, dict) else {}
+    if isinstance(subschema, str):
+        return {"type": subschema}
+    return subschema if isinstance(subschema, dict) else {}
 
 
 def _all_valid_values(node: Json) -> Json:
@@ -302,24 +316,32 @@ def _typed_branches(node: Json) -> Json:
     """Each property has a `type`, and beside `anyOf` the type stands in the branches."""
     if "type" in node and isinstance(node.get("anyOf"), list):
         branches = [
-            b if "$ref" in b else {"type": node["type"], **b} for b in node["anyOf"] if isinstance(b, dict)
+            branch if "$ref" in branch else {"type": node["type"], **branch}
+            for branch in node["anyOf"]
+            if isinstance(branch, dict)
         ]
         node = {**_without(node, ["type"]), "anyOf": branches}
     if isinstance(node.get("properties"), dict):
-        node = {**node, "properties": {name: _typed(shape) for name, shape in node["properties"].items()}}
+        node = {
+            **node,
+            "properties": {name: _typed(subschema) for name, subschema in node["properties"].items()},
+        }
     return node
 
 
-def _typed(shape: Any) -> Any:
-    shape = {} if shape is True else shape
-    if not isinstance(shape, dict) or not shape.keys().isdisjoint(
+def _typed(subschema: Any) -> Any:
+    """The schema with a `type`: that of its listed values, or else an `anyOf` of all types."""
+    subschema = {} if subschema is True else subschema
+    if not isinstance(subschema, dict) or not subschema.keys().isdisjoint(
         ("type", "anyOf", "oneOf", "allOf", "$ref")
     ):
-        return shape
-    values = [shape["const"]] if "const" in shape else shape.get("enum", ())
-    kinds = sorted({_TYPE_OF.get(type(value), "null") for value in values}) or _ANY_TYPE
+        return subschema
+    values = [subschema["const"]] if "const" in subschema else subschema.get("enum", ())
+    kinds = sorted({TYPE_NAMES.get(type(value), "null") for value in values}) or _ANY_TYPE
     return (
-        {**shape, "type": kinds[0]} if len(kinds) == 1 else {**shape, "anyOf": [{"type": k} for k in kinds]}
+        {**subschema, "type": kinds[0]}
+        if len(kinds) == 1
+        else {**subschema, "anyOf": [{"type": kind} for kind in kinds]}
     )
 
 
@@ -340,22 +362,24 @@ def _gemini_keywords(node: Json) -> Json:
         node = {"type": "object", **node}
     if node.get("type") != "object":  # opencode#11889
         unknown += ["properties", "required"]
-    elif lacking := [name for name in node.get("required", ()) if name not in node.get("properties", ())]:
-        declared = [name for name in node["required"] if name not in lacking]  # hermes-agent#64054
-        node = _described({**node, "required": lacking}, ["required"]) | (
-            {"required": declared} if declared else {}
-        )
-    return _described(node, unknown)
+    elif undeclared := [name for name in node.get("required", ()) if name not in node.get("properties", ())]:
+        declared = [name for name in node["required"] if name not in undeclared]  # hermes-agent#64054
+        node = _moved_to_description({**node, "required": undeclared}, ["required"])
+        if declared:
+            node["required"] = declared
+    return _moved_to_description(node, unknown)
 
 
 def _ollama_keywords(root: Json) -> Json:
     """What Ollama drops moves into the description."""
-    described = _everywhere(lambda node: _described(node, [key for key in node if key not in _OLLAMA_KEEPS]))
+    described = _everywhere(
+        lambda node: _moved_to_description(node, [key for key in node if key not in _OLLAMA_KEEPS])
+    )
     return _map_children(root, described)
 
 
 def is_all_required(node: Json) -> bool:
-    """Whether `closed_schema` makes it a strict schema, in which no key of any object may be left out."""
+    """Whether every object requires all its keys, so that `closed_schema` gives a strict schema."""
     properties = node.get("properties")
     if not node.keys() <= _STRICT_KEYWORDS or not isinstance(node.get("type"), str):
         return False
@@ -366,7 +390,7 @@ def is_all_required(node: Json) -> bool:
     if not (isinstance(properties, dict) and node.get("required", []) == list(properties)):
         return False
     return not node.get("additionalProperties") and all(
-        isinstance(p, dict) and is_all_required(p) for p in properties.values()
+        isinstance(subschema, dict) and is_all_required(subschema) for subschema in properties.values()
     )
 
 
@@ -379,10 +403,10 @@ def with_keys_renamed(root: Json, names: Mapping[str, str]) -> Json:
         if not isinstance(node.get("properties"), dict):
             return node
         properties = {
-            names.get(name, name): _described({**shape, "name": name}, ["name"])
-            if name in names and isinstance(shape, dict)
-            else shape
-            for name, shape in node["properties"].items()
+            names.get(name, name): _moved_to_description({**subschema, "name": name}, ["name"])
+            if name in names and isinstance(subschema, dict)
+            else subschema
+            for name, subschema in node["properties"].items()
         }
         return {**node, "properties": properties}
 
@@ -394,7 +418,8 @@ def property_names(root: Json) -> list[str]:
     names: list[str] = []
 
     def note(node: Json) -> Json:
-        names.extend(node["properties"] if isinstance(node.get("properties"), dict) else ())
+        if isinstance(node.get("properties"), dict):
+            names.extend(node["properties"])
         return node
 
     with suppress(RecursionError):
@@ -404,13 +429,13 @@ def property_names(root: Json) -> list[str]:
 
 def strict_schema(node: Json) -> Json | None:
     """For OpenAI's strict mode, in which each key is required. None if that would rule out a right answer."""
-    if _is_beyond_strict(node):
+    if _is_unfit_for_strict_mode(node):
         return None
     return _everywhere(_all_required)(node)
 
 
-def _is_beyond_strict(node: Json) -> bool:
-    """Such as an object with free keys, a value of any type, or a keyword that strict mode refuses."""
+def _is_unfit_for_strict_mode(node: Json) -> bool:
+    """Whether it has an object with free keys, a value of any type, or a keyword that is refused."""
     allowed = {*_STRICT_KEYWORDS, "anyOf", "const", "default", "format", "minimum", "maximum", "pattern"}
     if not node.keys() <= allowed or node.keys().isdisjoint(("type", "anyOf")):
         return True
@@ -419,20 +444,21 @@ def _is_beyond_strict(node: Json) -> bool:
     if node.get("type") == "object" and (node.get("additionalProperties") or not node.get("properties")):
         return True
     children = [*node.get("properties", {}).values(), *node.get("anyOf", ())]
-    children += [node.get("items", {})] if node.get("type") == "array" else []
-    return any(not isinstance(child, dict) or _is_beyond_strict(child) for child in children)
+    if node.get("type") == "array":
+        children.append(node.get("items", {}))
+    return any(not isinstance(child, dict) or _is_unfit_for_strict_mode(child) for child in children)
 
 
 def _all_required(node: Json) -> Json:
     if node.get("type") == "object":
         node = {**node, "required": list(node["properties"]), "additionalProperties": False}
-    return _described(node, ("default",))
+    return _moved_to_description(node, ("default",))
 
 
 def closed_schema(node: Json) -> Json:
     """For structured output in Messages, which needs closed objects and takes no bounds."""
     closed = {"additionalProperties": False, **node} if node.get("type") == "object" else node
-    return _map_children(_described(closed, _BOUNDS), closed_schema)
+    return _map_children(_moved_to_description(closed, _BOUNDS), closed_schema)
 
 
 SCHEMA_RULES: dict[str, Callable[[Json], Json]] = {

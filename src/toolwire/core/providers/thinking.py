@@ -16,14 +16,14 @@ EFFORTS = tuple(_BUDGETS)
 
 
 def with_thinking(provider: Provider, model: str, thinking: bool | str | None) -> Provider:
-    """The provider with the rules that depend on thinking: several refuse a forced choice under it."""
+    """The provider's rules for this `thinking` setting. Several refuse to force a call while thinking."""
     if thinking is False and provider.choices_unthinking:
         return replace(provider, tool_choices=provider.choices_unthinking)
     if thinking and provider.api == "messages" and not provider.self_hosted:
         refused = dict.fromkeys(provider.refused_while_thinking)
         choices = provider.tool_choices
         if not _is_adaptive_claude(model):
-            choices = tuple({"none"} & set(choices))
+            choices = ("none",) if "none" in choices else ()
         return replace(
             provider, tool_choices=choices, renamed_options={**provider.renamed_options, **refused}
         )
@@ -75,7 +75,10 @@ def thinking_fields(provider: Provider, model: str, thinking: bool | str) -> Jso
 
 
 def with_budget_below(thinking: Any, cap: int) -> Any:
-    """The field `thinking` of Messages, whose budget counts towards the cap and has a minimum."""
+    """The `thinking` field of the Messages protocol, with its budget lowered to fit under `cap`.
+
+    The budget counts towards `max_tokens` and has a minimum. If even that does not fit, thinking is off.
+    """
     budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
     if type(budget) is not int or budget < cap:
         return thinking
@@ -85,7 +88,7 @@ def with_budget_below(thinking: Any, cap: int) -> Any:
 
 
 def nearest_effort(effort: str, levels: Collection[str]) -> str:
-    """Of two levels that are equally near, the higher one: "high" among low, medium and xhigh is xhigh."""
+    """The level nearest to `effort`. A tie goes up: "high" among low, medium and xhigh gives xhigh."""
     return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort) - 0.1))
 
 
@@ -99,5 +102,6 @@ def _for_messages(provider: Provider, model: str, thinking: bool | str, effort: 
 
 
 def _is_adaptive_claude(model: str) -> bool:
+    """Whether the model is a Claude that takes "adaptive" thinking in place of a token budget."""
     lineage = family_of(model).lineage
     return "claude" in lineage and "claude-budget" not in lineage

@@ -17,7 +17,10 @@ _ILLEGAL_CHARACTER = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 def legal_name(name: str, *, distinct: bool = False) -> str:
-    """`db.search` as `db_search`. With `distinct`, or if much is lost, a digest of the name is added."""
+    """A name that every provider takes: `db.search` becomes `db_search`.
+
+    A digest of the name is added if `distinct` is set, or if the name is not ASCII or is too long.
+    """
     if _LEGAL.fullmatch(name):
         return name
     plain = _ILLEGAL_CHARACTER.sub("_", name) or "unnamed"
@@ -25,13 +28,13 @@ def legal_name(name: str, *, distinct: bool = False) -> str:
     if not distinct and name.isascii() and len(plain) <= _LONGEST_NAME:
         return plain
     digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
-    if len(plain) > _LONGEST_NAME - 9:  # The end of `server.group.verb` says most.
+    if len(plain) > _LONGEST_NAME - 9:  # In `server.group.verb`, the end matters most.
         plain = f"{plain[:20]}_{plain[-34:]}"
     return f"{plain}_{digest}"
 
 
 def fit_tools(tools: list[Tool], provider: Provider) -> list[Tool]:
-    """The tools as the provider gets them. The same tools always give the same, whatever their order."""
+    """The tools with the names and schemas that the provider takes. Their order changes no name."""
     names = _legal_names([tool.name for tool in tools if tool.is_function]) if provider.strict_names else {}
     fitted = []
     for tool in tools:
@@ -47,10 +50,13 @@ def fit_tools(tools: list[Tool], provider: Provider) -> list[Tool]:
 
 
 def _legal_names(names: list[str]) -> dict[str, str]:
-    sharers: dict[str, set[str]] = {}
+    """The legal name for each name. Names that would collide get a digest."""
+    by_legal_name: dict[str, set[str]] = {}
     for name in names:
-        sharers.setdefault(legal_name(name), set()).add(name)
-    return {name: legal_name(name, distinct=len(same) > 1) for same in sharers.values() for name in same}
+        by_legal_name.setdefault(legal_name(name), set()).add(name)
+    return {
+        name: legal_name(name, distinct=len(same) > 1) for same in by_legal_name.values() for name in same
+    }
 
 
 # Arguments under names that a provider takes: `weight>` goes out as `weight__c0a1f3`, and comes back.
@@ -60,7 +66,7 @@ _ILLEGAL_IN_ARGUMENT = re.compile(r"[^a-zA-Z0-9_.-]")
 
 
 def legal_argument_names(tools: list[Tool]) -> dict[str, str]:
-    """The name that goes out for each illegal one. Its digest keeps it apart from all other keys."""
+    """The name to send for each illegal argument name. A digest keeps it distinct from other keys."""
     names = (
         name
         for tool in tools
@@ -75,19 +81,18 @@ def legal_argument_names(tools: list[Tool]) -> dict[str, str]:
 
 
 def tool_with(names: Mapping[str, str], tool: Tool) -> Tool:
-    return (
-        replace(tool, parameters=with_keys_renamed(tool.parameters, names))
-        if isinstance(tool.parameters, dict)
-        else tool
-    )
+    """The tool with the properties of its schema renamed, at any depth."""
+    if not isinstance(tool.parameters, dict):
+        return tool
+    return replace(tool, parameters=with_keys_renamed(tool.parameters, names))
 
 
 def message_with(names: Mapping[str, str], message: Message) -> Message:
     """The message with the keys in its calls renamed, at any depth."""
     parts = list(message.parts)
-    for at, call in enumerate(parts):
+    for index, call in enumerate(parts):
         if isinstance(call, ToolCall) and (args := _renamed(call.args, names)) != call.args:
-            parts[at] = ToolCall(call.id, call.name, args, call.repairs, call.provider_fields)
+            parts[index] = ToolCall(call.id, call.name, args, call.repairs, call.provider_fields)
     return replace(message, parts=parts)
 
 

@@ -9,12 +9,11 @@ from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 from toolwire.core.arguments import Unreadable, read_value, schema_types
+from toolwire.core.arguments.schema import Schema
 from toolwire.core.limits import Limits
 from toolwire.formats.cursor import SPACE, Cursor, Resumable, Tape
 from toolwire.formats.grammars.rules import Rules
 from toolwire.formats.markers import Marker, Markers
-
-Schema = Mapping[str, Any]
 
 
 class PastCall(NamedTuple):

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from toolwire.core.arguments import DeclaredKeys, Unreadable, item_schema, means_not_given, schema_types
+from toolwire.core.arguments.schema import Schema
 from toolwire.core.errors import LimitError
 from toolwire.core.limits import DEFAULT_LIMITS
 from toolwire.formats.cursor import SPACE, Resumable, Tape
@@ -17,7 +18,6 @@ from toolwire.formats.grammars.base import (
     Parsed,
     PastCall,
     RawValues,
-    Schema,
     Surroundings,
     dump,
     without_enclosing_newlines,

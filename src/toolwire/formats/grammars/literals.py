@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from toolwire.core.arguments import Unreadable, read_arguments, schema_types
+from toolwire.core.arguments.schema import Schema
 from toolwire.core.errors import LimitError
 from toolwire.core.limits import Limits
 from toolwire.formats.cursor import SPACE, Cursor, Resumable
@@ -17,7 +18,6 @@ from toolwire.formats.grammars.base import (
     Lexicon,
     Parsed,
     PastCall,
-    Schema,
     Surroundings,
     dump,
 )

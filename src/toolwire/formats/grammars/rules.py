@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from toolwire.core.arguments import schema_types
-
-Schema = Mapping[str, Any]
+from toolwire.core.arguments.schema import Schema
 
 # White space is bounded everywhere, or a small model fills its whole reply with it.
 OPTIONAL_SPACE = "SPACE?"

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from toolwire.core.arguments import DeclaredKeys, Unreadable, means_not_given, read_value
+from toolwire.core.arguments.schema import Schema
 from toolwire.formats.cursor import SPACE, Resumable, Tape
 from toolwire.formats.grammars.base import (
     JSON_TYPES,
@@ -20,7 +21,6 @@ from toolwire.formats.grammars.base import (
     Parsed,
     PastCall,
     RawValues,
-    Schema,
     Surroundings,
     dump,
     without_enclosing_newlines,
