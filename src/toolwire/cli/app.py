@@ -138,7 +138,7 @@ def run(
     choice = opt.AgentChoice.of(locals())
     from toolwire.cli.run import run_once
 
-    if not run_once(choice, question, decide and decide.value, as_json=as_json):
+    if not run_once(choice, question, decide.value if decide else None, as_json=as_json):
         raise Exit(Status.PAUSED)
 
 

@@ -16,8 +16,15 @@ from toolwire.middleware.messages import last_reply
 # Asks a person about the calls that a paused thread waits on.
 
 _LABELS = {"approve": "[a]pprove", "edit": "[e]dit", "reject": "[r]eject", "respond": "[w]rite its result"}
-_USUAL = ["approve", "edit", "reject"]
-_TYPED = {"y": "approve", "yes": "approve", "n": "reject", "no": "reject", "w": "respond", "write": "respond"}
+_USUAL_DECISIONS = ["approve", "edit", "reject"]
+_DECISION_ALIASES = {
+    "y": "approve",
+    "yes": "approve",
+    "n": "reject",
+    "no": "reject",
+    "w": "respond",
+    "write": "respond",
+}
 
 
 def waiting_calls(pauses: list[Interrupt]) -> list[dict[str, Any]]:
@@ -30,9 +37,14 @@ def is_per_call(pause: Interrupt) -> bool:
 
 
 def allowed_decisions(pause: Interrupt, tool: str) -> list[str]:
-    """A per-call pause lists none, so the usual three are offered. LangGraph rejects one that is wrong."""
+    """The decisions that a pause allows for a tool.
+
+    A per-call pause lists none, so the usual three are offered. LangGraph rejects one that is not allowed.
+    """
     configs = pause.value.get("review_configs", ())
-    return next((config["allowed_decisions"] for config in configs if config["action_name"] == tool), _USUAL)
+    return next(
+        (config["allowed_decisions"] for config in configs if config["action_name"] == tool), _USUAL_DECISIONS
+    )
 
 
 def decide_all(pauses: list[Interrupt], decision: str) -> Command[Any]:
@@ -65,6 +77,7 @@ def _calls(pause: Interrupt) -> list[dict[str, Any]]:
 def _resume(
     pause: Interrupt, decide: Callable[[dict[str, Any], list[str]], dict[str, Any]]
 ) -> dict[str, Any]:
+    """The value that resumes a pause, with a decision from `decide` for each of its calls."""
     decisions = [decide(call, allowed_decisions(pause, call["name"])) for call in _calls(pause)]
     return {"decisions": decisions} if "action_requests" in pause.value else decisions[0]
 
@@ -74,14 +87,15 @@ def _ask_about(call: dict[str, Any], allowed: list[str]) -> dict[str, Any]:
         console(stderr=True).print(MAY_HAVE_RUN, style="red")
     # Never shortened: the person has to see all that they approve.
     console(stderr=True).print(f"Run {as_json(call['name'])} with {as_json(call['args'])}?", style="yellow")
-    offered = [choice for choice in _USUAL if choice in allowed]
+    offered = [choice for choice in _USUAL_DECISIONS if choice in allowed]
     if "respond" in allowed and "approve" not in allowed:
         offered.append("respond")
+    # For example, "[a]pprove, [e]dit or [r]eject".
     prompt = " or ".join(", ".join(_LABELS[choice] for choice in offered).rsplit(", ", 1))
     while True:
         typed = _input(f"{prompt}: ").strip().lower()
-        choice = _TYPED.get(typed) or next(
-            (decision for decision in _USUAL if typed and decision.startswith(typed)), None
+        choice = _DECISION_ALIASES.get(typed) or next(
+            (decision for decision in _USUAL_DECISIONS if typed and decision.startswith(typed)), None
         )
         if choice not in offered:
             continue
@@ -126,7 +140,7 @@ def with_approval(
     reply, _ = last_reply(messages)
     called = {call["name"] for call in reply.tool_calls} if reply else set()
     for pause in pauses:
-        # On a resume the middleware runs again. If it no longer asked about a rejected call, that would run.
+        # A resume runs the middleware again. Unless it asks about the same calls, a rejected call could run.
         if waiting_calls([pause]) and not any(
             _would_pause_the_same(approver, pause, called) for approver in approvers_in(middleware)
         ):
@@ -151,6 +165,7 @@ def approvers_in(middleware: list[Any]) -> list[HumanInTheLoopMiddleware[Any, An
 def _would_pause_the_same(
     approver: HumanInTheLoopMiddleware[Any, Any, Any], pause: Interrupt, called: set[str]
 ) -> bool:
+    """Whether the approver would ask about exactly this pause's calls. `called` names the reply's tools."""
     rules = approver.interrupt_on
     waiting = {call["name"] for call in waiting_calls([pause])}
     if not waiting <= rules.keys() or (approver.interrupt_mode == "per_call") != is_per_call(pause):

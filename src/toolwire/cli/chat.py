@@ -13,7 +13,7 @@ from toolwire.cli.terminal import console, one_line, print_error
 from toolwire.cli.transcript import Transcript
 from toolwire.core.errors import UsageError
 
-_WAYS_OUT = ("/exit", "/quit")
+_EXIT_COMMANDS = ("/exit", "/quit")
 _HELP = """\
 /tools   list the tools, and which of them need approval
 /exit    leave; so does Ctrl+D. The thread is kept.
@@ -33,16 +33,16 @@ def run_chat(choice: AgentChoice) -> None:
         transcript.console.print(notice, style="dim")
         for message in conversation.messages[-_RECALLED_MESSAGES:]:
             transcript.show(message)
-        while (said := _listen(conversation)) is not None:
+        while (user_input := _read_input(conversation)) is not None:
             try:
-                conversation.send(said)
+                conversation.send(user_input)
             except KeyboardInterrupt:
                 transcript.console.print("Stopped.", style="yellow")
             except Exception as error:
                 print_error(error)
 
 
-def _listen(conversation: Conversation) -> Any:
+def _read_input(conversation: Conversation) -> Any:
     """The person's next line or decision; None once they leave."""
     while True:
         try:
@@ -62,7 +62,7 @@ def _listen(conversation: Conversation) -> Any:
         elif line == "/tools":
             _print_tools(conversation)
         elif line:
-            return None if line in _WAYS_OUT else line
+            return None if line in _EXIT_COMMANDS else line
 
 
 def _print_tools(conversation: Conversation) -> None:

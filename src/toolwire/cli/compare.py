@@ -69,7 +69,8 @@ class Row:
             self.time_steps[round(math.log(result.seconds, _TIME_STEP))] += 1
         for failure in result.failures:
             key = failure.tool, failure.cause
-            if key not in self.failures and len(self.failures) >= _MOST_KEPT_FAILURES:  # Made-up names.
+            # A model can invent any number of tool names, so beyond a limit only the cause is counted.
+            if key not in self.failures and len(self.failures) >= _MOST_KEPT_FAILURES:
                 key = "", failure.cause
             self.failures[key] += 1
             self.examples.setdefault(key, (failure.example, recorded.place))
@@ -86,9 +87,8 @@ class Row:
         counts = self.counts
         totals = dict.fromkeys(_OUTCOMES, self.samples) | {"same_tools": counts["comparable"]}
         failures = [
-            {"tool": key[0] or None, "cause": key[1], "count": count}
-            | dict(zip(("example", "request"), self.examples[key], strict=True))
-            for key, count in self.failures.most_common(_SHOWN_FAILURES)
+            self._failure_summary(tool, cause, count)
+            for (tool, cause), count in self.failures.most_common(_SHOWN_FAILURES)
         ]
         return {
             "samples": self.samples,
@@ -102,21 +102,28 @@ class Row:
             "failures": failures,
         }
 
+    def _failure_summary(self, tool: str, cause: str, count: int) -> Json:
+        example, request = self.examples[tool, cause]
+        return {"tool": tool or None, "cause": cause, "count": count, "example": example, "request": request}
+
     def _seconds(self, share: float) -> float | None:
+        """The quantile of the times: `share=0.5` gives the median."""
         left = self.time_steps.total() * share
         for step, count in sorted(self.time_steps.items()):
-            if (left := left - count) <= 0:
+            left -= count
+            if left <= 0:
                 return round(_TIME_STEP**step, 3)
         return None
 
 
 def _interval(count: int, total: int, samples_each: int) -> list[float] | None:
-    """Wilson's interval. The samples of one request are alike, so each request counts once."""
+    """Wilson's score interval. Samples of one request are correlated, so each request counts once."""
     if not total:
         return None
     share, weight = count / total, _Z**2 / max(total / samples_each, 1)
     spread = math.sqrt(share * (1 - share) * weight + weight**2 / 4)
-    return [round((share + weight / 2 + sign * spread) / (1 + weight), 4) + 0.0 for sign in (-1, 1)]
+    bounds = ((share + weight / 2 + sign * spread) / (1 + weight) for sign in (-1, 1))
+    return [round(bound, 4) + 0.0 for bound in bounds]  # Adding 0.0 turns -0.0 into 0.0.
 
 
 def _listed_costs(model: str, provider: str, usages: list[Json]) -> list[float]:
@@ -141,6 +148,7 @@ def _listed_costs(model: str, provider: str, usages: list[Json]) -> list[float]:
 
 @lru_cache(maxsize=256)
 def _price_list(model: str, provider: str) -> str | None:
+    """The provider's id in genai-prices, if that lists a price for the model."""
     described = PROVIDERS.get(provider)
     if described is None or described.self_hosted:
         return None
@@ -156,7 +164,9 @@ def print_report(rows: Mapping[str, Row], *, as_json: bool, is_complete: bool) -
     if as_json:
         print_json({"complete": is_complete, "models": summaries})
         return
-    shares = [*_OUTCOMES, *(["same_tools"] if any(row.compares_tools for row in rows.values()) else ())]
+    shares = list(_OUTCOMES)
+    if any(row.compares_tools for row in rows.values()):
+        shares.append("same_tools")
     headers = [name.replace("_", " ") for name in shares]
     table = Table("model", "samples", *headers, "seconds\nmedian, p95", "tokens\nin, out", "cost", box=None)
     for name, summary in summaries.items():
@@ -209,7 +219,7 @@ class CompareChoice:
 
 
 def run_compare(choice: CompareChoice) -> bool:
-    """Prints the report, also after Ctrl+C. Says whether every model has reached `min_success`."""
+    """Print the report, even after Ctrl+C, and return whether every model has reached `min_success`."""
     rows: dict[str, Row] = {}
     try:
         if choice.models:
@@ -235,7 +245,7 @@ def _read_recordings(choice: CompareChoice, rows: dict[str, Row]) -> None:
     if choice.samples != 1:
         raise UsageError("--samples needs --models: a recording has one reply to each request.")
     for turn in _turns(choice.recordings):
-        # Behind the gateway, callers choose the names.
+        # In a gateway's recording the clients have chosen the names, so the number of rows is limited.
         name = turn.model if turn.model in rows or len(rows) < _MOST_RECORDED_MODELS else "others"
         if name not in rows:
             rows[name] = Row(turn.model, turn.provider, compares_tools=False)
@@ -258,7 +268,7 @@ def _load(place: str) -> dict[str, Model]:
 
 
 def _compare_models(choice: CompareChoice, models: Mapping[str, Model], rows: dict[str, Row]) -> None:
-    requests = sum(1 for _ in _turns(choice.recordings))  # A fault in a file shows before anything is sent.
+    requests = sum(1 for _ in _turns(choice.recordings))  # So a damaged file fails before any request.
     total = requests * choice.samples * len(models)
     terminal = console(stderr=True)
     terminal.print(
@@ -325,5 +335,6 @@ class _Sampler:
             result.called = None
             result.failures.append(Failure("", "request_failed", str(error)[:500]))
             return result
-        self._faults_in_a_row, result.seconds = 0, time.perf_counter() - started
+        self._faults_in_a_row = 0
+        result.seconds = time.perf_counter() - started
         return result

@@ -32,17 +32,21 @@ def context_size(model: ChatToolwire) -> int | None:
     return listed_context(source.listed_models(), model.model) or source.facts(model.model).context
 
 
-# Only where the cutting of long results starts. It goes on until the estimate fits.
+# Only for a first guess at how far to shorten results. They are shortened further until the estimate fits.
 _BYTES_PER_TOKEN = 3.3
 _LONGEST_RESERVE = 8192
 _SHORTEST_RESULT = 200  # characters
 
 
 def fitting_middleware(context: int | None, reply_tokens: int | None, tools: list[BaseTool]) -> list[Any]:
-    """If the tools would fill over half of a request, the model searches for them instead."""
+    """The middleware that keeps requests within `context` tokens, with room left for the reply.
+
+    If the tools would fill over half of a request, the model gets a tool to search for them instead.
+    """
     if context is None:
         return [ContextFit(None)]
-    budget = context - min(reply_tokens or min(context // 5, _LONGEST_RESERVE), context // 2)
+    reserve = reply_tokens or min(context // 5, _LONGEST_RESERVE)
+    budget = context - min(reserve, context // 2)
     if sum(map(_tool_tokens, tools)) <= budget / 2:
         return [ContextFit(budget)]
     names = [tool.name for tool in tools]
@@ -76,11 +80,13 @@ class ContextFit(ModelWrapper):
                 response: ModelResponse[Any] = yield fitted
             except ContextOverflowError:
                 refused = _request_tokens(fitted)
-                fitted = self._fitted(request, budget := refused * 0.6)
+                budget = refused * 0.6
+                fitted = self._fitted(request, budget)
                 if _request_tokens(fitted) >= refused:
                     raise
             else:
-                self._budget = budget  # Only now: one message that is too long says nothing of the size.
+                # Kept only after a success, since one oversized message says nothing of the context's size.
+                self._budget = budget
                 return response
 
     def _fitted(self, request: ModelRequest[Any], budget: float) -> ModelRequest[Any]:
@@ -89,7 +95,8 @@ class ContextFit(ModelWrapper):
         longest = max(room / 2 * _BYTES_PER_TOKEN, _SHORTEST_RESULT)
         while True:
             messages = [
-                shortened(m, int(longest)) if isinstance(m, ToolMessage) else m for m in request.messages
+                shortened(message, int(longest)) if isinstance(message, ToolMessage) else message
+                for message in request.messages
             ]
             messages = _latest(messages, room)
             if sum(map(_message_tokens, messages)) <= room or longest < 2 * _SHORTEST_RESULT:
@@ -97,18 +104,24 @@ class ContextFit(ModelWrapper):
             longest /= 2
 
     def _recent_tools(self, request: ModelRequest[Any], room: float) -> list[Any]:
-        found = {t.name: t for t in request.tools if isinstance(t, BaseTool) and t.name in self._searchable}
+        """The request's tools, with only as many searchable ones as fit in `room`, the latest used first."""
+        found = {
+            tool.name: tool
+            for tool in request.tools
+            if isinstance(tool, BaseTool) and tool.name in self._searchable
+        }
         dropped = set(found)
         for name in dict.fromkeys([*_newest_names(request.messages), *found]):
-            if name in found and (
-                (room := room - _tool_tokens(found[name])) >= 0 or len(dropped) == len(found)
-            ):
+            if name not in found:
+                continue
+            room -= _tool_tokens(found[name])
+            if room >= 0 or len(dropped) == len(found):  # The first is kept even if it does not fit.
                 dropped.remove(name)
         return [tool for tool in request.tools if getattr(tool, "name", None) not in dropped]
 
 
 def _newest_names(messages: Sequence[Any]) -> Iterator[str]:
-    """The tools that were called, or that a search found."""
+    """The names of the tools that were called or that a search found, the newest first."""
     for message in reversed(messages):
         if isinstance(message, AIMessage):
             yield from (call["name"] for call in message.tool_calls)
@@ -117,7 +130,10 @@ def _newest_names(messages: Sequence[Any]) -> Iterator[str]:
 
 
 def _latest(messages: list[Any], room: float) -> list[Any]:
-    """The user's last message and the newest round always stay, and a reply stays with its results."""
+    """The newest messages that fit in `room` tokens.
+
+    The user's last message and the newest round always stay, and a reply stays with its results.
+    """
     rounds: list[list[Any]] = []
     for message in messages:
         if isinstance(message, ToolMessage) and rounds:
@@ -128,18 +144,27 @@ def _latest(messages: list[Any], room: float) -> list[Any]:
     if sum(sizes) <= room:
         return messages
     is_question = [is_from_user(messages_of_round[0]) for messages_of_round in rounds]
-    question = max((at for at, found in enumerate(is_question) if found), default=-1)
-    # In large steps, so that the start of the prompt seldom changes, and the server's cache of it holds.
+    question = max((index for index, found in enumerate(is_question) if found), default=-1)
+    # Messages are dropped in large steps, so that the prompt's start seldom changes and stays in the server's
+    # prefix cache.
     step = max(room / 4, 1)
-    excess, first = math.ceil((sum(sizes) - room) / step) * step, 0
+    excess = math.ceil((sum(sizes) - room) / step) * step
+    first = 0
+    # Beyond the excess, rounds are dropped until the history starts with a message of the user.
     while first < len(rounds) - 1 and (excess > 0 or (first < question and not is_question[first])):
-        excess -= 0 if first == question else sizes[first]
+        if first != question:
+            excess -= sizes[first]
         first += 1
-    return [message for at, kept in enumerate(rounds) if at >= first or at == question for message in kept]
+    return [
+        message
+        for index, kept in enumerate(rounds)
+        if index >= first or index == question
+        for message in kept
+    ]
 
 
 def _request_tokens(request: ModelRequest[Any]) -> float:
-    messages = [*filter(None, [request.system_message]), *request.messages]
+    messages = [request.system_message, *request.messages] if request.system_message else request.messages
     return sum(map(_message_tokens, messages)) + sum(map(_tool_tokens, request.tools))
 
 

@@ -68,10 +68,8 @@ class Conversation:
             asked = {"messages": [("user", input)]} if isinstance(input, str) else input
             held = self._runner.run(self._transcript.follow(self._agent, asked, config))
             earlier = {message.id for message in self.messages}
-            self.turn = [
-                *(() if isinstance(input, str) else self.turn),
-                *(message for message in held if message.id not in earlier),
-            ]
+            added = [message for message in held if message.id not in earlier]
+            self.turn = added if isinstance(input, str) else [*self.turn, *added]
         finally:
             self._reread()
             if self._choice.trace:
@@ -85,11 +83,11 @@ class Conversation:
     def _build_agent(self, mcp_tools: list[BaseTool]) -> Any:
         choice = self._choice
         tools, middleware = load_tools(choice.tools), load_middleware(choice.middleware)
-        brought = [tool for item in middleware for tool in getattr(item, "tools", ())]
-        if clashes := {tool.name for tool in mcp_tools} & {tool.name for tool in (*tools, *brought)}:
+        middleware_tools = [tool for item in middleware for tool in getattr(item, "tools", ())]
+        if clashes := {tool.name for tool in mcp_tools} & {tool.name for tool in (*tools, *middleware_tools)}:
             raise UsageError(f"An MCP server has a tool named {min(clashes)!r} too. Rename your own tool.")
         tools += mcp_tools
-        self.tools = [*tools, *brought]
+        self.tools = [*tools, *middleware_tools]
         waiting = [call["name"] for call in waiting_calls(self.pauses)]
         if missing := set(waiting) - {tool.name for tool in self.tools}:
             raise UsageError(
@@ -108,7 +106,8 @@ class Conversation:
         has_limit = any(
             isinstance(listed, ResultLimit) or listed.name == "ResultLimit" for listed in middleware
         )
-        middleware = [_AnswerToolErrors(), *[ResultLimit()] * (not has_limit), *middleware, *fitting]
+        default_limit = [] if has_limit else [ResultLimit()]
+        middleware = [_AnswerToolErrors(), *default_limit, *middleware, *fitting]
         return create_agent(
             model,
             tools,
@@ -119,7 +118,7 @@ class Conversation:
 
 
 class _AnswerToolErrors(ToolErrorMiddleware[Any, Any]):
-    """A class of its own, because the user may list a `ToolErrorMiddleware` too."""
+    """Gives the model a tool's error. A subclass, so that a user's `ToolErrorMiddleware` has another name."""
 
     def __init__(self) -> None:
         super().__init__(lambda error, request: f"The tool failed: {type(error).__name__}: {error}")

@@ -18,7 +18,7 @@ from toolwire.core.errors import UsageError
 
 def load_tools(places: list[str]) -> list[BaseTool]:
     """From each module, the first of: its list `tools`, its `@tool`s, its documented public functions."""
-    found = [item for place in places for item in _load(place, "tools", _is_tool, _is_own_function)]
+    found = [item for place in places for item in _load(place, "tools", _is_tool, _is_documented_function)]
     if wrong := [item for item in found if not (isinstance(item, BaseTool) or inspect.isfunction(item))]:
         raise UsageError(f"--tools found {wrong[0]!r:.80}, which is neither a tool nor a function.")
     return [item if isinstance(item, BaseTool) else tool(item) for item in found]
@@ -26,7 +26,9 @@ def load_tools(places: list[str]) -> list[BaseTool]:
 
 def load_middleware(places: list[str]) -> list[Any]:
     """From each module, the first of: its list `middleware`, its instances, one instance of each class."""
-    found = [item for place in places for item in _load(place, "middleware", _is_middleware, _is_own_class)]
+    found = [
+        item for place in places for item in _load(place, "middleware", _is_middleware, _is_middleware_class)
+    ]
     made = [item() if inspect.isclass(item) else item for item in found]
     if wrong := [item for item in made if not isinstance(item, AgentMiddleware)]:
         raise UsageError(f"--middleware found {wrong[0]!r:.80}, which is not an AgentMiddleware.")
@@ -35,7 +37,7 @@ def load_middleware(places: list[str]) -> list[Any]:
 
 def load_models(place: str) -> dict[str, Any]:
     """The module's dict `models`, or the one that is named."""
-    location, name = _located(place)
+    location, name = _split_name(place)
     members = vars(_import(location))
     models = members.get(name) if name else members.get("models", members.get("MODELS"))
     if not isinstance(models, Mapping):
@@ -43,14 +45,20 @@ def load_models(place: str) -> dict[str, Any]:
     return dict(models)
 
 
-def _located(place: str) -> tuple[str, str]:
+def _split_name(place: str) -> tuple[str, str]:
+    """Split "tools.py:search" into the location and the name. The name is empty if none is given."""
     location, _, name = place.rpartition(":")
     # The colon in C:\tools.py does not start a name.
     return (location, name) if location and name.isidentifier() else (place, "")
 
 
 def _load(place: str, what: str, *tests: Callable[[Any, ModuleType], bool]) -> list[Any]:
-    location, name = _located(place)
+    """The objects that `place` names.
+
+    With no `:NAME`, that is the module's list called `what`, or else the members that pass the first of
+    `tests` that any member passes.
+    """
+    location, name = _split_name(place)
     module = _import(location)
     if name:
         if not hasattr(module, name):
@@ -93,7 +101,7 @@ def _is_tool(value: Any, module: ModuleType) -> bool:
     return isinstance(value, BaseTool)
 
 
-def _is_own_function(value: Any, module: ModuleType) -> bool:
+def _is_documented_function(value: Any, module: ModuleType) -> bool:
     return inspect.isfunction(value) and value.__module__ == module.__name__ and bool(value.__doc__)
 
 
@@ -101,7 +109,7 @@ def _is_middleware(value: Any, module: ModuleType) -> bool:
     return isinstance(value, AgentMiddleware)
 
 
-def _is_own_class(value: Any, module: ModuleType) -> bool:
+def _is_middleware_class(value: Any, module: ModuleType) -> bool:
     return (
         inspect.isclass(value) and issubclass(value, AgentMiddleware) and value.__module__ == module.__name__
     )

@@ -42,6 +42,7 @@ from toolwire.core.errors import ToolwireError, UsageError
 
 # ${HOME}, ${env:HOME} and ${PORT:-8000}. One such as VS Code's ${input:key} is reported as not set.
 _VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")
+# The keys under which various apps list a server's allowed tools, and then its forbidden ones.
 _ONLY_KEYS = (
     "includeTools",
     "include_tools",
@@ -59,7 +60,8 @@ _NEVER_KEYS = (
     "blockedTools",
     "deniedTools",
 )
-# Another app's way of keeping a tool or a server from the model. Ignoring it would let that tool run.
+# Matches a key with which another app may keep a tool or a server from the model, such as "toolFilter" but
+# not "toolTimeout". Such a key is refused, since ignoring it would let that tool run.
 _RESTRICTION = re.compile(
     r"tool(?!.*time)|disabl|exclu|inclu|den[yi]|block|allow|forbid|permission|filter|approval", re.IGNORECASE
 )
@@ -84,7 +86,7 @@ class ServerConfig(BaseModel):
         None, validation_alias=AliasChoices("type", "transport")
     )
 
-    # By the key that each list of names or globs stood under.
+    # The allowed and the forbidden tools, as names or globs. Each list is under its key in the file.
     only: dict[str, list[str]] = {}
     never: dict[str, list[str]] = {}
 
@@ -129,10 +131,8 @@ def read_servers(files: list[Path]) -> dict[str, ServerConfig]:
 
 
 def _is_switched_off(entry: dict[str, Any]) -> bool:
-    return str(entry.get("disabled")).lower() in ("true", "1") or str(entry.get("enabled")).lower() in (
-        "false",
-        "0",
-    )
+    disabled, enabled = str(entry.get("disabled")).lower(), str(entry.get("enabled")).lower()
+    return disabled in ("true", "1") or enabled in ("false", "0")
 
 
 def _refuse_restrictions(keys: Iterable[str], subject: str) -> None:
@@ -168,9 +168,8 @@ def _server(entry: Any, subject: str) -> ServerConfig:
     if not isinstance(entry, dict):
         raise UsageError(f"{subject} has to be an object, as in {_EXAMPLE}.")
     given = {key: _expanded(value, subject) for key, value in entry.items() if value is not None}
-    only, never = (
-        {key: given.pop(key) for key in keys if key in given} for keys in (_ONLY_KEYS, _NEVER_KEYS)
-    )
+    only = {key: given.pop(key) for key in _ONLY_KEYS if key in given}
+    never = {key: given.pop(key) for key in _NEVER_KEYS if key in given}
     _refuse_restrictions((key for key, value in given.items() if value not in ([], {}, False)), subject)
     try:
         server = ServerConfig.model_validate(given | {"only": only, "never": never})
@@ -179,7 +178,8 @@ def _server(entry: Any, subject: str) -> ServerConfig:
         first = error.errors()[0]
         place = ".".join(str(part) for part in first["loc"] if part not in ("only", "never"))
         reason = first["msg"].removeprefix("Value error, ")
-        raise UsageError(f"{subject} is wrong{place and f' at {place}'}: {reason}.") from None
+        where = f" at {place}" if place else ""
+        raise UsageError(f"{subject} is wrong{where}: {reason}.") from None
     if server.env_file:
         from_file = dotenv_values(stream=io.StringIO(read_text(server.env_file.expanduser())))
         server.env = {name: value for name, value in from_file.items() if value is not None} | server.env
@@ -187,6 +187,8 @@ def _server(entry: Any, subject: str) -> ServerConfig:
 
 
 def _expanded(value: Any, subject: str) -> Any:
+    """The value with each `${VARIABLE}` in its strings replaced. `subject` names the server in an error."""
+
     def variable(found: re.Match[str]) -> str:
         name, default = found.groups()
         known = {"workspaceFolder": str(Path.cwd()), "userHome": str(Path.home()), **os.environ}
@@ -223,6 +225,7 @@ def mcp_tools(files: list[Path], runner: asyncio.Runner) -> Iterator[list[BaseTo
 
 
 async def _start(servers: list["_Server"]) -> list[BaseTool]:
+    """Start the servers, and return their tools. A name that several have gets the server's as a prefix."""
     offered = await asyncio.gather(*(server.start() for server in servers))
     counts = Counter(tool.name for tools in offered for tool in tools)
     named = []
@@ -358,7 +361,8 @@ def _reason(error: BaseException) -> str:
         error = error.exceptions[0]
     if isinstance(error, httpx.HTTPStatusError):  # Its own text quotes the URL, which may hold a key.
         return f"HTTP {error.response.status_code}."
-    return f"{str(error).rstrip('.') or f'the connection is closed ({type(error).__name__})'}."
+    message = str(error).rstrip(".") or f"the connection is closed ({type(error).__name__})"
+    return f"{message}."
 
 
 @contextmanager

@@ -22,11 +22,12 @@ from toolwire.formats import Format, format_for
 from toolwire.formats.registry import resolve_format
 from toolwire.recording.file import Recorded, is_recording, read_recording
 
-# JSON that is a server's, and not a call that a model wrote as bare JSON.
+# Tells a server's JSON from a call that a model wrote as bare JSON, by the object's first key.
 _SERVER_JSON = re.compile(
     r'\s*\[?\s*\{\s*"(id|object|choices|created|model|delta|role|content|tool_calls|reasoning\w*|error|usage'
     r'|system_fingerprint|service_tier|prompt_filter_results)"\s*:'
 )
+# A line with a stream's chunk, such as `data: {"choices": [{"delta": ...`, anywhere in the text.
 _STRAY_EVENT = re.compile(
     r'^[ \t]*(data: ?)?\{.*"choices": ?\[\{\s*"(index|delta|finish_reason|logprobs)"', re.MULTILINE
 )
@@ -87,15 +88,16 @@ def _recorded(exchange: Recorded, format: Format | None, tools: Any, prompt_tail
     body = exchange.body.replace("\r\n", "\n")
     if exchange.status >= 400:
         return {"error": error_text(body), "status": exchange.status}
-    own_format = format_for(str(exchange.request.get("model"))) or resolve_format("auto")
+    model_format = format_for(str(exchange.request.get("model"))) or resolve_format("auto")
     try:
         tools = tools or exchange.request.get("tools")
-        return _plain(_from_server(body, format or own_format, tools, prompt_tail, leaked=format is None))
+        return _plain(_from_server(body, format or model_format, tools, prompt_tail, leaked=format is None))
     except StreamError as error:
         return {"error": str(error), "status": exchange.status}
 
 
 def _plain(reply: Reply) -> dict[str, Any]:
+    """The reply as a dict to print, without its internal and its empty optional fields."""
     fields = asdict(reply)
     del fields["reasoning_field"], fields["origin"]
     for name in ("id", "metadata", "layout"):

@@ -42,7 +42,7 @@ _ABOUT_STREAMING = re.compile(r"\bstream(ing)?\b", re.IGNORECASE)
 
 @dataclass
 class Findings:
-    """None stands for "could not be tried"."""
+    """What a probe has found out. None means that a check could not be tried."""
 
     native_calls: bool = False
     parallel_calls: bool | None = None
@@ -82,7 +82,7 @@ class Probe:
         self._read_profile()
         if reply is None:
             return found
-        found.works = self._result_goes_back(reply)
+        found.works = self._accepts_result(reply)
         if both := self._ask([_TWO_CALLS]):
             found.parallel_calls = len(both.tool_calls) > 1
         if not found.prompted_format:
@@ -90,10 +90,11 @@ class Probe:
         return found
 
     def _native_call(self) -> AIMessage | None:
+        """Ask for a call through the server's tool support, dropping any field that the server refuses."""
         reply = self._ask([_ONE_CALL], leaked_calls=False)
         while reply is None and self._leave_out(self.findings.rejected_requests[-1]):
             reply = self._ask([_ONE_CALL], leaked_calls=False)
-        if self.findings.prompted_format:  # The model has put the tools into the prompt by itself.
+        if self.findings.prompted_format:  # `ChatToolwire` has fallen back on tools in the prompt.
             return self._with_call(reply)
         if reply is None or reply.tool_calls:
             self.findings.native_calls = reply is not None
@@ -119,16 +120,19 @@ class Probe:
         return True
 
     def _prompted_call(self) -> AIMessage | None:
+        """Ask for a call with the tools in the prompt, in one text format after another."""
         self.settings.pop("leaked_calls", None)
         tried, self.findings.prompted_format = self.findings.prompted_format, None
         model_format = format_for(self._choice.model or "")
-        for name in dict.fromkeys([*([model_format.name] if model_format else []), "hermes", "smollm2"]):
+        preferred = [model_format.name] if model_format else []
+        for name in dict.fromkeys([*preferred, "hermes", "smollm2"]):
             if name != tried and (reply := self._with_call(self._ask([_ONE_CALL], format=name))):
                 self.findings.prompted_format = self.settings["format"] = name
                 return reply
         return None
 
-    def _result_goes_back(self, reply: AIMessage) -> bool:
+    def _accepts_result(self, reply: AIMessage) -> bool:
+        """Whether the server accepts a call's result. If not, try again without the reasoning."""
         results = [ToolMessage("4 degrees, rain", tool_call_id=call["id"]) for call in reply.tool_calls]
         history = [_ONE_CALL, reply, *results]
         accepted = self._ask(history) is not None
@@ -140,7 +144,10 @@ class Probe:
         return accepted or self._ask(history) is not None
 
     def _try_forcing(self) -> None:
-        """`extra_body` takes the choice to the server as it is, where `ChatToolwire` would emulate it."""
+        """Find out whether the server can force a call.
+
+        The choice goes in `extra_body`, which is sent as it is. `ChatToolwire` might otherwise emulate it.
+        """
         api = self.api or self.provider.api
         reply = self._ask(
             [_NO_CALL], extra_body={"tool_choice": {"type": "any"} if api == "messages" else "required"}
@@ -163,6 +170,7 @@ class Probe:
         self.findings.profile = {key: value for key, value in known.items() if value is not None}
 
     def _with_call(self, reply: AIMessage | None) -> AIMessage | None:
+        """The reply if it calls the probe's tool, or else None."""
         is_right = reply and any(call["name"] == "get_weather" for call in reply.tool_calls)
         return reply if is_right else None
 
@@ -223,13 +231,13 @@ def run_probe(choice: ModelChoice, *, as_json: bool) -> bool:
     with console(stderr=True).status("Probing"):
         findings = asdict(probe.run())
     findings["refusals"] = findings.pop("rejected_requests")  # Its name in the JSON output.
-    line = _line(probe, choice) if findings["works"] else None
+    line = _constructor_line(probe, choice) if findings["works"] else None
     if as_json:
         print_json({**findings, "line": line})
         return line is not None
     table = Table("check", "finding")
     for label, name in _ROWS.items():
-        table.add_row(label, Text(_worded(findings[name], name in _MAY_BE_UNTRIED)))
+        table.add_row(label, Text(_finding_text(findings[name], name in _MAY_BE_UNTRIED)))
     out = console()
     out.print(table, soft_wrap=False)
     if findings["profile"]:
@@ -240,7 +248,7 @@ def run_probe(choice: ModelChoice, *, as_json: bool) -> bool:
     return line is not None
 
 
-def _worded(finding: Any, may_be_untried: bool) -> str:
+def _finding_text(finding: Any, may_be_untried: bool) -> str:
     if isinstance(finding, bool):
         return "yes" if finding else "no"
     if finding:
@@ -248,12 +256,13 @@ def _worded(finding: Any, may_be_untried: bool) -> str:
     return "not tried" if may_be_untried else "none"
 
 
-def _line(probe: Probe, choice: ModelChoice) -> str:
+def _constructor_line(probe: Probe, choice: ModelChoice) -> str:
+    """The `ChatToolwire(...)` call that works with this server, as source code."""
     arguments = {"model": _literal(choice.model)}
     if choice.base_url:
         arguments["base_url"] = _literal(without_secrets(probe.address))
     if probe.overrides:
-        arguments["provider"] = _provider(probe, choice.model or "")
+        arguments["provider"] = _provider_source(probe, choice.model or "")
     elif choice.provider:
         arguments["provider"] = _literal(probe.provider.name)
     if probe.api:
@@ -264,7 +273,7 @@ def _line(probe: Probe, choice: ModelChoice) -> str:
     return f"ChatToolwire({', '.join(f'{name}={value}' for name, value in arguments.items())})"
 
 
-def _provider(probe: Probe, model: str) -> str:
+def _provider_source(probe: Probe, model: str) -> str:
     plain, used = vars(probe.provider), vars(for_model(probe.provider, model)) | probe.overrides
     changed = [f"{name}={_literal(value)}" for name, value in used.items() if value != plain[name]]
     if probe.provider.name in PROVIDERS:

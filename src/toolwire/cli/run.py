@@ -16,7 +16,7 @@ from toolwire.core.finish import ended_normally
 
 
 def run_once(choice: AgentChoice, question: str | None, decision: str | None, *, as_json: bool) -> bool:
-    """Return whether the agent answered; if not, it is paused."""
+    """Ask the question or give the decision. Return True if the agent has answered, False if it is paused."""
     transcript = Transcript(console(stderr=True))
     thread = choice.thread
     try:
@@ -64,12 +64,13 @@ def _report(conversation: Conversation) -> dict[str, Any]:
         )
     if replies and (refusal := replies[-1].additional_kwargs.get("refusal")):
         raise ToolwireError(f"The model refused: {refusal}")
-    answers = [last.text for last in conversation.messages[-1:] if last.type != "human"]
+    messages = conversation.messages
+    answer = str(messages[-1].text) if messages and messages[-1].type != "human" else ""
     counts: list[Any] = [reply.usage_metadata for reply in replies if reply.usage_metadata]
     return {
         "status": "paused" if conversation.pauses else "answered",
         "thread": conversation.thread,
-        "answer": None if conversation.pauses else "".join(answers),
+        "answer": None if conversation.pauses else answer,
         "tool_calls": _calls_with_results(turn),
         "waiting": [
             {"name": call["name"], "args": call["args"]} for call in waiting_calls(conversation.pauses)

@@ -35,6 +35,7 @@ class ServeChoice:
 
 
 def only(values: list[str] | None, flag: str) -> str | None:
+    """The one value of an option that may be given at most once."""
     if values and len(values) > 1:
         raise UsageError(f"{flag} is given {len(values)} times. To serve several models, use --models FILE.")
     return values[0] if values else None
@@ -105,7 +106,7 @@ def _build(choice: ServeChoice) -> "Starlette":
         record=choice.record,
     )
     Connection.write_timeout = app.state.longest_timeout
-    # A full collection stops the event loop, and most of it would be spent on the loaded modules.
+    # A full garbage collection stops the event loop, and most of it would be spent on the loaded modules.
     gc.freeze()
     return app
 

@@ -24,12 +24,15 @@ from toolwire.hooks.run_saver import RunSaver
 
 _KEY = "toolwire_settings_v1"  # in the metadata of each checkpoint
 ALIASES = "toolwire_aliases"
-"""In a tool's metadata: the names that it has with other MCP servers beside it, or without them."""
+"""A key of an MCP tool's metadata, for its plain name and its name with the server's in front.
+
+Which of them it has depends on the other servers, so an approval rule has to match either.
+"""
 
 
 @dataclass(frozen=True)
 class ThreadSettings:
-    """`rules` say of names or globs whether they need approval. The last one that matches a tool counts."""
+    """`rules` maps a tool's name, or a glob, to whether it needs approval. The last match counts."""
 
     system: str | None = None
     rules: dict[str, bool] = field(default_factory=dict)
@@ -42,6 +45,7 @@ class ThreadSettings:
         return {_KEY: json.dumps(asdict(self))}
 
     def changed_by(self, choice: AgentChoice, tools: list[BaseTool]) -> "ThreadSettings":
+        """The settings after this command's `--approve`, `--no-approve` and `--system`."""
         for option, patterns in (("--approve", choice.approve), ("--no-approve", choice.no_approve)):
             for pattern in patterns:
                 if pattern not in self.rules and not any(_matches(pattern, tool) for tool in tools):

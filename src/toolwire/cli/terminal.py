@@ -26,7 +26,7 @@ def console(*, stderr: bool = False) -> Console:
 
 def replace_closed_streams() -> None:
     """Treat a closed standard stream (`<&-`, `>&-`) as the null device."""
-    # In this order, each takes the lowest free descriptor, which is its own.
+    # In this order, each gets its usual descriptor (0, 1 or 2), since `open` takes the lowest free one.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
@@ -47,6 +47,7 @@ def stdout_to_stderr() -> Iterator[None]:
 
 
 def safe(text: str) -> str:
+    """The text with the characters that could steer a terminal written as escapes, such as `\\x1b`."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 

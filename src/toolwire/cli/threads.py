@@ -27,7 +27,10 @@ async def _run(name: str | None, database: Database, as_json: bool, delete: bool
         has_tables = await saver.has_tables()
         if name is None:
             summaries = await list_threads(saver) if has_tables else []
-            (print_json if as_json else _print_table)(summaries)
+            if as_json:
+                print_json(summaries)
+            else:
+                _print_table(summaries)
         elif has_tables and delete and await saver.has_thread(name):
             with database.lock(name):
                 await saver.adelete_thread(name)
@@ -56,12 +59,13 @@ def _print_table(summaries: list[dict[str, Any]]) -> None:
     table = Table("thread", "updated", "messages", "state", "first message", box=None)
     table.columns[0].overflow = "fold"
     for summary in summaries:
-        updated = summary["updated"] and datetime.fromisoformat(summary["updated"]).astimezone()
+        updated = datetime.fromisoformat(summary["updated"]).astimezone() if summary["updated"] else None
+        state = "paused" if summary["paused"] else ""
         cells = (
             summary["thread"],
             f"{updated:%Y-%m-%d %H:%M}" if updated else "",
             summary["messages"],
-            "damaged" if "error" in summary else "paused" if summary["paused"] else "",
+            "damaged" if "error" in summary else state,
             summary["first"],
         )
         table.add_row(*(Text(one_line(str(cell), 80)) for cell in cells))

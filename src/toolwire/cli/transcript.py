@@ -26,7 +26,13 @@ def shown_text(result: ToolMessage) -> str:
     return " ".join(filter(None, [*media, result.text]))
 
 
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 class Transcript:
+    """Prints a run as labelled lines, and each message only once."""
+
     def __init__(self, console: Console) -> None:
         self.console = console
         self._open_label = ""
@@ -48,11 +54,13 @@ class Transcript:
                     self._show_updates(item)
                 elif mode == "values":
                     held |= {message.id: message for message in item.get("messages", ())}
-                elif isinstance(item[0], AIMessageChunk) and item[1].get("langgraph_node") == "model":
-                    if item[0].id not in self._streamed:
-                        self._close_line()
-                    self._streamed.add(item[0].id)
-                    self._show_texts(item[0])
+                else:
+                    chunk, metadata = item
+                    if isinstance(chunk, AIMessageChunk) and metadata.get("langgraph_node") == "model":
+                        if chunk.id not in self._streamed:
+                            self._close_line()
+                        self._streamed.add(chunk.id)
+                        self._show_texts(chunk)
         finally:
             self._close_line()
         return list(held.values())
@@ -61,7 +69,8 @@ class Transcript:
         """Show the end of an unfinished call in a status line, which disappears once the call is whole."""
         if self._status is None:
             self._close_line()
-            self._status, self._progress = self.console.status(""), ""
+            self._status = self.console.status("")
+            self._progress = ""
             self._status.start()
         self._progress = (self._progress + progress.text)[-_PROGRESS_CHARS:]
         self._status.update(Text(f"writing a call: {one_line(self._progress)}", style="dim"))
@@ -91,9 +100,9 @@ class Transcript:
 
     def _show_updates(self, by_node: dict[str, Any]) -> None:
         for updates in by_node.values():
-            for update in updates if isinstance(updates, list) else [updates]:
+            for update in _listed(updates):
                 messages = update.get("messages") if isinstance(update, dict) else None
-                for message in messages if isinstance(messages, list) else [messages]:
+                for message in _listed(messages):
                     if isinstance(message, (AIMessage, ToolMessage)) and (
                         not message.id or message.id not in self._shown
                     ):
