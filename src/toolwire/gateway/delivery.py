@@ -46,9 +46,7 @@ class Delivery:
         self._sent_at = time.monotonic()
 
     async def run(self, work: Coroutine[Any, Any, Json]) -> Json | None:
-        """Return the result of `work`, and send pings meanwhile. If the client leaves, cancel it and return
-        None.
-        """
+        """Run `work`, and send pings meanwhile. If the client leaves, cancel it and return None."""
         working = asyncio.ensure_future(work)
         watching = asyncio.ensure_future(self._wait_for_disconnect())
         is_streamed = self.writer.incoming.request.live
@@ -78,9 +76,7 @@ class Delivery:
             await asyncio.wait((working, watching))
 
     async def flush(self, *, is_last: bool = False) -> None:
-        """Send what the writer holds. A slow client makes this wait, which also pauses reading from the
-        server.
-        """
+        """Send what the writer holds. A slow client makes this wait, and so slows the server too."""
         body = self.writer.take()
         self._sent_at = time.monotonic()
         if not self._has_started:
@@ -109,9 +105,7 @@ class Delivery:
             )
 
     async def _send(self, message: Message) -> None:
-        """Send, and note since when, so that `run` can time it out. A timer for each delta would cost too
-        much.
-        """
+        """Send, and note the time for `run`'s timeout. A timer for each delta would cost too much."""
         self._sending_since = time.monotonic()
         await self._send_unbounded(message)
         self._sending_since = None

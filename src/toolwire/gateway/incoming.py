@@ -176,9 +176,7 @@ class Incoming:
 
 
 def in_shape(value: Any, shape: type[_Shape], at: str = "$") -> _Shape:
-    """Validate `value` as `shape`, or raise a `UsageError` that names the field. `at` is the value's JSON
-    path.
-    """
+    """Validate `value` as `shape`. An error names the field, below the JSON path `at`."""
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:

@@ -212,9 +212,7 @@ def openai_usage(reply: Message, is_native: bool, input_key: str, output_key: st
 
 
 def usage_with(reply: Message, is_native: bool, counted: Json) -> Json:
-    """Merge toolwire's counts into the server's usage, so that the client also gets the server's extra
-    fields.
-    """
+    """Merge toolwire's counts into the server's usage, whose extra fields the client gets too."""
     server_usage = reply.metadata.get("token_usage", {}) if is_native else {}
     merged = {**server_usage, **counted}
     if "cost" in reply.metadata:

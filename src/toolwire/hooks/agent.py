@@ -138,7 +138,9 @@ class StandIns:
             has_output_tools=not isinstance(response_format, ProviderStrategy | None),
         )
         self.phases = [Phase(node, self.checks) for node in plan.nodes]
-        self.first_node_of_round = next((n.name for n in plan.nodes if n.kind == "before_model"), "model")
+        self.first_node_of_round = next(
+            (node.name for node in plan.nodes if node.kind == "before_model"), "model"
+        )
         entries = (node.name for node in plan.nodes if node.kind == "before_agent")
         self.first_node = next(entries, self.first_node_of_round)
         self._model_chain = WrapperChain(plan.hooks["wrap_model_call"], self.checks)
@@ -159,7 +161,7 @@ class StandIns:
             response = step.answer(request) if step else handler(request)
             return with_checked_calls(request, response, knows_tools=not step)
 
-        return as_model_result(self._model_chain.run(_with_own_state(request), ask), self.checks.channels)
+        return as_model_result(self._model_chain.run(_with_step_state(request), ask), self.checks.channels)
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
         async def ask(request: ModelRequest[Any]) -> Any:
@@ -168,7 +170,7 @@ class StandIns:
             return with_checked_calls(request, response, knows_tools=not step)
 
         return as_model_result(
-            await self._model_chain.arun(_with_own_state(request), ask), self.checks.channels
+            await self._model_chain.arun(_with_step_state(request), ask), self.checks.channels
         )
 
     def _start_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
@@ -190,10 +192,12 @@ class StandIns:
         return await arun_steps(self._approved_once(request, handler))
 
     def _approved_once(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Steps[Any]:
+        """Run one call through the tool wrappers, so that it runs at most once for each approval."""
         task = ToolTask(self._tool_chain.hooks, self.checks, [request.tool_call], request.state)
         return task.around(task.call(request, partial(handled, handler)))
 
     def _stand_in(self, name: str, middleware: Middleware | None) -> Middleware:
+        """Make the middleware that LangChain gets for the owner `name`, which several may share."""
         members: dict[str, Any] = {"name": name, "state_schema": _NoState}
         hooks: list[Hook] = []
         for phase in self.phases:
@@ -216,12 +220,14 @@ class StandIns:
         return stand_in
 
 
-def _with_own_state(request: ModelRequest[Any]) -> ModelRequest[Any]:
+def _with_step_state(request: ModelRequest[Any]) -> ModelRequest[Any]:
+    """If the model is a user's function, give its placeholder the state, for a cache's key."""
     model = request.model
-    return request.override(model=model.reading(request.state)) if type(model) is OwnStep else request
+    return request.override(model=model.with_state(request.state)) if type(model) is OwnStep else request
 
 
 def _node_methods(phase: Phase) -> dict[str, Any]:
+    """A stand-in's sync and async hook methods, which run the whole phase."""
     jumps: Any = phase.jumps
 
     @hook_config(can_jump_to=jumps)
@@ -232,7 +238,7 @@ def _node_methods(phase: Phase) -> dict[str, Any]:
 
 
 def _with_signature(method: Callable[..., Any]) -> Callable[..., Any]:
-    """LangSmith's wrapper works out a hook's signature twice in each call, unless it is given."""
+    """The method with `__signature__` set. Otherwise LangSmith's wrapper computes it twice in each call."""
     hook: Any = partial(method)
     hook.__signature__ = inspect.signature(method)
     return staticmethod(hook)
@@ -244,14 +250,19 @@ def shared_trace_policy(hooks: Iterable[Hook]) -> TracePolicy | None:
 
 
 class OwnStep(BaseChatModel):
-    """The placeholder in `request.model`. If a wrapper replaces it with a chat model, that is called."""
+    """Stands in `request.model` for a model step that the user wrote as a function.
+
+    If a wrapper replaces it with a chat model, that model is called instead.
+    """
 
     step: Callable[..., Any]
     identity: str = Field(default_factory=lambda: uuid4().hex)
     other_state: dict[str, Any] | None = None
 
-    def reading(self, state: Mapping[str, Any], history_key: str = "messages") -> Self:
-        return self.model_copy(update={"other_state": {k: v for k, v in state.items() if k != history_key}})
+    def with_state(self, state: Mapping[str, Any], history_key: str = "messages") -> Self:
+        """A copy that holds the rest of the state, which the user's function may read beside the history."""
+        other_state = {key: value for key, value in state.items() if key != history_key}
+        return self.model_copy(update={"other_state": other_state})
 
     def answer(self, request: ModelRequest[Any]) -> ModelResponse[Any]:
         return _as_response(BlockingCall(self.step, request).run())

@@ -1,4 +1,4 @@
-"""Makes one approval one run: what a person has approved, and what has become of each call."""
+"""Runs a call at most once for each approval, by tracking what was approved and which calls have started."""
 
 import copy
 import threading
@@ -32,8 +32,8 @@ Action: TypeAlias = dict[str, Any]  # a call's `name` and `args`
 EDITS_KEY = "hitl_edited_tool_calls"  # where LangChain keeps a reviewer's edits, by call id
 MAY_HAVE_RUN = "This call was approved before and then cut off, so it may have run already."
 _REVIEWED_KEY = "toolwire_reviewed"
-# No channel has this name and no task these ids, so LangGraph passes over the entries.
-_KEY = "toolwire_calls_v1"
+# The key of `CallLog`'s pending writes. LangGraph ignores them, since they match no channel and no task.
+_CALL_LOG_KEY = "toolwire_calls_v1"
 
 
 class ReviewState(AgentState[Any]):
@@ -48,7 +48,7 @@ def review_writes(approver: Approver, state: Mapping[str, Any]) -> Writes:
     """Record the calls as the approver has seen them, so that a later change to them is noticed."""
     reply, _ = last_reply(state["messages"])
     calls = [call for call in reply.tool_calls if call["name"] in approver.interrupt_on] if reply else []
-    if not (reply and calls) or approver.interrupt_mode == "per_call":
+    if reply is None or not calls or approver.interrupt_mode == "per_call":
         return []
     seen = {"reply": reply.id, "calls": _as_decided(calls, state.get(EDITS_KEY) or {})}
     return [(_REVIEWED_KEY, {**state.get(_REVIEWED_KEY, {}), approver.name: seen})]
@@ -64,7 +64,7 @@ def reviewed_calls(approver: Approver, state: Mapping[str, Any]) -> dict[str, Ac
 def ask(
     approver: Approver, calls: Sequence[Any], state: Mapping[str, Any]
 ) -> tuple[dict[str, Action], dict[str, Action], list[ToolMessage]]:
-    """Pause as the approver's own hook does. Returns what it let through, the edits and the rejections."""
+    """Pause for approval through the approver's hook. Return the approved actions, edits and rejections."""
     shown: Any = {**state, "messages": up_to_reply(state["messages"], calls)}
     update = approver.after_model(shown, get_runtime()) or {}
     edits = update.get(EDITS_KEY, {})
@@ -81,13 +81,14 @@ def covers(approver: Approver, approved: Action | None, call: Mapping[str, Any])
         return True
     if approved is None or approved["name"] != call["name"]:
         return False
-    args = (
-        call["args"] if rule.get("when") else {k: v for k, v in call["args"].items() if k in approved["args"]}
-    )
+    args = call["args"]
+    if not rule.get("when"):
+        args = {name: value for name, value in args.items() if name in approved["args"]}
     return bool(args == approved["args"])
 
 
-def say_may_have_run(pause: GraphInterrupt, tools: set[str]) -> None:
+def warn_may_have_run(pause: GraphInterrupt, tools: set[str]) -> None:
+    """Add the warning `MAY_HAVE_RUN` to the pause's approval requests for these tools."""
     for question in (asked.value for asked in pause.args[0] if isinstance(asked.value, dict)):
         for action in question.get("action_requests", [question]):
             if action.get("name") in tools and "args" in action:
@@ -105,7 +106,7 @@ def _as_decided(calls: Sequence[Any], edits: Mapping[str, Action]) -> dict[str, 
 
 @dataclass
 class Progress:
-    """Calls are known by their ids.
+    """How far a task's calls have come, by call id. The names of these fields are stored in checkpoints.
 
     Attributes:
         started: Calls that needed approval, and have been handed to their tools.
@@ -139,18 +140,24 @@ class CallLog:
         self._mutex = threading.Lock()
 
     def read(self) -> Steps[Progress]:
+        """The latest stored progress, or an empty one."""
         saver, config = self._saver, self._checkpoint
         while saver and config:
             stored = yield from saver_call(saver, "get_tuple", config)
-            writes = stored.pending_writes or () if stored else ()
-            if entries := [
-                entry for _, key, entry in writes if key == _KEY and entry["subject"] == self._subject
-            ]:
+            if not stored:
+                break
+            writes = stored.pending_writes or ()
+            entries = [
+                entry
+                for _, key, entry in writes
+                if key == _CALL_LOG_KEY and entry["subject"] == self._subject
+            ]
+            if entries:
                 latest = max(entries, key=lambda entry: entry["number"])
                 self._count = latest["number"]
                 return Progress(**latest["progress"])
-            # `update_state` and a replay copy a checkpoint without its writes.
-            if not stored or stored.metadata.get("source") not in ("update", "fork"):
+            # `update_state` and a replay copy a checkpoint without its writes, so look in the original.
+            if stored.metadata.get("source") not in ("update", "fork"):
                 break
             config = stored.parent_config
         return Progress(self.task)
@@ -161,7 +168,9 @@ class CallLog:
                 self._count += 1
                 copied = {name: copy.copy(value) for name, value in vars(progress).items()}
                 entry = {"subject": self._subject, "number": self._count, "progress": copied}
-            yield from saver_call(saver, "put_writes", self._checkpoint, [(_KEY, entry)], str(uuid4()))
+            yield from saver_call(
+                saver, "put_writes", self._checkpoint, [(_CALL_LOG_KEY, entry)], str(uuid4())
+            )
 
     def as_owner(self, call_id: str, tool: Steps[Any]) -> Steps[Any]:
         """Run `tool` only if no other run has taken the thread over, since that one could run it too."""
@@ -205,8 +214,8 @@ class ToolTask:
             return (yield from body)
         except Exception as error:
             if isinstance(error, GraphInterrupt):
-                doubted = [self._edited(call) for call in self._calls if call["id"] in progress.in_doubt]
-                say_may_have_run(error, {call["name"] for call in doubted})
+                maybe_run = [self._edited(call) for call in self._calls if call["id"] in progress.in_doubt]
+                warn_may_have_run(error, {call["name"] for call in maybe_run})
             if self._finished:
                 progress.finished |= self._finished
                 if len(self._calls) > 1:  # A finished call asks nothing again, so its answers are skipped.
@@ -215,6 +224,7 @@ class ToolTask:
             raise
 
     def call(self, request: ToolCallRequest, tool: Callable[[ToolCallRequest], Steps[Any]]) -> Steps[Any]:
+        """Run one call through the wrappers and then `tool`, unless the approver has rejected it."""
         if rejection := self._rejected.get(request.tool_call["id"] or ""):
             return rejection
         if self._edits:
@@ -226,16 +236,20 @@ class ToolTask:
         return wrapped.answer
 
     def _load_progress(self) -> Steps[None]:
+        """Read what an earlier run of this task did, and withdraw the approval of calls that it cut off."""
         progress = self._progress = yield from self._log.read()
         if progress.task != self._log.task:  # The checkpoint is a copy, so its calls are to run anew.
-            progress.task, progress.finished, progress.used_answers = self._log.task, {}, 0
+            progress.task = self._log.task
+            progress.finished = {}
+            progress.used_answers = 0
         if cut_off := [call for call in progress.started if call not in progress.finished]:
             progress.in_doubt = sorted({*progress.in_doubt, *cut_off})
             progress.started = [call for call in progress.started if call not in cut_off]
-            progress.used_answers = _use_up_answers()  # Nobody had been told of the earlier try.
+            # The stored answers were given before the call was cut off, so they must not approve it again.
+            progress.used_answers = _use_up_answers()
             yield from self._log.write(progress)
         else:
-            for _ in range(progress.used_answers):
+            for _ in range(progress.used_answers):  # Each `interrupt` consumes one stored answer.
                 interrupt(None)
         for approved in self._approved.values():
             for call in progress.in_doubt:
@@ -266,7 +280,7 @@ class ToolTask:
         return {**call, **self._edits.get(call["id"], {})}
 
     def _noting_approval(self, hook: Hook) -> Hook:
-        """A per-call approver has approved whatever it hands to its handler."""
+        """Wrap a per-call approver's hook, to record each call that it passes to its handler as approved."""
         if not hook.approver or hook.approver.interrupt_mode != "per_call":
             return hook
 
@@ -286,7 +300,7 @@ class ToolTask:
     def _run_once(
         self, request: ToolCallRequest, tool: Callable[[ToolCallRequest], Steps[Any]]
     ) -> Steps[Any]:
-        """The innermost layer, which sees the call as it will run."""
+        """The innermost handler: check the final call against its approvals, log its start, and run it."""
         call: Any = {
             **request.tool_call,
             "name": request.tool.name if request.tool else request.tool_call["name"],

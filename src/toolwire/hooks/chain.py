@@ -78,11 +78,12 @@ class WrapperChain:
     ) -> Wrapped:
         if not hooks:
             return await innermost(request, outer)
-        blocking = next((index for index, hook in enumerate(hooks) if hook.async_), len(hooks))
-        rest = partial(self._anest, hooks[blocking or 1 :], innermost, watch)
-        if blocking:
-            return await call_in_own_thread(
-                lambda on_loop: self._nest(hooks[:blocking], on_loop, watch, request, outer), rest
+        # The leading hooks that have no async form share one thread.
+        sync_count = next((index for index, hook in enumerate(hooks) if hook.async_), len(hooks))
+        rest = partial(self._anest, hooks[max(sync_count, 1) :], innermost, watch)
+        if sync_count:
+            return await call_in_new_thread(
+                lambda on_loop: self._nest(hooks[:sync_count], on_loop, watch, request, outer), rest
             )
         layer = _Layer(hooks[0], request, rest, self._checks)
         return await (watch.arun(hooks[0], _running(request, outer), layer.acall) if watch else layer.acall())
@@ -108,7 +109,7 @@ class _Layer:
 
     @property
     def leads_to_model(self) -> bool:
-        """`ResponseCache` asks this of its handler."""
+        """Whether the handler calls the model with no wrapper in between. `ResponseCache` reads this."""
         return self._hook.leads_to_model
 
     def call(self, running: RunningHook | None = None) -> Wrapped:
@@ -157,6 +158,7 @@ class _Layer:
         return last.answer
 
     def _enter(self) -> float:
+        """Start a call of the handler, and return the time."""
         stop_if_cancelled()
         if self._pause:
             raise _CarriedPause from self._pause
@@ -164,12 +166,14 @@ class _Layer:
         return perf_counter()
 
     def _fail(self, error: Exception) -> NoReturn:
+        """Raise the handler's error. If it is a pause, or must not be swallowed, remember and wrap it."""
         if isinstance(error, GraphBubbleUp | StrictError) or is_invalid_resume(error):
             self._pause = error
             raise _CarriedPause from error
         raise error
 
     def _read(self, result: object) -> Wrapped:
+        """Check what the wrapper returned, unless a pause has to be raised in its place."""
         if self._pause:
             raise self._pause
         last = self._last
@@ -195,6 +199,7 @@ def stop_if_cancelled() -> None:
 
 
 async def call_in_thread(function: Callable[..., _T], *args: Any) -> _T:
+    """`asyncio.to_thread`, with a cancellation passed on to `stop_if_cancelled`."""
     cancelled = Event()
 
     def work() -> _T:
@@ -208,7 +213,7 @@ async def call_in_thread(function: Callable[..., _T], *args: Any) -> _T:
         raise
 
 
-async def call_in_own_thread(
+async def call_in_new_thread(
     outer: Callable[[Callable[..., _T]], _T], inner: Callable[..., Coroutine[Any, Any, _T]]
 ) -> _T:
     """Call `outer` in a new thread, giving it a blocking form of `inner`, which runs on this loop.
@@ -225,12 +230,13 @@ async def call_in_own_thread(
             raise asyncio.CancelledError
         future = asyncio.run_coroutine_threadsafe(inner(*args), loop)
         started.append(future)
-        if abandoned.is_set():  # since the check above
+        if abandoned.is_set():  # It may have been set since the check above.
             future.cancel()
         try:
             return future.result()
         except CancelledError:
-            # This one is an Exception, which a hook that retries would catch.
+            # The `CancelledError` of `concurrent.futures` is an Exception, so a hook that retries would
+            # catch it. That of asyncio is not.
             raise asyncio.CancelledError from None
 
     def work() -> _T:

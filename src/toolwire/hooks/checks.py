@@ -42,8 +42,8 @@ class Checks:
         self.router = routed[-1] if routed else None
         self.channels: Mapping[str, BaseChannel[Any, Any, Any]] = {}  # known once the graph is built
 
-    def report(self, hook: Hook, problem: str) -> None:
-        self.warn(f"{hook.label} {problem}")
+    def report(self, hook: Hook, message: str) -> None:
+        self.warn(f"{hook.label} {message}")
 
     def check_stack(self) -> None:
         """Report what can be known before anything runs."""
@@ -122,15 +122,18 @@ class Checks:
                 )
 
     def _obstacle(self, hook: Hook, target: object) -> str | None:
+        """Why this jump is impossible, with the fix, or None if it is possible."""
         if target not in _TARGETS:
             return "the targets are 'end', 'model' and 'tools'. Use one of these strings."
         if target == "tools" and not self._has_tools:
             return "the agent has no tools. Give it some, or remove the jump."
-        if target == "model" and (hook,) == self._plan.hooks["before_model"][:1]:
+        before_model = self._plan.hooks["before_model"]
+        if target == "model" and before_model and hook is before_model[0]:
             return "'model' leads to the first before_model hook, which is this one. Return no jump to go on."
         return None
 
     def _approval_skipped_by(self, hook: Hook) -> str | None:
+        """The name of a pausing middleware that a jump from this hook to "tools" would skip."""
         later = self._plan.hooks["after_model"]
         if hook in later:
             later = later[later.index(hook) + 1 :]
@@ -188,11 +191,11 @@ def read_model_result(hook: Hook, result: object, inner: Wrapped | None, checks:
     if isinstance(result, ModelResponse):
         return Wrapped(with_listed_result(result), commands)
 
-    wanted = "handler(request), a ModelResponse or an AIMessage"
+    expected = "handler(request), a ModelResponse or an AIMessage"
     if isinstance(result, str):
-        _report_type(hook, result, checks, "is taken as the text of the reply", wanted)
+        _report_type(hook, result, checks, "is taken as the text of the reply", expected)
         return Wrapped(ModelResponse([AIMessage(result)]), commands)
-    return _fall_back(hook, result, inner, checks, wanted)
+    return _fall_back(hook, result, inner, checks, expected)
 
 
 def with_listed_result(response: ModelResponse[Any]) -> ModelResponse[Any]:
@@ -221,11 +224,11 @@ def read_tool_result(
                 checks.declared(hook, as_writes(item.update) or ())
         return Wrapped(result)
 
-    wanted = "handler(request), a ToolMessage, a Command or a string"
+    expected = "handler(request), a ToolMessage, a Command or a string"
     if result is None or inspect.iscoroutine(result):
-        return _fall_back(hook, result, inner, checks, wanted)
+        return _fall_back(hook, result, inner, checks, expected)
     if not isinstance(result, str):
-        _report_type(hook, result, checks, "answers the call as text", wanted)
+        _report_type(hook, result, checks, "answers the call as text", expected)
     return Wrapped(ToolMessage(_as_text(result), tool_call_id=call["id"], name=call["name"]))
 
 
@@ -242,7 +245,9 @@ def as_model_result(wrapped: Wrapped, channels: Channels) -> Any:
     for command in wrapped.commands:
         if command.goto or command.resume or command.graph:
             return ExtendedModelResponse(wrapped.answer, command)  # LangChain raises the error for it
-    writes = join_messages([pair for c in wrapped.commands for pair in as_writes(c.update) or ()], channels)
+    writes = join_messages(
+        [pair for command in wrapped.commands for pair in as_writes(command.update) or ()], channels
+    )
     by_key = dict(writes)
     return ExtendedModelResponse(
         wrapped.answer, Command(update=by_key if len(by_key) == len(writes) else writes)
@@ -257,15 +262,16 @@ def _as_text(result: object) -> str:
     return json.dumps(result, ensure_ascii=False, default=str, skipkeys=True)
 
 
-def _fall_back(hook: Hook, result: object, inner: Wrapped | None, checks: Checks, wanted: str) -> Wrapped:
+def _fall_back(hook: Hook, result: object, inner: Wrapped | None, checks: Checks, expected: str) -> Wrapped:
+    """Use the handler's answer in place of a wrapper's unusable result. Raise if there is none."""
     if inner is None:
-        raise StrictError(f"{hook.label} returned {_type_of(result)} and has no answer. Return {wanted}.")
-    _report_type(hook, result, checks, "is replaced by the handler's answer", wanted)
+        raise StrictError(f"{hook.label} returned {_type_of(result)} and has no answer. Return {expected}.")
+    _report_type(hook, result, checks, "is replaced by the handler's answer", expected)
     return inner
 
 
-def _report_type(hook: Hook, result: object, checks: Checks, effect: str, wanted: str) -> None:
-    checks.report(hook, f"returned {_type_of(result)}, which {effect}. Return {wanted}.")
+def _report_type(hook: Hook, result: object, checks: Checks, effect: str, expected: str) -> None:
+    checks.report(hook, f"returned {_type_of(result)}, which {effect}. Return {expected}.")
 
 
 def _type_of(result: object) -> str:

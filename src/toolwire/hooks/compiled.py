@@ -38,11 +38,11 @@ from toolwire.middleware.steps import Steps
 
 Agent = CompiledStateGraph[Any, Any, Any, Any]
 
-# LangGraph's own names, in a run's config and in a checkpoint.
+# LangGraph's internal keys, in a run's config and in a checkpoint.
 _DURABILITY_KEY = "__pregel_durability"
 _RESUMING_KEY = "__pregel_resuming"
 _ANSWERS_BY_ID_KEY = "__pregel_resume_map"
-_PLACE = ("thread_id", "checkpoint_ns", "checkpoint_id")
+_CHECKPOINT_KEYS = ("thread_id", "checkpoint_ns", "checkpoint_id")
 _NO_TASK = "00000000-0000-0000-0000-000000000000"
 _ANSWER = "__resume__"
 _NEXT_NODE = "branch:to:"
@@ -63,7 +63,7 @@ class HookLayout:
     # A thread that waits at one of these nodes has started none of its last reply's calls.
     after_model_nodes: set[str] = field(default_factory=set)
     may_leave_calls_waiting: bool = False
-    # From LangChain's node name for a hook, such as "review.after_model", to the shared node that now
+    # From LangChain's node name for a hook, such as "review.after_model", to the shared node that
     # holds the hook and a runnable that starts at that hook.
     resume_points: dict[str, tuple[str, Runnable[Any, Any]]] = field(default_factory=dict)
     # From a prefix and a phase, such as ("", "before_model"), to the first node of that phase.
@@ -78,11 +78,12 @@ class HookLayout:
     def add_phase(
         self, phase: Phase, prefix: str, as_node: Callable[[str, Phase], Runnable[Any, Any]]
     ) -> None:
+        """Register a phase's node, and a resume point for each hook that shares it."""
         node, hooks = phase.node, phase.node.hooks
+        # For each hook, the rest of the phase from that hook on.
         rests = {prefix + hook.label: phase.starting_at(hook) for hook in hooks if hook.label != node.name}
-        self.resume_points |= {
-            name: (prefix + node.name, as_node(name, rest)) for name, rest in rests.items()
-        }
+        for name, rest in rests.items():
+            self.resume_points[name] = (prefix + node.name, as_node(name, rest))
         self.first_nodes.setdefault((prefix, node.kind), prefix + node.name)
         if node.kind == "after_model":
             self.after_model_nodes |= {prefix + node.name, *rests}
@@ -105,7 +106,11 @@ class HookLayout:
         return dataclasses.replace(command, goto=targets)
 
     def restart_of(self, lost_node: str) -> str | None:
-        """Where a thread goes on if it waits at a hook node that an earlier list of middleware had."""
+        """The node to run in place of a hook node that the graph lacks, since its middleware has changed.
+
+        That is the first node of the same phase. Of several loops, the one with the longest matching prefix
+        wins.
+        """
         fitting = [
             (len(prefix), first)
             for (prefix, kind), first in self.first_nodes.items()
@@ -131,7 +136,8 @@ class HookedGraph(Agent):
     def of(cls, compiled: Agent, layout: HookLayout) -> Self:
         graph: Any = copy.copy(compiled)
         graph.__class__ = cls
-        graph.layout, graph._resume_nodes = layout, _ResumeNodes(compiled.builder, layout)
+        graph.layout = layout
+        graph._resume_nodes = _ResumeNodes(compiled.builder, layout)
         hooked: Self = graph
         return hooked
 
@@ -263,7 +269,10 @@ class _ThreadAccess:
             self.graph.checkpointer = self._saver
 
     def with_durability(self, options: dict[str, Any]) -> dict[str, Any]:
-        """LangGraph's default stores a step while the next one runs, so a crash can lose a finished step."""
+        """Default to `durability="sync"`.
+
+        LangGraph's default stores a step while the next one runs, so a crash can lose a finished step.
+        """
         is_chosen = options.get("durability") or "checkpoint_during" in options
         if not self._saver or is_chosen or _DURABILITY_KEY in self._settings:
             return options
@@ -296,7 +305,7 @@ class _ThreadAccess:
                 lambda: CompiledStateGraph.get_state(reader, config),
                 lambda: CompiledStateGraph.aget_state(reader, config),
             )
-            return self._with_answers(input, thread)
+            return self._with_waiting_calls_answered(input, thread)
         return input
 
     def release(self) -> Steps[None]:
@@ -318,15 +327,16 @@ class _ThreadAccess:
         return None
 
     def _is_answer(self, input: Any) -> bool:
+        """Whether this run resumes the thread with an answer to an interrupt."""
         if self._is_subgraph:
             answer = self._settings[SCRATCHPAD_KEY].get_null_resume(False)
             return answer is not None or bool(self._settings.get(_ANSWERS_BY_ID_KEY))
         return isinstance(input, Command) and input.resume is not None
 
     def _restarts(self, stored: CheckpointTuple, *, may_restart: bool) -> dict[str, str]:
-        """From each node that the thread waits at and the graph lacks, to the node to run in its place.
+        """Map each node that the thread waits at, but the graph lacks, to the node to run in its place.
 
-        LangGraph would find nothing to run, and end the run without an answer.
+        Without this, LangGraph would find nothing to run, and end the run without an answer.
         """
         values = stored.checkpoint["channel_values"]
         waiting = [key.removeprefix(_NEXT_NODE) for key in values if key.startswith(_NEXT_NODE)]
@@ -345,14 +355,19 @@ class _ThreadAccess:
         return restarts
 
     def _forget_old_answer(self, stored: CheckpointTuple) -> Steps[None]:
-        """LangGraph keeps a resume's answer, and would give it to the next question of the same step too."""
+        """Clear an earlier resume's answer, which LangGraph would also give to the step's next interrupt."""
         writes = stored.pending_writes or ()
-        if self.lease and any(write[:2] == (_NO_TASK, _ANSWER) and write[2] is not None for write in writes):
+        has_answer = any(
+            task == _NO_TASK and key == _ANSWER and value is not None for task, key, value in writes
+        )
+        if self.lease and has_answer:
             yield from saver_call(self._saver, "put_writes", stored.config, [(_ANSWER, None)], _NO_TASK)
 
-    def _with_answers(self, input: Any, thread: StateSnapshot) -> Any:
+    def _with_waiting_calls_answered(self, input: Any, thread: StateSnapshot) -> Any:
+        """Add to a new input an error result for each call that the stored thread left waiting."""
         keys = (key for key in self._layout.history_keys if thread.values.get(key))
-        if not thread.next or (key := next(keys, None)) is None:
+        key = next(keys, None)
+        if not thread.next or key is None:
             return input
         new = fields_of(input).get(key, [])
         if as_overwrite(new) or isinstance(self.graph.channels[key], LastValue):
@@ -361,8 +376,9 @@ class _ThreadAccess:
         text = _NEVER_STARTED
         if not self._layout.after_model_nodes.issuperset(thread.next):
             asked = [pause.value for task in thread.tasks if not task.error for pause in task.interrupts]
-            waiting = {v.get("tool_call_id") for v in asked if isinstance(v, dict) and _asks_approval(v)}
-            calls, text = [call for call in calls if call["id"] in waiting], _NO_DECISION
+            waiting = {value.get("tool_call_id") for value in asked if _asks_approval(value)}
+            calls = [call for call in calls if call["id"] in waiting]
+            text = _NO_DECISION
         given = as_messages(new) if calls else []
         answered = {message.tool_call_id for message in given if isinstance(message, ToolMessage)}
         answers = [not_run(call["id"], call["name"], text) for call in calls if call["id"] not in answered]
@@ -370,7 +386,9 @@ class _ThreadAccess:
             return input
         # An input may repeat the stored history, and the answers have to follow their reply.
         stored = {message.id for message in as_messages(thread.values[key])} - {None}
-        repeated = max((at for at, message in enumerate(given, 1) if message.id in stored), default=0)
+        repeated = max(
+            (position for position, message in enumerate(given, 1) if message.id in stored), default=0
+        )
         return with_field(input, key, [*given[:repeated], *answers, *given[repeated:]])
 
 
@@ -379,12 +397,13 @@ def _settings_of(*configs: RunnableConfig | None) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for config in filter(None, configs):
         settings |= dict(config) | config.get("configurable", {})
-    if any(settings.get(key) is not None for key in _PLACE):
+    if any(settings.get(key) is not None for key in _CHECKPOINT_KEYS):
         return settings
     return ensure_config()["configurable"] | settings
 
 
 def _with_nodes_of(other: Agent, graph: HookedGraph) -> HookedGraph:
+    """A copy of `graph` that also has the nodes and channels of `other`."""
     extended = copy.copy(graph)
     extended.nodes = other.nodes | graph.nodes
     extended.channels = other.channels | graph.channels
@@ -392,7 +411,10 @@ def _with_nodes_of(other: Agent, graph: HookedGraph) -> HookedGraph:
 
 
 def _reports_pause(event: Any) -> bool:
-    """For an event of any stream mode and version: `data`, `(mode, data)` or `{"type": ..., "data": ...}`."""
+    """Whether a stream's event reports an interrupt.
+
+    By stream mode and version, an event is `data`, `(mode, data)` or `{"type": ..., "data": ...}`.
+    """
     data = event[-1] if isinstance(event, tuple) else event
     if not isinstance(data, dict):
         return False
@@ -403,8 +425,8 @@ def _reports_pause(event: Any) -> bool:
     )
 
 
-def _asks_approval(pause: dict[str, Any]) -> bool:
-    return pause.get("type") == "tool_approval"
+def _asks_approval(interrupt_value: object) -> bool:
+    return isinstance(interrupt_value, dict) and interrupt_value.get("type") == "tool_approval"
 
 
 class _ResumeNodes:
@@ -441,8 +463,8 @@ class _Compile:
         self.layout = layout
 
     def __call__(self, *args: Any, transformers: Any = None, **options: Any) -> Agent:
-        wanted = [*self.layout.transformers, *(transformers or ())]
-        distinct = list({id(factory): factory for factory in wanted}.values())
+        factories = [*self.layout.transformers, *(transformers or ())]
+        distinct = list({id(factory): factory for factory in factories}.values())
         compiled = type(self.builder).compile(self.builder, *args, transformers=distinct, **options)
         compiled.config = self.layout.config or None
         return HookedGraph.of(compiled, self.layout)
@@ -468,6 +490,7 @@ def copy_of(builder: Builder) -> Builder:
 
 
 def _with_copied_attributes(original: Any) -> Any:
+    """A copy that goes one level deep: its containers and dataclasses are copied too."""
     copied = copy.copy(original)
     for name, value in vars(original).items():
         if isinstance(value, dict | set | list) or (

@@ -34,7 +34,8 @@ from toolwire.hooks.state_view import StateView, history_keys
 from toolwire.middleware.steps import Steps
 
 _BuilderT = TypeVar("_BuilderT", bound=Builder)
-# Added to a call that is sent to the tools node, whose task gets no state to find the history in.
+# Added to a call that is sent to the tools node, to name the history's key. A `Send` carries no state, so the
+# node could not find that out by itself.
 _HISTORY_TAG = "toolwire_history_key"
 
 
@@ -192,7 +193,8 @@ class CopiedLoop:
     """One loop in the user's graph.
 
     A tool leaves the loop by returning `Command(goto=...)`. The other calls of the same reply run as
-    tasks of their own and still lead to the loop's first node, so that node is told to do nothing.
+    separate tasks and still lead to the loop's first node. Two marks under `ROUTE_KEY` stop them:
+    `_left_mark` makes that node do nothing, and either mark makes the routers lead nowhere.
     """
 
     def __init__(self, graph: Builder, agent: Agent, stand_ins: StandIns, prefix: str) -> None:
@@ -203,8 +205,8 @@ class CopiedLoop:
         self._prefix = prefix
         self._layout = hook_layout_of(graph)
         self._views: list[StateView] = []
-        self._left = {"left": prefix}
-        self._idle = {"idle": prefix}
+        self._left_mark = {"left": prefix}
+        self._idle_mark = {"idle": prefix}
         tools = self._loop.nodes["tools"].runnable if "tools" in self._loop.nodes else None
         self._tools = list(tools.tools_by_name.values()) if isinstance(tools, ToolNode) else None
         phases = stand_ins.phases
@@ -240,7 +242,7 @@ class CopiedLoop:
         return self._copy_edges(then, schema)
 
     def _view_of(self, state: Mapping[str, Any]) -> StateView:
-        """`messages` is the history unless it is empty and another key holds messages."""
+        """The view of the key that holds the history: `messages`, unless that is empty and another is not."""
         if state.get(self._views[0].key):
             return self._views[0]
         used = [view for view in self._views if state.get(view.key)]
@@ -255,9 +257,11 @@ class CopiedLoop:
         return self._views[0]
 
     def _node(self, name: str, action: Runnable[Any, Any]) -> NodeBody:
+        """Wrap a node of LangChain's loop, so that it works on the user's state."""
+
         def steps(state: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
-            if name == self._after_tools and self._left in state.get(ROUTE_KEY, ()):
-                return {ROUTE_KEY: [self._idle]}
+            if name == self._after_tools and self._left_mark in state.get(ROUTE_KEY, ()):
+                return {ROUTE_KEY: [self._idle_mark]}
             self._layout.overlap.enter(self._prefix + name, rereads_reply=self._rereads_reply)
             view = self._view_of(state)
             if view.key == "messages":
@@ -288,50 +292,58 @@ class CopiedLoop:
             writes = [(key if written == "messages" else written, value) for written, value in writes]
             if targets := goto_targets(moves):
                 stays = self._prefix + self._after_tools in map(node_of, targets)
-                writes.append((ROUTE_KEY, [self._idle if stays else self._left]))
+                writes.append((ROUTE_KEY, [self._idle_mark if stays else self._left_mark]))
             return join_output(writes, moves)
 
         return NodeBody(name, steps)
 
     def _tool_node(self, key: str, options: Mapping[str, Any]) -> ToolNode:
-        def seen_by(wrap: Callable[..., Any]) -> Any:
+        """A `ToolNode` for the history under `key`. Its wrappers still find that history under `messages`."""
+
+        def adapted(wrap: Callable[..., Any]) -> Any:
             def wrap_with_history(request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
                 return wrap(request.override(state=request.state | {"messages": request.state[key]}), handler)
 
-            return (
-                None if not self._stand_ins.wraps_tools else wrap if key == "messages" else wrap_with_history
-            )
+            if not self._stand_ins.wraps_tools:
+                return None
+            return wrap if key == "messages" else wrap_with_history
 
         return ToolNode(
             self._tools or [],
             name=self._prefix + "tools",
             messages_key=key,
-            wrap_tool_call=seen_by(self._stand_ins.wrap_tool_call),
-            awrap_tool_call=seen_by(self._stand_ins.awrap_tool_call),
+            wrap_tool_call=adapted(self._stand_ins.wrap_tool_call),
+            awrap_tool_call=adapted(self._stand_ins.awrap_tool_call),
             **options,
         )
 
     def _copy_edges(self, then: str, schema: type[Any]) -> str:
-        def moved(name: str) -> str:
+        """Copy the loop's edges, with END replaced by `then`, and return the name of its first node."""
+
+        def name_in_graph(name: str) -> str:
             return then if name == END else self._prefix + name
 
         for source, target in self._loop.edges:
             if source == self._after_tools and self._tools is not None:
                 router = self._router(source, target, RouteState)
-                self._graph.add_conditional_edges(moved(source), router, {target: moved(target)})
+                self._graph.add_conditional_edges(
+                    name_in_graph(source), router, {target: name_in_graph(target)}
+                )
             elif source != START:
-                self._graph.add_edge(moved(source), moved(target))
+                self._graph.add_edge(name_in_graph(source), name_in_graph(target))
         for source, branches in self._loop.branches.items():
             for branch in branches.values():
-                targets: dict[Hashable, str] = {key: moved(name) for key, name in (branch.ends or {}).items()}
+                targets: dict[Hashable, str] = {
+                    key: name_in_graph(name) for key, name in (branch.ends or {}).items()
+                }
                 self._graph.add_conditional_edges(
-                    moved(source), self._router(source, branch.path, schema), targets
+                    name_in_graph(source), self._router(source, branch.path, schema), targets
                 )
-        return next(moved(target) for source, target in self._loop.edges if source == START)
+        return next(name_in_graph(target) for source, target in self._loop.edges if source == START)
 
     def _router(self, source: str, route: str | Runnable[Any, Any], reads: type[Any]) -> NodeBody:
         def steps(state: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
-            if any(mark in (self._left, self._idle) for mark in state.get(ROUTE_KEY, ())):
+            if any(mark in (self._left_mark, self._idle_mark) for mark in state.get(ROUTE_KEY, ())):
                 return []
             if isinstance(route, str):
                 return route

@@ -68,10 +68,10 @@ def _as_messages(batch: Any) -> list[Any]:
 
 
 class _MessageDeltas(DeltaChannel[Any]):
-    """Stores the whole history wherever a replay of the writes could not give the same ids again.
+    """A `DeltaChannel` that stores the whole history whenever replaying the writes would change its ids.
 
-    That is at the start of a thread, whose ids are random so that threads differ, and after parallel
-    writes without ids, which a checkpointer may give back in another order.
+    That happens in two cases. The first messages of a thread get random ids, so that threads differ. And a
+    checkpointer may return parallel writes in another order, which would change the ids derived for them.
     """
 
     _stores_whole = False
@@ -86,9 +86,8 @@ class _MessageDeltas(DeltaChannel[Any]):
         if values and not any(map(as_overwrite, values)):
             values = [_as_messages(batch) for batch in values]
             without_id = [message for batch in values for message in batch if message.id is None]
-            if not (self._has_seed and self.is_available() and self.get()) or (
-                without_id and len(values) > 1
-            ):
+            starts_thread = not (self._has_seed and self.is_available() and self.get())
+            if starts_thread or (without_id and len(values) > 1):
                 self._stores_whole = self._has_seed = True
                 for message in without_id:
                     message.id = str(uuid4())
@@ -99,7 +98,7 @@ class _MessageDeltas(DeltaChannel[Any]):
         return self.get() if stores_whole else super().checkpoint()
 
     def replay_writes(self, writes: Sequence[Any]) -> None:
-        """A graph without hooks has no `RunSaver`, so this is its only check of the chain."""
+        """Raise `HistoryError` if writes are missing. Without a `RunSaver`, nothing else checks that."""
         if not self._has_seed and not writes:
             raise HistoryError(f"This thread {_BROKEN_CHAIN}")
         try:
@@ -125,10 +124,11 @@ class LongThreadState(AgentState[Any]):
 def read_stored_history(
     saver: BaseCheckpointSaver[Any], config: RunnableConfig, keys: Sequence[str], channels: Mapping[str, Any]
 ) -> Steps[dict[str, Any]]:
-    """`get_delta_channel_history`, which by itself takes a broken chain for the start of the thread.
+    """Call `get_delta_channel_history`, and raise `HistoryError` if the chain of checkpoints is broken.
 
-    A graph that stores whole checkpoints gets its messages rebuilt here, because `add_messages` would give
-    them other ids.
+    LangGraph would take the break for the start of the thread, and silently lose the earlier messages.
+    If a graph that stores whole checkpoints opens a thread of deltas, the messages are rebuilt here, because
+    `add_messages` would give them other ids.
     """
     histories = dict(
         (yield from saver_call(saver, "get_delta_channel_history", config=config, channels=keys))
@@ -152,12 +152,14 @@ def _check_chain(saver: BaseCheckpointSaver[Any], config: RunnableConfig, histor
     updates, _ = stored.metadata.get("counters_since_delta_snapshot", {}).get("messages", (0, 0))
     if "seed" in history and len(history["writes"]) >= updates - 1:  # The seed stands for one update.
         return
-    place = {key: stored.config["configurable"][key] for key in ("thread_id", "checkpoint_ns")}
-    listed = yield from list_checkpoints(saver, {"configurable": place})
+    thread_config = {key: stored.config["configurable"][key] for key in ("thread_id", "checkpoint_ns")}
+    listed = yield from list_checkpoints(saver, {"configurable": thread_config})
     by_id: dict[str, CheckpointTuple] = {entry.checkpoint["id"]: entry for entry in listed}
     while stored.parent_config and "messages" not in stored.checkpoint["channel_values"]:
         parent = by_id.get(stored.parent_config["configurable"]["checkpoint_id"])
         was_updated = "messages" in (stored.checkpoint.get("updated_channels") or ())
-        if parent is None or (was_updated and all(w[1] != "messages" for w in parent.pending_writes or ())):
-            raise HistoryError(f"Thread {place['thread_id']!r} {_BROKEN_CHAIN}")
+        if parent is None or (
+            was_updated and all(write[1] != "messages" for write in parent.pending_writes or ())
+        ):
+            raise HistoryError(f"Thread {thread_config['thread_id']!r} {_BROKEN_CHAIN}")
         stored = parent

@@ -42,6 +42,7 @@ class Work(NamedTuple):
 
 
 def run_steps(steps: Steps[_T]) -> _T:
+    """Run a generator of `Work` synchronously, and return its result."""
     return drive(steps, lambda work: work.run())
 
 
@@ -117,7 +118,10 @@ def invoked(runnable: Runnable[Any, Any], given: Any, config: RunnableConfig) ->
 
 
 def split_output(output: Any) -> tuple[Writes, list[Command[Any]]]:
-    """A node's output as its state writes, and its commands that only lead somewhere."""
+    """Split a node's output into its state writes and its moves.
+
+    A move is a `Command` with only a `goto`, or one that is addressed to the parent graph.
+    """
     writes: Writes = []
     moves: list[Command[Any]] = []
     for item in output_items(output):
@@ -142,6 +146,7 @@ def join_output(writes: Writes, moves: Sequence[Command[Any]] = ()) -> Any:
 
 
 def output_items(output: Any) -> list[Any]:
+    """A node's output as a list. A node may return one update, or a list that holds commands."""
     several = isinstance(output, list | tuple) and any(isinstance(item, Command) for item in output)
     return list(output) if several else [output]
 
@@ -177,6 +182,10 @@ class OverlapCheck:
         self._first_in_step: dict[str, tuple[str, bool]] = {}
 
     def enter(self, name: str, *, rereads_reply: bool) -> None:
+        """Note that `name` runs in the current step, and raise if another loop conflicts with it.
+
+        `rereads_reply` means that its loop looks up the last reply again after the model has written it.
+        """
         info = get_runtime().execution_info
         assert info
         with self._lock:

@@ -39,7 +39,7 @@ class PendingState:
         self._writes: dict[str, list[Any]] = {}
         self._replaced: set[str] = set()
         stores_writes = isinstance(channels.get("messages"), DeltaChannel)
-        self._unchanged = _Snapshot(state["messages"]) if stores_writes and state.get("messages") else None
+        self._snapshot = _Snapshot(state["messages"]) if stores_writes and state.get("messages") else None
         self._ephemeral = [key for key in state if type(channels.get(key)) is EphemeralValue]
 
     def apply(self, writes: Writes) -> None:
@@ -61,12 +61,13 @@ class PendingState:
     def writes(self) -> Writes:
         """What the node has to write."""
         writes: Writes = []
-        # Where only writes are stored, a hook's change in place, such as a redaction, would be lost.
-        if self._unchanged and "messages" not in self._replaced:
+        # A `DeltaChannel` stores only writes. A message that a hook has changed in place, as by a redaction,
+        # has to be written too, or the change would be lost.
+        if self._snapshot and "messages" not in self._replaced:
             written = {
                 id(message) for value in self._writes.get("messages", ()) for message in _listed(value)
             }
-            if changed := [message for message in self._unchanged.changed() if id(message) not in written]:
+            if changed := [message for message in self._snapshot.changed() if id(message) not in written]:
                 writes.append(("messages", changed))
         for key, values in self._writes.items():
             if key not in self._replaced:
@@ -78,6 +79,7 @@ class PendingState:
         return join_messages(writes, self._channels)
 
     def _reduce(self, key: str, value: Any, channel: BaseChannel[Any, Any, Any]) -> None:
+        """Apply one write to a key that has a reducer."""
         written = self._writes.setdefault(key, [])
         if overwrite := as_overwrite(value):
             # An Overwrite beats every other write of its step, even those that come after it.
@@ -96,6 +98,7 @@ class PendingState:
         scratch = channel.from_checkpoint(given) if key in self.state else channel.copy()
         scratch.update([_detached(value)])
         self.state[key] = scratch.get()
+        # The reducer has changed its input in place. Write an Overwrite, which is safe to apply twice.
         if self._reduced_twice and _differ(given, before):
             self._replaced.add(key)
 
@@ -147,7 +150,7 @@ def join_messages(writes: Writes, channels: Channels) -> Writes:
 
 def _only_adds(messages: object) -> bool:
     return isinstance(messages, list) and all(
-        isinstance(m, BaseMessage) and not isinstance(m, RemoveMessage) for m in messages
+        isinstance(message, BaseMessage) and not isinstance(message, RemoveMessage) for message in messages
     )
 
 
@@ -160,6 +163,7 @@ def _adds_messages(channel: BaseChannel[Any, Any, Any]) -> bool:
 
 
 def as_overwrite(value: object) -> Overwrite | None:
+    """The value as an `Overwrite`, if it is one or one of its two dict forms."""
     match value:
         case Overwrite():
             return value

@@ -33,16 +33,18 @@ _Caller = Callable[..., Any]
 
 
 class Phase:
-    """The body of one node."""
+    """The body of one hook node: it runs the node's hooks in turn."""
 
     def __init__(self, node: Node, checks: Checks) -> None:
         self.node = node
         self.checks = checks
-        self.jumps = list(dict.fromkeys(t for hook in node.hooks for t in checks.possible_jumps(hook)))
+        self.jumps = list(
+            dict.fromkeys(target for hook in node.hooks for target in checks.possible_jumps(hook))
+        )
         self.has_conditional_edge = bool(self.jumps) or checks.router in node.hooks
         self._sync = [(hook, _caller(hook.sync) if hook.sync else _async_only(hook)) for hook in node.hooks]
         # Consecutive sync-only hooks run in one thread hop, not one each.
-        self._stretches = [
+        self._async_groups = [
             (blocking, [(hook, _caller(hook.async_) if hook.async_ else call) for hook, call in group])
             for blocking, group in groupby(self._sync, lambda pair: pair[0].async_ is None)
         ]
@@ -68,8 +70,8 @@ class Phase:
 
     async def arun(self, state: Mapping[str, Any], runtime: Runtime[Any]) -> Any:
         run = _Run(self, state, runtime)
-        for blocking, hooks in self._stretches:
-            if run.over:
+        for blocking, hooks in self._async_groups:
+            if run.is_over:
                 break
             await (call_in_thread(run.call, hooks) if blocking else run.acall(hooks))
         return run.output()
@@ -87,7 +89,7 @@ class _Run:
         self._watch = current_watch(spans=len(self._hooks) > 1)
         self._moves: list[Command[Any]] = []
         self._jump: str | None = None
-        self.over = False
+        self.is_over = False
 
     def call(self, hooks: Sequence[tuple[Hook, _Caller]]) -> None:
         for hook, call in hooks:
@@ -96,7 +98,7 @@ class _Run:
                 self._watch.run(hook, RunningHook(), partial(self._call_one, hook, call))
             else:
                 self._call_one(hook, call)
-            if self.over:
+            if self.is_over:
                 return
 
     async def acall(self, hooks: Sequence[tuple[Hook, _Caller]]) -> None:
@@ -105,7 +107,7 @@ class _Run:
                 await self._watch.arun(hook, RunningHook(), partial(self._acall_one, hook, call))
             else:
                 await self._acall_one(hook, call)
-            if self.over:
+            if self.is_over:
                 return
 
     def output(self) -> Any:
@@ -120,7 +122,7 @@ class _Run:
         except GraphInterrupt:
             self._check_pause(hook)
             raise
-        self._take(hook, result, running)
+        self._apply_result(hook, result, running)
 
     async def _acall_one(self, hook: Hook, call: _Caller, running: RunningHook | None = None) -> None:
         try:
@@ -128,9 +130,10 @@ class _Run:
         except GraphInterrupt:
             self._check_pause(hook)
             raise
-        self._take(hook, result, running)
+        self._apply_result(hook, result, running)
 
-    def _take(self, hook: Hook, result: object, running: RunningHook | None) -> None:
+    def _apply_result(self, hook: Hook, result: object, running: RunningHook | None) -> None:
+        """Apply what a hook returned: its writes, its commands and its jump."""
         if result is None and not hook.approver:
             self._pending.apply([])
             return
@@ -143,11 +146,13 @@ class _Run:
         self._moves += moves
         if target and self._checks.allows_jump(hook, target, self._pending.state):
             self._jump = target
-        self.over = bool(self._jump) or any(move.graph == Command.PARENT for move in moves)
+        self.is_over = bool(self._jump) or any(move.graph == Command.PARENT for move in moves)
         if running:
-            running.changed, running.jump = [key for key, _ in writes], self._jump
+            running.changed = [key for key, _ in writes]
+            running.jump = self._jump
 
     def _check_pause(self, hook: Hook) -> None:
+        """Warn if a hook has paused after others in its node, since the resume will run those again."""
         if earlier := self._hooks[: self._hooks.index(hook)]:
             names = ", ".join(other.middleware.name for other in earlier)
             self._checks.report(
@@ -159,10 +164,10 @@ class _Run:
 
 def _caller(method: _Caller) -> _Caller:
     """The hook as a function of `state, runtime=`, whichever of LangGraph's arguments it takes."""
-    wanted = [name for name in list(inspect.signature(method).parameters)[1:] if name in _INJECTED]
-    if wanted == ["runtime"]:
+    injected = [name for name in list(inspect.signature(method).parameters)[1:] if name in _INJECTED]
+    if injected == ["runtime"]:
         return method
-    return lambda state, runtime: method(state, **{name: _INJECTED[name](runtime) for name in wanted})
+    return lambda state, runtime: method(state, **{name: _INJECTED[name](runtime) for name in injected})
 
 
 def _async_only(hook: Hook) -> _Caller:

@@ -59,6 +59,7 @@ class Hook:
 
     @property
     def approver(self) -> HumanInTheLoopMiddleware[Any, Any, Any] | None:
+        """The middleware, if it is a `HumanInTheLoopMiddleware`."""
         return self.middleware if isinstance(self.middleware, HumanInTheLoopMiddleware) else None
 
     @property
@@ -101,12 +102,14 @@ class Plan:
         self.middleware = _with_defaults(middleware)
         self.hooks = {kind: _hooks_of(self.middleware, kind) for kind in _RUN_ORDER}
         self.hooks["wrap_model_call"] = _safely_nested(self.hooks["wrap_model_call"], middleware)
-        # If not, the only model wrappers are the two that every stack has.
-        self.has_listed_model_wrapper = any(h.middleware in middleware for h in self.hooks["wrap_model_call"])
+        # False if the only model wrappers are the defaults, `AnswerInvalidCalls` and `LoopGuard`.
+        self.has_listed_model_wrapper = any(
+            hook.middleware in middleware for hook in self.hooks["wrap_model_call"]
+        )
         self._fuse = fuse
         self._apart = apart
 
-        taken = [m.name for m in self.middleware]
+        taken = [each.name for each in self.middleware]
         self.shared_owner = "hooks"
         while any(name.startswith(self.shared_owner) for name in taken):
             self.shared_owner = f"_{self.shared_owner}"
@@ -146,11 +149,14 @@ class Plan:
 
         In `[a, b, approval, c, d]`, `a` and `b` share `hooks`, and `c` and `d` share `hooks_2`.
         """
-        splitting = {h.middleware.name for kind in PHASES for h in self.hooks[kind] if self._stands_alone(h)}
-        listed = [m.name for m in self.middleware if m.name in splitting]
+        splitting = {
+            hook.middleware.name for kind in PHASES for hook in self.hooks[kind] if self._stands_alone(hook)
+        }
+        listed = [each.name for each in self.middleware if each.name in splitting]
         return {name: f"{self.shared_owner}_{number}" for number, name in enumerate(listed, start=2)}
 
     def _nodes_of(self, kind: str) -> list[Node]:
+        """Group one phase's hooks into nodes, in running order. After-hooks run in reverse of the list."""
         step = _direction(kind)
         nodes = []
         shared = self.shared_owner
@@ -175,7 +181,7 @@ def _with_defaults(middleware: Sequence[Middleware]) -> list[Middleware]:
             )
     # Outermost, so that every other wrapper sees each request to the model on its own.
     defaults: list[Middleware] = [] if _has(listed, AnswerInvalidCalls) else [default_answerer()]
-    # A gateway's client runs the loop, and sets its own bounds.
+    # The gateway gets no `LoopGuard` by default: its client runs the loop, and decides when to stop.
     if not _has(listed, LoopGuard) and not any(map(_stands_for_model, listed)):
         defaults.append(default_loop_guard())
     return [*defaults, *listed]
@@ -201,8 +207,13 @@ def _safely_nested(hooks: tuple[Hook, ...], listed: Sequence[Middleware]) -> tup
 
 
 def _depth(hook: Hook) -> int:
-    """A cache goes inside the other wrappers, so that its key covers every change that they make."""
-    return 2 if _stands_for_model(hook.middleware) else int(isinstance(hook.middleware, ResponseCache))
+    """The sort key of a model wrapper: a higher one goes further inside.
+
+    A cache goes inside the other wrappers, so that its key covers every change that they make.
+    """
+    if _stands_for_model(hook.middleware):
+        return 2
+    return 1 if isinstance(hook.middleware, ResponseCache) else 0
 
 
 def _stands_for_model(middleware: Middleware) -> bool:

@@ -46,18 +46,21 @@ class StateView:
         return channels
 
     def history(self, state: Mapping[str, Any]) -> list[Any]:
+        """The history as messages with ids, which hooks need in order to replace or remove one."""
         stored = state.get(self.key) or []
         if self._edits_by_id:
             return stored
-        return [_with_id(message, place) for place, message in enumerate(as_messages(stored))]
+        return [_with_id(message, position) for position, message in enumerate(as_messages(stored))]
 
     def for_hooks(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The state as hooks see it: with its defaults filled in, and with the history under `messages`."""
         state = _defaults(self._graph.state_schema, state) | dict(state)
-        seen = {self._swapped(key): value for key, value in state.items() if key != ROUTE_KEY}
-        return seen | {"messages": self.history(state)}
+        hook_state = {self._swapped(key): value for key, value in state.items() if key != ROUTE_KEY}
+        return hook_state | {"messages": self.history(state)}
 
-    def from_hooks(self, seen: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(self.renamed(list(seen.items())))
+    def from_hooks(self, hook_state: Mapping[str, Any]) -> dict[str, Any]:
+        """The reverse of `for_hooks`: the state under the graph's keys."""
+        return dict(self.renamed(list(hook_state.items())))
 
     def keys_read(self, schema: type[Any]) -> Iterable[str]:
         return self._graph.schemas[schema]
@@ -81,7 +84,8 @@ class StateView:
             overwrite = as_overwrite(change)
             after = as_messages(overwrite.value) if overwrite else as_list(add_messages(after, change))
         added = after[len(before) :]
-        only_adds = after[: len(before)] == before and len(added) == sum(len(as_list(c)) for c in changes)
+        written_count = sum(len(as_list(change)) for change in changes)
+        only_adds = after[: len(before)] == before and len(added) == written_count
         if self.has_reducer:
             value = added if only_adds else Overwrite(after)
         else:
@@ -117,7 +121,9 @@ class StateView:
         return new, join_messages(rest, {"messages": BinaryOperatorAggregate(list, add_messages)})
 
     def _swapped(self, key: str) -> str:
-        return "messages" if key == self.key else self.key if key == "messages" else key
+        if key == self.key:
+            return "messages"
+        return self.key if key == "messages" else key
 
 
 def history_key(graph: Builder) -> str:
@@ -126,11 +132,14 @@ def history_key(graph: Builder) -> str:
         raise UsageError(
             f"The state has to be a TypedDict, a Pydantic model or a dataclass, not {graph.state_schema!r}."
         )
-    possible = {key: c for key, c in graph.channels.items() if not _holds_only_scalars(c.ValueType)}
+    possible = {
+        key: channel for key, channel in graph.channels.items() if not _holds_only_scalars(channel.ValueType)
+    }
     if "messages" in possible:
         return "messages"
     lists = [key for key, channel in possible.items() if _is_list(channel.ValueType)]
-    keys = history_keys(graph) or [key for key in lists if not isinstance(possible[key], LastValue)] or lists
+    lists_with_reducer = [key for key in lists if not isinstance(possible[key], LastValue)]
+    keys = history_keys(graph) or lists_with_reducer or lists  # The surest sign first.
     if len(keys) != 1:
         raise UsageError(
             f"Which of {keys or list(graph.channels)} holds the history? Name it with messages_key=."
@@ -180,11 +189,14 @@ def _is_list(annotation: Any) -> bool:
 
 def _holds_only_scalars(annotation: Any) -> bool:
     """True for `int` and `list[str]`, and False for `list` and `list[dict]`."""
-    parts = get_args(annotation)[: 1 if get_origin(annotation) is Annotated else None]
+    parts = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        parts = parts[:1]  # The others are metadata, such as a reducer.
     return all(map(_holds_only_scalars, parts)) if parts else annotation in (str, int, float, bool, NoneType)
 
 
 def _lists_messages(annotation: Any, *, inside_list: bool = False) -> bool:
+    """Whether the type is a list of messages, such as `Sequence[BaseMessage] | None`."""
     if isinstance(annotation, type) and issubclass(annotation, BaseMessage):
         return inside_list
     inside_list = inside_list or _is_list(annotation)
@@ -192,7 +204,10 @@ def _lists_messages(annotation: Any, *, inside_list: bool = False) -> bool:
 
 
 def _edits_by_id(channel: BaseChannel[Any, Any, Any]) -> bool:
-    """Try the reducer on a copy of the channel, since a function of the user's may wrap `add_messages`."""
+    """Whether the channel's reducer can remove messages by id, as `add_messages` does.
+
+    This is tried on a copy of the channel, since the reducer may be a user's function that wraps it.
+    """
     if isinstance(channel, LastValue):
         return False
     trial = channel.from_checkpoint([HumanMessage("old", id="1")])
@@ -203,15 +218,15 @@ def _edits_by_id(channel: BaseChannel[Any, Any, Any]) -> bool:
         return False
 
 
-def _with_id(message: BaseMessage, place: int) -> BaseMessage:
+def _with_id(message: BaseMessage, position: int) -> BaseMessage:
     """Derive a missing id from the position and content, so that every node computes the same one."""
     if message.id:
         return message
-    return message.model_copy(update={"id": str(uuid5(NAMESPACE_OID, ascii((place, message.content))))})
+    return message.model_copy(update={"id": str(uuid5(NAMESPACE_OID, ascii((position, message.content))))})
 
 
 def _defaults(schema: type[Any], state: Mapping[str, Any]) -> dict[str, Any]:
-    """LangGraph stores no value for a field that still has its default."""
+    """The defaults of the fields that `state` lacks. LangGraph stores no value until one is written."""
     defaults: dict[str, Any] = {}
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         for key, info in schema.model_fields.items():

@@ -65,7 +65,7 @@ def _open_table(address: str) -> _LockTable:
 
 
 class _LockFile:
-    """One empty file beside the database. Each thread's lock is on a byte of its own, past the file's end."""
+    """Locks in one empty file beside the database. A thread's lock is a byte-range lock at its hash."""
 
     def __init__(self, database: str) -> None:
         self.database = database
@@ -132,7 +132,7 @@ class _AdvisoryLocks:
         self._connection.close()
 
     def _name(self, thread: str) -> str:
-        """A database has one set of locks, for all its schemas and for the user's own locks on thread ids."""
+        """The lock's name. All schemas of a database, and the user's code, share its advisory locks."""
         return f"toolwire {self._schema} {thread}"
 
     def _connect(self) -> Any:
@@ -175,11 +175,11 @@ class _ProcessLocks:
                     return None
                 self._held.add((table.database, thread))
                 self._users[address] += 1
-                return lambda: self._give_back(address, thread)
+                return lambda: self._unlock(address, thread)
             finally:
                 self._leave(address)
 
-    def _give_back(self, address: str, thread: str) -> None:
+    def _unlock(self, address: str, thread: str) -> None:
         with self._mutex:
             table = self._tables[address]
             self._held.remove((table.database, thread))
@@ -200,17 +200,17 @@ class _Attempts:
     """One caller's attempts at a thread's lock."""
 
     def __init__(self, address: str, thread: str) -> None:
-        self._wanted = (address, thread)
-        self._give_back: Callable[[], None] | None = None
+        self._address_and_thread = (address, thread)
+        self._unlock: Callable[[], None] | None = None
 
     def try_take(self) -> bool:
-        self._give_back = _locks.setdefault(os.getpid(), _ProcessLocks()).take(*self._wanted)
-        return self._give_back is not None
+        self._unlock = _locks.setdefault(os.getpid(), _ProcessLocks()).take(*self._address_and_thread)
+        return self._unlock is not None
 
     def release(self) -> None:
-        give_back, self._give_back = self._give_back, None
-        if give_back:
-            give_back()
+        unlock, self._unlock = self._unlock, None
+        if unlock:
+            unlock()
 
     async def atry_take(self) -> bool:
         attempt = asyncio.get_running_loop().run_in_executor(None, self.try_take)

@@ -125,7 +125,7 @@ def _styled_parts(run: HookRun) -> list[tuple[str, str]]:
 
 
 def _visible(text: str) -> str:
-    """Tool names and errors come from outside, and must not reach the terminal as escapes."""
+    """Escape unprintable characters. Tool names and errors come from outside, and could steer a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -151,7 +151,7 @@ class RunningHook:
 
 
 class Watch:
-    """The listeners of one graph task.
+    """Reports the hook runs of one graph task: to each `Trace`, and as spans to LangChain's callbacks.
 
     A span holds the names of the changed keys and no values. The state stays in the node's span,
     where LangChain's trace policies decide what is recorded.
@@ -226,7 +226,7 @@ class Watch:
 
 
 def current_watch(*, spans: bool = True) -> Watch | None:
-    """The listeners of the running task, or None if it has none."""
+    """The `Watch` for the running task, or None if nothing listens."""
     config = get_config()
     callbacks = config.get("callbacks")
     handlers: Any = getattr(callbacks, "handlers", callbacks)

@@ -57,9 +57,7 @@ def passes_screens(response: ModelResponse[Any]) -> bool:
 
 
 def masked_by_screens(value: Any) -> Any:
-    """Apply the active guards' masks to a value, such as a copy of the answer that a node writes to its
-    state.
-    """
+    """Apply the active guards' masks to a value, such as a copy of the answer in a node's state."""
     for screen in _screens.get():
         value = masked_value(value, screen.mask)
     return value
@@ -101,9 +99,7 @@ class _ScreenedHandler:
     def _calls(
         self, event: str, first: Any = None, *rest: Any, **options: Any
     ) -> Iterator[Callable[[], Any]]:
-        """The calls to make on the real handler in place of one event. `first` is its first positional
-        argument.
-        """
+        """The calls to make on the real handler for one event, whose first argument is `first`."""
         if event in ("on_llm_new_token", "on_stream_event"):
             self._streamed.add(options["run_id"])
             return

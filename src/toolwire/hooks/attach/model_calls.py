@@ -56,7 +56,8 @@ class RequestChanges:
             model, self._settings = model.bound, {**model.kwargs, **self._settings}
         self._model = None if isinstance(model, OwnStep) else model
         self._added = {name: tool for name, tool in self._offered.items() if tool is not node_tools.get(name)}
-        # A wrapper that filters tools cannot judge those that it was not shown.
+        # Whether a wrapper has filtered the tools. It saw only those of the `ToolNode`s, so any other tool
+        # that the node binds escapes the filter, and is listed in `unseen_tools`.
         self._filters = request.tools is not first.tools and len(request.tools) <= len(first.tools)
         changed = {
             "system message": request.system_message is not None,
@@ -72,13 +73,14 @@ class RequestChanges:
         self._changes_tools = changed["tools"] or changed["tool choice"]
         if self._filters and not self._added and node_tools.keys() <= self._offered.keys():
             self.missed.remove("tools")  # a filter that removed nothing
-        self.exist = any(changed.values())
+        self.has_changes = any(changed.values())
 
     def applied_to(
         self, model: BaseChatModel, prompts: list[Any], settings: dict[str, Any]
     ) -> tuple[Runnable[Any, Any], list[Any]]:
         """The model and the prompts to use instead of those of one call."""
-        request, reached = self._request, {"system message", "model settings"}
+        request = self._request
+        reached = {"system message", "model settings"}
         if request.system_message is not None:
             prompts = [
                 _with_system_message(prompt, request.system_message, request.messages) for prompt in prompts
@@ -98,15 +100,17 @@ class RequestChanges:
         choice = _as_bind_tools_choice(settings.get("tool_choice"))
         if changes_tools:
             tools = self._changed_tools(tools)
-            choice = request.tool_choice or (
-                choice if choice in ("any", "none", *map(tool_name, tools)) else None
-            )
+            if request.tool_choice:
+                choice = request.tool_choice
+            elif choice not in ("any", "none", *map(tool_name, tools)):  # Its tool has been removed.
+                choice = None
         if changes_model:  # the other settings are specific to the first model's provider
             tools = [
                 self._offered.get(tool_name(tool), tool) if changes_tools else self._as_tool(tool)
                 for tool in tools
             ]
-            model, settings = self._model, {key: settings[key] for key in ("stop",) if key in settings}  # type: ignore[assignment]
+            model = self._model  # type: ignore[assignment]
+            settings = {"stop": settings["stop"]} if "stop" in settings else {}
         # Providers refuse `parallel_tool_calls` in a request without tools.
         replaced = ("tools", "tool_choice") if tools else ("tools", "tool_choice", "parallel_tool_calls")
         others = {key: value for key, value in settings.items() if key not in replaced}
@@ -114,6 +118,7 @@ class RequestChanges:
         return bound.bind(**others | self._settings), prompts
 
     def _changed_tools(self, bound: list[Any]) -> list[Any]:
+        """The tools that the node has bound, after the wrappers' removals and additions."""
         known = self._node_tools.keys() | self._offered.keys()
         if self._filters:
             self.unseen_tools = [tool_name(tool) for tool in bound if tool_name(tool) not in known]
@@ -146,22 +151,23 @@ def messages_of(prompt: Any) -> list[BaseMessage]:
 
 
 def _with_system_message(prompt: Any, system: SystemMessage, history: list[Any]) -> list[BaseMessage]:
-    """Wrappers never saw the node's own system message, so theirs is added to it."""
+    """Add the wrappers' system message to the prompt.
+
+    If the node has written one too, the two are joined, since the wrappers never saw the node's.
+    """
     messages = messages_of(prompt)
-    if (
-        not messages
-        or not isinstance(nodes_system := messages[0], SystemMessage)
-        or nodes_system in history[:1]
-    ):
+    node_system = messages[0] if messages else None
+    # A system message that comes from the history is not the node's.
+    if not isinstance(node_system, SystemMessage) or (history and node_system == history[0]):
         return [system, *messages]
     if isinstance(system.content, str):
-        return [with_text_added(nodes_system, system.content), *messages[1:]]
+        return [with_text_added(node_system, system.content), *messages[1:]]
     blocks = (
-        [{"type": "text", "text": nodes_system.content}]
-        if isinstance(nodes_system.content, str)
-        else nodes_system.content
+        [{"type": "text", "text": node_system.content}]
+        if isinstance(node_system.content, str)
+        else node_system.content
     )
-    return [nodes_system.model_copy(update={"content": [*blocks, *system.content]}), *messages[1:]]
+    return [node_system.model_copy(update={"content": [*blocks, *system.content]}), *messages[1:]]
 
 
 @contextmanager
@@ -192,12 +198,15 @@ def _install() -> None:
 def _changed(
     model: BaseChatModel, prompts: list[Any], settings: dict[str, Any], *skipped: str
 ) -> Changed | None:
-    """`skipped` names the settings that belong to the method, and not to the request."""
+    """Apply the active change to a call. `skipped` names the method's arguments that are not settings."""
     change = _active.get()
-    return change(model, prompts, {k: v for k, v in settings.items() if k not in skipped}) if change else None
+    if change is None:
+        return None
+    return change(model, prompts, {key: value for key, value in settings.items() if key not in skipped})
 
 
 def _generation(changed: Changed, settings: dict[str, Any]) -> Steps[LLMResult]:
+    """Do the work of `generate` with the changed model and prompts."""
     run = {key: settings.get(key) for key in _RUN_SETTINGS}
     stop = settings["stop"]
     target, prompts = changed
@@ -241,30 +250,33 @@ def _agenerate(original: Callable[..., Any]) -> Callable[..., Any]:
     return agenerate
 
 
-def _streaming(unchanged: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def _streaming(without_changes: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Patch `stream` or `astream`. `without_changes` wraps the stream, so that it is not changed again."""
+
     def stream(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
         if not (changed := _changed(self, [input], settings)):
             return original(self, input, config, **settings)
         model, [prompt] = changed
         with applied(None):
-            return unchanged(getattr(model, original.__name__)(prompt, config))
+            return without_changes(getattr(model, original.__name__)(prompt, config))
 
     return stream
 
 
-def _events(unchanged: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def _events(without_changes: Callable[[Any], Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def stream_events(self: BaseChatModel, input: Any, config: Any = None, **settings: Any) -> Any:
         # The older versions call `astream`.
         if settings.get("version") != "v3" or not (changed := _changed(self, [input], settings, "version")):
             return original(self, input, config, **settings)
         model, [prompt] = changed
         with applied(None):
-            return unchanged(getattr(model, original.__name__)(prompt, config, version="v3"))
+            return without_changes(getattr(model, original.__name__)(prompt, config, version="v3"))
 
     return stream_events
 
 
 def _chunks(chunks: Any) -> Iterator[Any]:
+    """Yield the chunks, with changes switched off only while the next one is being produced."""
     with closing(chunks):
         while True:
             with applied(None):

@@ -46,14 +46,15 @@ from toolwire.middleware.messages import answered_ids, last_reply, not_run
 from toolwire.middleware.screening import masked_by_screens
 from toolwire.middleware.steps import Steps
 
-_OF_THE_MODEL = frozenset(
+# The attributes that only a real model can serve. On a `NodeModel` they raise `ModelNeeded`.
+_MODEL_ATTRIBUTES = frozenset(
     {
         *("invoke", "ainvoke", "stream", "astream", "batch", "abatch", "generate", "agenerate"),
         *("bind_tools", "with_structured_output", "profile", "_get_ls_params", "_default_config"),
         *("get_num_tokens", "get_num_tokens_from_messages", "get_token_ids"),
     }
 )
-_NAME_IT = "Name the node's own model with attach(llm=...)."
+_NAME_THE_MODEL = "Name the node's own model with attach(llm=...)."
 
 
 class ModelNeeded(BaseException):
@@ -65,7 +66,7 @@ class NodeModel(OwnStep):
 
     def __getattribute__(self, name: str) -> Any:
         # `other_state` is unset while LangChain builds the object, and reads its profile.
-        if name in _OF_THE_MODEL and self.other_state is not None:
+        if name in _MODEL_ATTRIBUTES and self.other_state is not None:
             raise ModelNeeded
         return super().__getattribute__(name)
 
@@ -93,7 +94,7 @@ class ConversationCalls(BaseCallbackHandler):
 
     def __init__(self, history: Sequence[Any]) -> None:
         self.has_overlapped = False  # whether one call came after another that had not failed
-        self.standing: set[UUID] = set()  # the calls that have not failed
+        self.unfailed: set[UUID] = set()  # the calls that have not failed
         self._history = history
 
     def is_carried_by(self, prompt: Sequence[BaseMessage], *, binds_graphs_tools: bool = False) -> bool:
@@ -108,7 +109,8 @@ class ConversationCalls(BaseCallbackHandler):
         history, sent = _turns(as_messages(list(self._history))), _turns(prompt)
         if binds_graphs_tools:
             return bool(history) and history[-1] in sent
-        # One equal text proves nothing if the node had a message to pass: judge.invoke(last.text) gives that.
+        # A single equal text is no proof if the node had a message object to pass. A side call such as
+        # `judge.invoke(last.text)` sends the same text.
         return sent == history and (len(history) > 1 or not isinstance(last, BaseMessage))
 
     @contextmanager
@@ -122,11 +124,11 @@ class ConversationCalls(BaseCallbackHandler):
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **details: Any) -> None:
         if any(map(self.is_carried_by, messages)):
-            self.has_overlapped |= bool(self.standing)
-            self.standing.add(run_id)
+            self.has_overlapped |= bool(self.unfailed)
+            self.unfailed.add(run_id)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        self.standing.discard(run_id)
+        self.unfailed.discard(run_id)
 
 
 @cache
@@ -177,7 +179,7 @@ class AttachedModel:
         self._node = node
         self._view = view
         self._llm = llm
-        self._own_models = [] if llm is None else chat_models_in(llm)
+        self._named_models = [] if llm is None else chat_models_in(llm)
         self._hooks = plan.hooks["wrap_model_call"]
         self._may_change_calls = plan.has_listed_model_wrapper
         self._checks = checks
@@ -188,29 +190,30 @@ class AttachedModel:
 
     def steps(self, given: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
         state = fields_of(given[SENT]) if SENT in given else given
-        seen = self._view.for_hooks(state)
-        history = seen["messages"]
+        hook_state = self._view.for_hooks(state)
+        history = hook_state["messages"]
         messages = _with_invalid_calls_answered(history)
         read_by_node = state if SENT in given else self._view.keys_read(self._node.input_schema)
-        stand_in = self._model.reading({key: state.get(key) for key in read_by_node}, self._view.key)
+        stand_in = self._model.with_state({key: state.get(key) for key in read_by_node}, self._view.key)
         first: ModelRequest[Any] = ModelRequest(
             model=stand_in,
             messages=list(messages),
             tools=list(self._tools),
-            state=seen,  # type: ignore[arg-type]
+            state=hook_state,  # type: ignore[arg-type]
             runtime=get_runtime(),
         )
         last = _NodeRun()
 
         def input_for(request: ModelRequest[Any]) -> tuple[Any, list[Any]]:
-            now = state if request.state is seen else self._view.from_hooks(request.state)
+            """The node's input for a request, and the history that it holds."""
+            key = self._view.key
             unchanged = _same(request.messages, history)
-            shown = list(state.get(self._view.key) or () if unchanged else request.messages)
-            if SENT not in given:
-                return self._view.for_node(
-                    self._node.input_schema, {**now, self._view.key: list(shown)}
-                ), shown
-            return given[SENT] if unchanged else with_field(given[SENT], self._view.key, list(shown)), shown
+            shown = list((state.get(key) or ()) if unchanged else request.messages)
+            if SENT in given:
+                payload = given[SENT] if unchanged else with_field(given[SENT], key, list(shown))
+                return payload, shown
+            current = state if request.state is hook_state else self._view.from_hooks(request.state)
+            return self._view.for_node(self._node.input_schema, {**current, key: list(shown)}), shown
 
         def ask(request: ModelRequest[Any]) -> Steps[ModelResponse[Any]]:
             nonlocal last
@@ -237,7 +240,8 @@ class AttachedModel:
             )
         except ModelNeeded:
             raise StrictError(
-                f"A middleware uses request.model, which is not known for the node {self._name!r}. {_NAME_IT}"
+                f"A middleware uses request.model, which is not known for the node {self._name!r}. "
+                f"{_NAME_THE_MODEL}"
             ) from None
         untouched = _same(wrapped.answer.result, last.messages) and wrapped.answer is last.response
         if untouched and last.saw_stored_history and not wrapped.commands:
@@ -246,9 +250,10 @@ class AttachedModel:
             writes = _writes_of(as_model_result(wrapped, self._checks.channels), last, history, messages)
             writes = self._view.stored(join_messages(writes, self._checks.channels), state)
         # A node that returns, say, [reply, tool result] has run its calls itself, and keeps its own route.
-        own_ending = untouched and not (last.messages and isinstance(last.messages[-1], AIMessage))
-        if (targets := goto_targets(last.moves)) or own_ending:
-            writes = [*writes, (ROUTE_KEY, [self._after_model.mark(targets, own_ending=own_ending)])]
+        keeps_route = untouched and not (last.messages and isinstance(last.messages[-1], AIMessage))
+        targets = goto_targets(last.moves)
+        if targets or keeps_route:
+            writes = [*writes, (ROUTE_KEY, [self._after_model.mark(targets, own_ending=keeps_route)])]
         return join_output(writes, [move for move in last.moves if move.graph])
 
     def _with_stand_in(self, request: ModelRequest[Any], stand_in: NodeModel) -> ModelRequest[Any]:
@@ -259,15 +264,14 @@ class AttachedModel:
         if model is self._llm:
             return request.override(model=stand_in)
         if isinstance(model, RunnableBinding) and model.bound is getattr(self._llm, "bound", self._llm):
-            old = (
-                self._llm.kwargs if isinstance(self._llm, RunnableBinding) else {}
-            )  # request.model.bind(...)
+            # A wrapper has called `request.model.bind(...)`. What it added becomes model settings.
+            old = self._llm.kwargs if isinstance(self._llm, RunnableBinding) else {}
             added = {key: value for key, value in model.kwargs.items() if key not in old or old[key] != value}
             return request.override(model=stand_in, model_settings=added | request.model_settings)
         return request
 
     def _hiding_llm(self, hook: Hook, stand_in: NodeModel) -> Hook:
-        """A cache gets the stand-in, whose key covers the state that the node may put in its prompt."""
+        """Give a cache the stand-in for `llm`, so that its key covers the state that the node reads."""
         if self._llm is None or not hook.leads_to_model:
             return hook
 
@@ -280,14 +284,14 @@ class AttachedModel:
         """Run the node, with `changes` applied to its own model call."""
         calls = ConversationCalls(history)
         changed: list[BaseChatModel] = []
-        passed_over: list[BaseChatModel] = []
+        side_calls: list[BaseChatModel] = []
 
         def change(called: BaseChatModel, prompts: list[Any], settings: dict[str, Any]) -> Changed | None:
-            if not self._is_own_call(called, prompts, settings, calls):
-                passed_over.append(called)
+            if not self._is_main_call(called, prompts, settings, calls):
+                side_calls.append(called)
                 return None
             # After a failed call, another model is the node's own fallback.
-            run.is_ambiguous |= bool(calls.standing and changed and called is not changed[-1])
+            run.is_ambiguous |= bool(calls.unfailed and changed and called is not changed[-1])
             self._refuse_if_ambiguous(run, changes)
             changed.append(called)
             return changes.applied_to(called, prompts, settings)
@@ -295,42 +299,47 @@ class AttachedModel:
         self._refuse_if_ambiguous(run, changes)
         listens = self._llm is None and self._may_change_calls
         try:
-            with applied(change if changes.exist else None), calls.listening() if listens else nullcontext():
+            with (
+                applied(change if changes.has_changes else None),
+                calls.listening() if listens else nullcontext(),
+            ):
                 # Not the task's own config: a wrapper may have changed the callbacks.
                 output = yield from invoked(self._node.runnable, input, get_config())
         except GraphBubbleUp:
             raise
         except Exception:
-            if changed or not passed_over:  # If not, a side call may have failed before the node's own.
+            if changed or not side_calls:  # If not, a side call may have failed before the node's own.
                 self._report(changes)
             raise
         finally:
-            run.is_ambiguous |= calls.has_overlapped and not changes.exist
+            run.is_ambiguous |= calls.has_overlapped and not changes.has_changes
         self._refuse_if_ambiguous(run, changes)  # The node may have caught the error.
-        if changes.missed and passed_over and not changed and self._llm is None:
+        if changes.missed and side_calls and not changed and self._llm is None:
             raise StrictError(
                 f"A middleware changed the request, but no model call in the node {self._name!r} carries "
-                f"the conversation, so it is unclear which one to change. {_NAME_IT}"
+                f"the conversation, so it is unclear which one to change. {_NAME_THE_MODEL}"
             )
         self._report(changes)
         return output
 
-    def _is_own_call(
+    def _is_main_call(
         self, called: BaseChatModel, prompts: list[Any], settings: dict[str, Any], calls: ConversationCalls
     ) -> bool:
+        """Whether this is the node's main model call, and not a side call such as a judge's."""
         if self._llm is not None:
-            return any(called is model for model in self._own_models)
+            return any(called is model for model in self._named_models)
         binds = any(tool_name(tool) in self._node_tools for tool in settings.get("tools") or ())
         return any(calls.is_carried_by(messages_of(prompt), binds_graphs_tools=binds) for prompt in prompts)
 
     def _refuse_if_ambiguous(self, run: _NodeRun, changes: RequestChanges) -> None:
-        if run.is_ambiguous and changes.exist:
+        if run.is_ambiguous and changes.has_changes:
             raise StrictError(
                 f"A middleware changed the request, but several model calls in the node {self._name!r} carry "
-                f"the conversation, so it is unclear which one to change. {_NAME_IT}"
+                f"the conversation, so it is unclear which one to change. {_NAME_THE_MODEL}"
             )
 
     def _report(self, changes: RequestChanges) -> None:
+        """Warn about the changes that did not reach the model."""
         if changes.missed:
             model = "a LangChain chat model" if self._llm is None else "the very model that llm= names"
             self._checks.warn(
@@ -347,6 +356,10 @@ class AttachedModel:
 
 
 def _writes_of(result: Any, last: _NodeRun, history: list[Any], patched: list[Any]) -> Writes:
+    """The node's state writes after wrappers have changed its request or its reply.
+
+    `patched` is `history` with results added for its invalid calls. Those results are stored too.
+    """
     response = result
     command: Command[Any] = Command()
     if isinstance(result, ExtendedModelResponse):
@@ -364,7 +377,10 @@ def _writes_of(result: Any, last: _NodeRun, history: list[Any], patched: list[An
 
 
 def _with_invalid_calls_answered(history: list[Any]) -> list[Any]:
-    """LangChain's model node does the same, and `AnswerInvalidCalls` then fills in the reasons."""
+    """Add a placeholder result for each unanswered invalid call of the last reply.
+
+    LangChain's model node does the same, and `AnswerInvalidCalls` then fills in the reasons.
+    """
     reply, following = last_reply(history)
     if reply is None or not reply.invalid_tool_calls:
         return history
@@ -376,4 +392,5 @@ def _with_invalid_calls_answered(history: list[Any]) -> list[Any]:
 
 
 def _same(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Whether both hold the very same objects."""
     return len(left) == len(right) and all(map(operator.is_, left, right))

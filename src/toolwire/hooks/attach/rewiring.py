@@ -61,6 +61,7 @@ class HookNode:
         return join_output(writes, moves)
 
     def route(self, state: dict[str, Any], config: RunnableConfig) -> Steps[list[Target]]:
+        """The router after this node: to a jump's target, to the detour's next node, or out of the detour."""
         routes, kind, targets = self.routes, self.phase.node.kind, self.detour.targets(state)
         if any(mark.get("starting") for mark in self.detour.marks(state)):
             return [self.name]
@@ -77,6 +78,7 @@ class HookNode:
         return routes.within(targets) if kind == "before_agent" else targets
 
     def drawn_targets(self) -> list[str]:
+        """The nodes that a drawing of the graph shows as following this one."""
         routes, model = self.routes, self.model
         targets: dict[str, Sequence[Target]] = {
             "before_agent": routes.within(routes.region.crossings(inwards=True) or [model]),
@@ -88,7 +90,10 @@ class HookNode:
             "end": routes.drawn(model, routes.after_agent.usual),
         }
         usual = self._following[:1] or targets[self.phase.node.kind]
-        return [*map(node_of, usual), *(node_of(t) for jump in self.phase.jumps for t in targets[jump])]
+        return [
+            *map(node_of, usual),
+            *(node_of(target) for jump in self.phase.jumps for target in targets[jump]),
+        ]
 
     @property
     def _following(self) -> list[str]:
@@ -168,9 +173,9 @@ class Rewiring:
 
     def _check(self) -> None:
         self._checks.check_stack()
-        if not self._tools and (brought := self._middleware_tools()):
+        if not self._tools and (middleware_tools := self._middleware_tools()):
             raise UsageError(
-                f"The middleware brings the tool {brought[0].name!r}, and no node could run it. "
+                f"The middleware brings the tool {middleware_tools[0].name!r}, and no node could run it. "
                 "Add a ToolNode to the graph, and name it with tools=."
             )
         if self._plan.hooks["after_model"] or self._plan.hooks["wrap_tool_call"]:
@@ -191,30 +196,33 @@ class Rewiring:
         )
 
     def _plan_hook_nodes(self) -> list[HookNode]:
-        """Each model node gets `before_model` and `after_model` nodes of its own."""
+        """Name the hook nodes and add them to their detours. Model hooks get nodes for each model node."""
         routes, planned = self._routes, []
         taken = any(node.name in self._original.nodes for node in self._plan.nodes)
         for node in self._plan.nodes:
-            for model in self._models if node.kind.endswith("model") else self._models[:1]:
+            is_per_model = node.kind in ("before_model", "after_model")
+            models = self._models if is_per_model else self._models[:1]
+            for model in models:
                 detour = {
                     "before_agent": routes.before_agent,
                     "before_model": routes.before_model[model],
                     "after_model": routes.after_model[model],
                     "after_agent": routes.after_agent,
                 }[node.kind]
-                has_prefix = taken or (len(self._models) > 1 and node.kind.endswith("model"))
+                has_prefix = taken or (len(models) > 1)
                 name = f"{model}.{node.name}" if has_prefix else node.name
                 if name in self._original.nodes:
                     raise UsageError(
                         f"The graph already has a node {name!r}. Attach all middleware in one call."
                     )
                 detour.nodes.append(name)
-                detour.prefix, detour.kind = name.removesuffix(node.name), node.kind
+                detour.prefix = name.removesuffix(node.name)
+                detour.kind = node.kind
                 planned.append(HookNode(name, Phase(node, self._checks), detour, model, routes, self._view))
         return planned
 
     def _wrap_named_nodes(self) -> None:
-        nodes, brought = self._original.nodes, self._middleware_tools()
+        nodes, middleware_tools = self._original.nodes, self._middleware_tools()
         node_tools: dict[str, BaseTool] = {}
         for name in self._tools:
             tools = AttachedTools(
@@ -223,7 +231,7 @@ class Rewiring:
                 view=self._view,
                 hooks=self._plan.hooks["wrap_tool_call"],
                 checks=self._checks,
-                middleware_tools=brought,
+                middleware_tools=middleware_tools,
                 call_by_call=self._routes.call_by_call,
             )
             node_tools |= tools.tools
@@ -240,7 +248,7 @@ class Rewiring:
                 checks=self._checks,
                 after_model=self._routes.after_model[name],
                 node_tools=node_tools,
-                middleware_tools=brought,
+                middleware_tools=middleware_tools,
             )
             self._replace_body(name, self._refusing_overlap(name, model.steps), self._schema)
             self._graph.nodes[name].ends = ()
@@ -303,11 +311,17 @@ class Rewiring:
             self._add_router(source, route, drawn, reads, name=name)
 
     def _run_unnamed(self, node: Any, given: Any, config: RunnableConfig) -> Steps[Any]:
+        """Run a node that is neither a model node nor a tools node."""
         if node.is_error_handler and isinstance(given, dict):  # it gets the input of the node that failed
             given = given[SENT] if SENT in given else self._view.for_node(node.input_schema, given)
         return (yield from invoked(node.runnable, given, config))
 
     def _redirecting(self, source: str, body: _Body, failed: str | None = None) -> _Body:
+        """Wrap a node's body, so that its `Command(goto=...)` leads through the hooks.
+
+        For an error handler, `failed` names the node whose errors it handles.
+        """
+
         def steps(given: Any, config: RunnableConfig) -> Steps[Any]:
             output = yield from body(given, config)
             return self._routes.redirect_commands(failed or source, output, follows_edges=not failed)
@@ -333,6 +347,7 @@ class Rewiring:
         reads: type[Any] | None,
         name: str = "hooks",
     ) -> None:
+        """Add a conditional edge. `drawn` lists the targets to draw, and `reads` is its input state."""
         self._graph.add_conditional_edges(source, NodeBody(name, steps, reads=reads))
         if drawn is not None:
             branches = self._graph.branches[source]
@@ -341,7 +356,9 @@ class Rewiring:
             )
 
     def _last_node_of(self, name: str) -> str:
-        return [name, *self._routes.after_model.get(name, Detour()).nodes][-1]
+        """The node that a join has to wait for: the last `after_model` node of `name`, or `name` itself."""
+        detour = self._routes.after_model.get(name)
+        return detour.nodes[-1] if detour and detour.nodes else name
 
 
 def tool_nodes_of(graph: Builder) -> list[str]:
@@ -357,6 +374,7 @@ def named_nodes(graph: Builder, argument: str, names: Any) -> list[str]:
 
 
 def _returning(targets: list[Target]) -> Steps[list[Target]]:
+    """A router's steps that only return fixed targets."""
     yield from ()
     return targets
 

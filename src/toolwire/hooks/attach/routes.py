@@ -53,7 +53,8 @@ class Region:
         parallel = [start for starts, end in graph.waiting_edges if end in leading_back for start in starts]
         for source in sources:
             branches = leading_back.intersection(self.static_targets(source))
-            parallel += branches if len(branches) > 1 else ()
+            if len(branches) > 1:
+                parallel += branches
         before = self.reached([START], avoiding=named) - self.reached([*named, *parallel])
         self.nodes = (leading_back | set(parallel)) - before
 
@@ -79,12 +80,21 @@ class Region:
     def crossings(self, *, inwards: bool) -> list[str]:
         """The nodes that a run is declared to reach when it enters, or when it leaves, the region."""
         sources = [source for source in self._next if (source in self.nodes) != inwards]
-        return sorted({t for source in sources for t in self._next[source] if (t in self.nodes) == inwards})
+        return sorted(
+            {
+                target
+                for source in sources
+                for target in self._next[source]
+                if (target in self.nodes) == inwards
+            }
+        )
 
     def reached(self, starts: Iterable[str], avoiding: Collection[str] = ()) -> set[str]:
+        """The nodes that declared edges lead to from `starts`, without passing a node of `avoiding`."""
         reached, waiting = set(), list(starts)
         while waiting:
-            if (node := waiting.pop()) not in reached and node not in avoiding and node != END:
+            node = waiting.pop()
+            if node not in reached and node not in avoiding and node != END:
                 reached.add(node)
                 waiting += self._next.get(node, ())
         return reached
@@ -105,23 +115,27 @@ class Detour:
     kind: str = ""
 
     def towards(self, targets: list[Target]) -> list[Target]:
+        """Where to go in order to reach `targets` by way of this detour."""
         if not self.nodes:
             return targets
         return [self.nodes[0] if targets == self.usual else Send(self.nodes[0], {HOLD: targets})]
 
     def mark(self, targets: Sequence[Target], **flags: bool) -> dict[str, Any]:
+        """An entry for `ROUTE_KEY`, which remembers where the run goes after this detour."""
         return {"detour": self.nodes[:1], "to": list(targets), **flags}
 
     def marks(self, state: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The state's entries under `ROUTE_KEY` that belong to this detour."""
         return [mark for mark in state.get(ROUTE_KEY, ()) if self._is_named_by(mark.get("detour"))]
 
     def _is_named_by(self, first_node: list[str] | None) -> bool:
-        """A stored mark may name the first node of an earlier list of middleware."""
+        """Whether a mark is this detour's. Only prefix and phase count, since middleware can change."""
         if not first_node or not self.nodes:
             return first_node == self.nodes
         return first_node[0].startswith(self.prefix) and first_node[0].endswith(f".{self.kind}")
 
     def targets(self, state: Mapping[str, Any]) -> list[Target]:
+        """Where the run goes after this detour."""
         marks = self.marks(state)
         return [target for mark in marks for target in mark["to"]] if marks else self.usual
 
@@ -157,7 +171,10 @@ class Routes:
         inner = [target for target in targets if node_of(target) in self.region.nodes]
         if source not in self.region.nodes:
             if inner and self.before_agent.nodes:
-                return [*(t for t in targets if t not in inner), *self.before_agent.towards(inner)]
+                return [
+                    *(target for target in targets if target not in inner),
+                    *self.before_agent.towards(inner),
+                ]
         elif not inner and may_leave and self.region.nodes.isdisjoint(self.region.join_targets(source)):
             return self.after_agent.towards(targets)
         return self.within(targets)
@@ -200,10 +217,10 @@ class Routes:
         routed: list[Target] = []
         sends: dict[str, list[Target]] = {}
         for target in targets:
-            if isinstance(target, str):
-                routed += (
-                    self.before_model[target].towards([target]) if target in self.before_model else [target]
-                )
+            if isinstance(target, str) and target in self.before_model:
+                routed += self.before_model[target].towards([target])
+            elif isinstance(target, str):
+                routed.append(target)
             elif target.node in self.before_model:
                 sends.setdefault(target.node, []).append(_marked(target))
             else:
@@ -238,7 +255,7 @@ class Routes:
             if not targets and not self._graph.branches.get(model):  # a wrapper answered for the node
                 targets += self._tools_for(model, waiting)
             if not waiting and (outer := self._outside(targets)) != targets:
-                targets = [*outer, model]
+                targets = [*outer, model]  # Hooks have answered every call, so the model is asked again.
         if waiting and self._wraps_tools and not self.tools:
             self._checks.warn(
                 f"{model!r} made a tool call, and no tools node is named, so wrap_tool_call hooks and the "
@@ -277,9 +294,11 @@ class Routes:
         known = sorted(self.region.known_targets(model).difference(self.region.join_targets(model)))
         guessed = [*self.tools, END] if self.region.may_lead_anywhere(model) else []
         after_rejection = [model] if self.tools and self.after_model[model].nodes else []
-        return self.drawn(model, [*([*known, *guessed] or [END]), *after_rejection])
+        targets = [*known, *guessed] or [END]
+        return self.drawn(model, [*targets, *after_rejection])
 
     def _check_return(self, source: str, targets: list[Target]) -> None:
+        """Warn if an undeclared `Command` leads back into the loop, which runs the agent hooks again."""
         back = sorted(
             self.region.nodes.intersection(map(node_of, targets)) - self.region.known_targets(source)
         )
@@ -294,6 +313,7 @@ class Routes:
             )
 
     def _by_edges(self, model: str, state: Mapping[str, Any], config: RunnableConfig) -> Steps[list[Target]]:
+        """The targets that the user's edges and routers choose after `model`."""
         targets: list[Target] = [*self.region.static_targets(model)]
         for branch in self._graph.branches.get(model, {}).values():
             schema = branch.input_schema or self._graph.nodes[model].input_schema
@@ -306,19 +326,22 @@ class Routes:
         def fit(name: str) -> tuple[bool, bool]:
             node = self._graph.nodes[name].runnable
             lacks_tool = isinstance(node, ToolNode) and any(
-                c["name"] not in node.tools_by_name for c in calls
+                call["name"] not in node.tools_by_name for call in calls
             )
             return not lacks_tool, name in self.region.known_targets(model)
 
         return [max(self.tools, key=fit)] if self.tools else []
 
     def _split_by_call(self, targets: list[Target], calls: Sequence[Any]) -> list[Target]:
+        """If a wrapper may pause for one call, replace each tools node with one `Send` for each call."""
         if not self.call_by_call or len(calls) < 2:
             return targets
         split: list[Target] = []
         for target in targets:
-            is_tools = isinstance(target, str) and target in self.tools
-            split += [Send(node_of(target), [call]) for call in calls] if is_tools else [target]
+            if isinstance(target, str) and target in self.tools:
+                split += [Send(target, [call]) for call in calls]
+            else:
+                split.append(target)
         return split
 
     def _outside(self, targets: list[Target]) -> list[Target]:
@@ -334,10 +357,12 @@ def _chosen_by(branch: Any, state: Any, config: RunnableConfig) -> Steps[list[Ta
 
 
 def _if_only_one(targets: Collection[str]) -> list[Target]:
+    """The target as a list, if there is exactly one and it is not END. Otherwise an empty list."""
     return [target for target in targets if target != END] if len(targets) == 1 else []
 
 
 def _marked(send: Send) -> Send:
+    """A copy of the `Send` with its payload wrapped under `SENT`."""
     marked = copy.copy(send)
     marked.arg = {SENT: send.arg}
     return marked

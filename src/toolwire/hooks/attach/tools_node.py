@@ -56,7 +56,7 @@ _dispatch: ContextVar[_Dispatch] = ContextVar("toolwire_dispatch")
 class AttachedTools:
     """The user's node is the wrappers' handler.
 
-    A `ToolNode` of our own builds each request and runs the calls side by side. It runs a tool itself
+    An internal `ToolNode` builds each request and runs the calls side by side. It runs a tool itself
     only if a middleware brought that tool. A plain `ToolNode` of the user's gets each call as it comes.
     Any other node gets them together, as it does without hooks, unless the user has written a tool wrapper.
     Such a wrapper may hold one call back until another has its result, as with a lock. Waiting for all
@@ -83,7 +83,7 @@ class AttachedTools:
         self._is_tool_node = type(node.runnable) is ToolNode
         self._gathers = not self._is_tool_node and all(map(_is_ready_made, hooks))
         self.tools: Mapping[str, BaseTool] = getattr(node.runnable, "tools_by_name", {})
-        self._brought = {tool.name for tool in middleware_tools}
+        self._middleware_tool_names = {tool.name for tool in middleware_tools}
         self._dispatcher = ToolNode(
             [*middleware_tools, *self.tools.values()],
             name=name,
@@ -94,10 +94,12 @@ class AttachedTools:
     def steps(self, given: Any, config: RunnableConfig) -> Steps[Any]:
         if not isinstance(given, dict) or SENT in given:
             return (yield from self._sent(given[SENT] if isinstance(given, dict) else given, config))
-        seen = self._view.for_hooks(given)
-        reply, following = last_reply(seen["messages"])
-        calls = open_calls(seen["messages"])
-        needs_hooks = self._hooks or following or any(call["name"] in self._brought for call in calls)
+        hook_state = self._view.for_hooks(given)
+        reply, following = last_reply(hook_state["messages"])
+        calls = open_calls(hook_state["messages"])
+        needs_hooks = (
+            self._hooks or following or any(call["name"] in self._middleware_tool_names for call in calls)
+        )
         may_repeat_sibling = self._is_tool_node and len(calls) > 1 and saver_of_task()
         if not reply or not reply.tool_calls or not (needs_hooks or may_repeat_sibling):
             state = self._view.for_node(self._node.input_schema, given)
@@ -109,16 +111,17 @@ class AttachedTools:
             )
         if not calls:
             return None
-        writes, moves = split_output((yield from self._dispatch(calls, seen, None, config)))
+        writes, moves = split_output((yield from self._dispatch(calls, hook_state, None, config)))
         return join_output(self._view.stored(join_messages(writes, self._view.channels), given), moves)
 
     def _sent(self, payload: Any, config: RunnableConfig) -> Steps[Any]:
+        """Run the node for the payload of a `Send`."""
         if calls := _calls_in(payload, self._view.key):
-            seen = self._view.for_hooks((yield from _graph_state(calls[0], config)))
-            answered = answered_ids(last_reply(seen["messages"])[1])
+            hook_state = self._view.for_hooks((yield from _graph_state(calls[0], config)))
+            answered = answered_ids(last_reply(hook_state["messages"])[1])
             if not (calls := [call for call in calls if call["id"] not in answered]):
                 return None
-            writes, moves = split_output((yield from self._dispatch(calls, seen, payload, config)))
+            writes, moves = split_output((yield from self._dispatch(calls, hook_state, payload, config)))
             return join_output(self._view.renamed(writes), moves)
         if self._hooks:
             raise UsageError(
@@ -130,6 +133,7 @@ class AttachedTools:
     def _dispatch(
         self, calls: Sequence[Any], state: dict[str, Any], payload: Any, config: RunnableConfig
     ) -> Steps[Any]:
+        """Run the calls through the wrappers and the node, and return the node's output."""
         dispatch = _Dispatch(ToolTask(self._hooks, self._checks, calls, state), state, payload)
         if self._gathers:
             dispatch.gathering = Gathering([call["id"] for call in calls], self._run_node)
@@ -147,17 +151,17 @@ class AttachedTools:
             messages: Writes = []
             moves: list[Command[Any]] = []
             for call in calls:
-                writes, own_moves = split_output((yield from run([call])))
+                writes, call_moves = split_output((yield from run([call])))
                 messages += [write for write in writes if write[0] == "messages"]
                 pending.apply(
                     [(key, value) for key, value in writes if key != "messages" and key in channels]
                 )
                 dispatch.state = dict(pending.state)
-                moves += own_moves
+                moves += call_moves
             return join_output([*messages, *pending.writes()], moves)
 
         def run_all() -> Steps[Any]:
-            output = yield from run(calls) if self._is_tool_node or self._gathers else run_in_turn()
+            output = yield from (run(calls) if self._is_tool_node or self._gathers else run_in_turn())
             if dispatch.pauses:
                 raise dispatch.pauses[0]
             return output
@@ -169,10 +173,14 @@ class AttachedTools:
             _dispatch.reset(token)
 
     def _wrap(self, request: ToolCallRequest, run_here: Callable[..., Any]) -> Steps[Any]:
+        """The internal `ToolNode`'s wrapper. `run_here` runs the tool there, and not in the user's node."""
         dispatch = _dispatch.get()
 
         def run(request: ToolCallRequest) -> Steps[Any]:
-            if request.tool is not None and request.tool.name not in self.tools.keys() - self._brought:
+            if (
+                request.tool is not None
+                and request.tool.name not in self.tools.keys() - self._middleware_tool_names
+            ):
                 return (yield from handled(run_here, request))
             if dispatch.gathering:
                 return (yield from dispatch.gathering.result_of(request))
@@ -210,7 +218,8 @@ class AttachedTools:
         results: dict[str, list[Any]] = {call["id"]: [] for call in calls}
         owner = calls[0]["id"]
         for message in messages:  # Any other message stays behind the result that it followed.
-            owner = answered if (answered := getattr(message, "tool_call_id", None)) in results else owner
+            if getattr(message, "tool_call_id", None) in results:
+                owner = message.tool_call_id
             results[owner].append(message)
         first, *others = results
         return {first: _as_result(results[first], other_writes, moves)} | {
@@ -227,6 +236,7 @@ def _is_ready_made(hook: Hook) -> bool:
 
 
 def _as_result(messages: list[Any], other_writes: Writes, moves: list[Command[Any]]) -> Any:
+    """What a handler returns for one call: a `ToolMessage` if that is all, and else commands."""
     if len(messages) == 1 and isinstance(messages[0], ToolMessage) and not other_writes and not moves:
         return messages[0]
     update = join_output([*other_writes, ("messages", messages)] if messages else other_writes)
@@ -281,7 +291,9 @@ def _with_only(payload: Any, calls: list[Any], history_key: str) -> Any:
 
 
 class Gathering:
-    """`run` gets a batch once every call has either reached its handler or ended without it.
+    """Collects parallel calls, so that the user's node runs once for all of them.
+
+    The batch runs once every call has either reached its handler or ended without reaching it.
 
     Args:
         run: From the requests of a batch to the result of each, by call id.
@@ -290,13 +302,14 @@ class Gathering:
     def __init__(
         self, ids: list[str], run: Callable[[list[ToolCallRequest]], Steps[Mapping[str, Any]]]
     ) -> None:
-        self._order = {call_id: place for place, call_id in enumerate(ids)}
+        self._order = {call_id: position for position, call_id in enumerate(ids)}
         self._open = len(ids)
         self._run = run
         self._mutex = threading.Lock()
         self._waiting: list[_Waiting] = []
 
     def result_of(self, request: ToolCallRequest) -> Steps[Any]:
+        """Add a call to the batch, and wait for its result."""
         result: Future[Any] = Future()
         with self._mutex:
             self._waiting.append((request, result))
@@ -305,7 +318,7 @@ class Gathering:
         return result.result()
 
     def leave(self) -> Steps[None]:
-        """A call's wrappers have ended."""
+        """Note that a call's wrappers have ended, so that the batch does not wait for it."""
         with self._mutex:
             self._open -= 1
         yield from self._run_if_ready()
@@ -329,6 +342,12 @@ class Gathering:
 
 
 async def _await(result: Future[Any]) -> None:
+    """Wait for a future of another thread. Unlike `asyncio.wrap_future`, this never cancels it."""
     loop, done = asyncio.get_running_loop(), asyncio.Event()
-    result.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set))
+
+    def wake(_: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(done.set)
+
+    result.add_done_callback(wake)
     await done.wait()
