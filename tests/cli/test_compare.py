@@ -1,21 +1,26 @@
 """`toolwire compare`: recorded requests on other models, and a report on the recording itself."""
 
+import asyncio
 import json
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from functools import partial
 
+import httpx2
 import pytest
 
+from tests.support.gateway import serving
 from tests.support.server import Answer, json_answer
 from tests.support.stacks import calling, ours, script, text
 from tests.support.streams import call_reply, delta, events, schema, text_reply
-from toolwire import InvalidToolCallsError, ToolwireError
+from toolwire import ChatToolwire, InvalidToolCallsError, ToolwireError
 from toolwire.core.providers.tools import legal_argument_names
 from toolwire.core.tools import read_tools
-from toolwire.testing import record
+from toolwire.gateway import create_app
+from toolwire.testing import record, replay
 
 READ = schema("db.read", ["path"], path="string")
 COUNTS = ("clean", "repaired", "asked_again", "failed")
@@ -103,6 +108,36 @@ def test_a_report_reads_a_reply_as_the_live_turn_did(toolwire, server, tmp_path)
         1,
         1,
     )
+
+
+@pytest.mark.parametrize("way", ["record", "record, async", "gateway"])
+@pytest.mark.parametrize("kind", ["connection", "timeout"])
+def test_a_request_that_gets_no_response_is_a_recorded_failure(toolwire, tmp_path, way, kind):
+    day = tmp_path / "day"
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if kind == "timeout":
+            silent.listen()
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1"
+        model = partial(
+            ChatToolwire, model="m", base_url=url, api_key="sk-secret-1234", timeout=0.2, max_retries=0
+        )
+        if way == "gateway":
+            with serving(create_app(model(), record=day)) as gateway:
+                body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+                assert httpx2.post(f"{gateway}/chat/completions", json=body).status_code >= 500
+        else:
+            recorded = model(http_client=record(day))
+            with pytest.raises(ToolwireError):
+                recorded.invoke("Hi") if way == "record" else asyncio.run(recorded.ainvoke("Hi"))
+    assert day.read_text().count("\n") == 1
+    assert "sk-secret" not in day.read_text()
+    found = report(toolwire, day)["m"]
+    assert (found["failed"], found["failures"][0]["cause"]) == (1, "request_failed")
+    assert json.loads(toolwire("parse", str(day)).out)["status"] == 0
+    with pytest.raises(ToolwireError) as replayed:
+        replay(day).invoke("Hi")
+    assert replayed.value.kind == kind
 
 
 def test_a_retry_and_a_refusal_of_tools_belong_to_their_turn(toolwire, server, tmp_path):

@@ -86,7 +86,7 @@ def _from_server(
 def _recorded(exchange: Recorded, format: Format | None, tools: Any, prompt_tail: str) -> dict[str, Any]:
     """One recorded exchange as a result. An error is not raised, since recordings hold failures too."""
     body = exchange.body.replace("\r\n", "\n")
-    if exchange.status >= 400:
+    if exchange.has_failed:
         return {"error": error_text(body), "status": exchange.status}
     model_format = format_for(str(exchange.request.get("model"))) or resolve_format("auto")
     try:

@@ -5,10 +5,10 @@ import json
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, closing, suppress
+from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
@@ -17,6 +17,8 @@ import msgspec
 from toolwire.client.faults import Fault, HttpFaults, advised, error_body
 from toolwire.client.http import (
     BREAKS,
+    NO_RESPONSE,
+    ON_NO_RESPONSE,
     HttpRequest,
     Transport,
     in_loop,
@@ -212,6 +214,20 @@ class Exchange:
         if tracking.on_response:
             tracking.on_response(response, self.sent, self._started_at, tracking)
 
+    @contextmanager
+    def showing_failure(self) -> Iterator[None]:
+        """Let a recorder see a request that gets no response, since the server is down or too slow."""
+        try:
+            yield
+        except BREAKS as error:
+            with suppress(AttributeError, RuntimeError):  # Not every error knows its request.
+                request = cast("httpx2.RequestError", error).request
+                stand_in = httpx2.Response(
+                    NO_RESPONSE, text=f"{type(error).__name__}: {error}", request=request
+                )
+                request.extensions.get(ON_NO_RESPONSE, self.show)(stand_in)
+            raise
+
     @property
     def surely_fits(self) -> bool:
         return len(to_json(self.sent).encode(errors="replace")) <= _SURELY_FITTING_BYTES
@@ -323,7 +339,7 @@ class Endpoint(Source):
             context.refresh(partial(self._fetch, None))
         exchange = Exchange(request, provider, context)
         sent = self._http_request(exchange)
-        with self._faults.raised(sent, None):
+        with self._faults.raised(sent, None), exchange.showing_failure():
             response = self._transport.send(sent)
         exchange.show(response)
         with self._faults.raised(sent, response), closing(response):
@@ -361,7 +377,7 @@ class Endpoint(Source):
         make = partial(Exchange, request, provider, context)
         exchange = await in_own_thread(make) if request.handling.is_large else make()
         sent = self._http_request(exchange)
-        with self._faults.raised(sent, None):
+        with self._faults.raised(sent, None), exchange.showing_failure():
             response = await self._transport.asend(sent)
         exchange.show(response)
         with self._faults.raised(sent, response):

@@ -239,6 +239,10 @@ def _ssl_context(environment: Environment) -> ssl.SSLContext:
 
 TRACKING = "toolwire_tracking"
 """The extension of an HTTP request under which `record` and `replay` find its `Tracking`."""
+ON_NO_RESPONSE = "toolwire_on_no_response"
+"""The extension under which `record` leaves a function to call if the request gets no response."""
+NO_RESPONSE = 0
+"""The status of the stand-in response that a recorder then gets. Its text names the error."""
 # A user's client may be from httpx or from httpx2.
 TIMEOUTS = (TimeoutError, httpx2.TimeoutException, httpx.TimeoutException)
 BREAKS = (httpx2.RequestError, httpx.RequestError, OSError)

@@ -59,7 +59,7 @@ class AiohttpTransport(httpx2.AsyncBaseTransport):
                     timeout=aiohttp.ClientTimeout(connect=connect, sock_read=read),
                 )
         except TimeoutError:
-            raise
+            raise httpx2.ReadTimeout("timed out") from None
         except aiohttp.ClientConnectorError as error:
             raise httpx2.ConnectError(str(error)) from None
         except (aiohttp.ClientError, ValueError) as error:

@@ -19,7 +19,7 @@ import httpx2
 import msgspec
 
 from toolwire.client.faults import hide, may_hold_any, secrets_among
-from toolwire.client.http import as_builtin
+from toolwire.client.http import NO_RESPONSE, as_builtin
 from toolwire.client.target import public
 from toolwire.core.arguments.reading import REPLAY_KEY
 from toolwire.core.conversation import InvalidToolCall, Json, Message, Request, ToolCall, Tracking
@@ -46,6 +46,7 @@ class Recorded(msgspec.Struct, omit_defaults=True):
     Attributes:
         url: Without credentials or query.
         request: The JSON body that was sent. Headers are never kept.
+        status: The HTTP status, or 0 if no response came. `body` then names the error.
         body: The reply as it came; bytes that are not UTF-8 stand as lone surrogates.
         broken: The connection broke at the end of `body`.
         time: When the request was sent, in UTC and ISO 8601.
@@ -73,6 +74,10 @@ class Recorded(msgspec.Struct, omit_defaults=True):
     provider: str = ""
     format: str = ""
     asked: Json | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status == NO_RESPONSE or self.status >= 300
 
 
 def is_recording(text: str) -> bool:

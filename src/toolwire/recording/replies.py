@@ -5,6 +5,7 @@ from dataclasses import replace
 from toolwire.client.attempt import Attempt
 from toolwire.client.endpoint import Body, Endpoint
 from toolwire.client.faults import Fault, as_fault, error_body, reported
+from toolwire.client.http import NO_RESPONSE
 from toolwire.client.model import Model, remember
 from toolwire.client.request import fit_request, is_call_schema
 from toolwire.client.target import locate
@@ -53,7 +54,9 @@ class ReplyReader:
 
 
 def _feed(attempt: Attempt, exchange: Recorded) -> None:
-    if exchange.status >= 300:
+    if exchange.status == NO_RESPONSE:
+        raise Fault(f"No response came ({exchange.body}).", "connection")
+    if exchange.has_failed:
         raise reported("The server", error_body(exchange.body), exchange.status, provider=exchange.provider)
     body = Body(exchange.content_type, attempt.request.limits, None, is_error=False)
     for deltas in body.feed(exchange.body.encode(errors="surrogateescape")):

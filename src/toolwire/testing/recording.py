@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx2
 
-from toolwire.client.http import TRACKING
+from toolwire.client.http import NO_RESPONSE, ON_NO_RESPONSE, TRACKING
 from toolwire.core.conversation import Request, Tracking
 from toolwire.core.errors import UsageError
 from toolwire.core.protocols import PROTOCOLS
@@ -40,6 +40,7 @@ def record(path: str | PathLike[str], **client_settings: Any) -> httpx2.Client:
 
     def start(request: httpx2.Request) -> None:
         request.extensions[_STARTED_AT] = time.time()
+        request.extensions[ON_NO_RESPONSE] = watch
 
     def watch(response: httpx2.Response) -> None:
         request = response.request
@@ -113,6 +114,9 @@ class _Player:
             exchange = self._take(key)
         if exchange is None:
             return httpx2.Response(410, json={"error": f"the recording has only {self._count} replies"})
+        if exchange.status == NO_RESPONSE:
+            name, _, message = exchange.body.partition(": ")
+            raise (httpx2.ReadTimeout if "Timeout" in name else httpx2.ConnectError)(message)
         headers = {"content-type": exchange.content_type, "retry-after-ms": "1"}
         return httpx2.Response(exchange.status, headers=headers, content=_played(exchange))
 
@@ -124,7 +128,7 @@ class _Player:
                 return exchange
         # A retry that the live model did not make fails the same way, and takes no other request's reply.
         last = self._last_played.get(key)
-        if last and (self._is_strict or last.broken or last.status >= 400):
+        if last and (self._is_strict or last.broken or last.has_failed):
             return last
         return self._unplayed.popitem(last=False)[1] if self._unplayed else None
 
