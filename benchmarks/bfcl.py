@@ -3,7 +3,7 @@
     python -m benchmarks.bfcl [--model NAME --cases N] [--forced] [--results FILE]
 
 The Berkeley Function Calling Leaderboard's cases, answers and checker (Apache-2.0, by the Gorilla
-project) are read from the `bfcl-eval` wheel, which pip downloads. A run takes an hour or more on a
+project) are read from the `bfcl-eval` wheel, which pip downloads. A run takes half an hour on a
 small CPU; with --results, one that was stopped goes on where it was.
 """
 
@@ -25,11 +25,7 @@ from toolwire.local import Local
 
 VERSION = "2026.3.23"
 CATEGORIES = ("simple_python", "multiple", "parallel", "parallel_multiple")
-SAMPLES = {
-    "ibm-granite/granite-4.0-350m": 30,
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": 30,
-    "HuggingFaceTB/SmolLM2-135M-Instruct": 100,
-}
+SAMPLES = {"ibm-granite/granite-4.0-350m": 30, "HuggingFaceTB/SmolLM2-135M-Instruct": 30}
 SEED = 0
 MAX_TOKENS = 256
 JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
@@ -99,7 +95,9 @@ def measure(name, count, results=None, forced=False):
     held = Local(name, None, constrain=True)
     # One engine for both, so that a case's prompt is read once.
     free = held.with_constraint(False)
-    held, free = (ChatToolwire(source=source, model=name, max_tokens=MAX_TOKENS) for source in (held, free))
+    # Only the first reply is judged, so an unusable one is a wrong answer and no error.
+    settings = {"model": name, "max_tokens": MAX_TOKENS, "reask": 0}
+    held, free = (ChatToolwire(source=source, **settings) for source in (held, free))
     lines = results.read_text().splitlines() if results and results.exists() else []
     done = {
         row["id"]: row for row in map(json.loads, lines) if (row["model"], row["forced"]) == (name, forced)
@@ -126,7 +124,7 @@ def run():
 
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    cli.add_argument("--model", help="a hub name or a folder; Granite and both SmolLM2 models if left out")
+    cli.add_argument("--model", help="a hub name or a folder; Granite and SmolLM2-135M if left out")
     cli.add_argument("--cases", type=int, default=30)
     cli.add_argument("--results", type=Path, help="a file to which each case's outcome is appended")
     cli.add_argument("--forced", action="store_true", help='ask with tool_choice="required"')
