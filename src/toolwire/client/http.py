@@ -9,7 +9,7 @@ import os
 import ssl
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ from toolwire.core.errors import UsageError
 
 _END = object()
 _MOST_IDLE_THREADS = 4
-_Inbox = SimpleQueue[tuple[Callable[[], object], threading.Event]]
+_Inbox = SimpleQueue[tuple[Callable[[], object], Future[Any]]]
 
 
 async def in_thread(chunks: Generator[Any, None, None]) -> AsyncGenerator[Any, None]:
@@ -45,14 +45,6 @@ async def in_thread(chunks: Generator[Any, None, None]) -> AsyncGenerator[Any, N
             yield chunk
     finally:
         thread.submit(context.run, chunks.close)
-        thread.shutdown(wait=False)
-
-
-async def in_own_thread(function: Callable[[], Any]) -> Any:
-    thread = ThreadPoolExecutor(1, "toolwire-call")
-    try:
-        return await asyncio.wrap_future(thread.submit(contextvars.copy_context().run, function))
-    finally:
         thread.shutdown(wait=False)
 
 
@@ -96,34 +88,48 @@ def wait_for(result: Awaitable[Any], loop: asyncio.AbstractEventLoop | None = No
     return asyncio.run_coroutine_threadsafe(awaited(), loop or _shared_loop(os.getpid())).result()
 
 
-def run_briefly(work: Callable[[], object], seconds: float) -> None:
-    """Wait at most `seconds` for `work`, whose result and errors do not matter.
+async def in_own_thread(function: Callable[[], Any]) -> Any:
+    """Call `function` in a thread. It never waits for a free one, as it could in the loop's shared pool."""
+    return await asyncio.wrap_future(_start_in_thread(partial(contextvars.copy_context().run, function)))
 
-    Starting a thread costs as much as the rest of a short request, so idle ones are kept. They are daemons,
+
+def run_briefly(work: Callable[[], object], seconds: float) -> None:
+    """Wait at most `seconds` for `work`, whose result and errors do not matter."""
+    with suppress(Exception):
+        _start_in_thread(work).result(seconds)
+
+
+def _start_in_thread(work: Callable[[], Any]) -> Future[Any]:
+    """Start `work` in an idle thread, or else in a new one.
+
+    Starting a thread is a large part of a short request's cost, so idle ones are kept. They are daemons,
     unlike an executor's, because the work may never end.
     """
-    idle, done = _idle_threads(os.getpid()), threading.Event()
+    idle, future = _idle_threads(os.getpid()), Future[Any]()
+    future.set_running_or_notify_cancel()  # A caller that is cancelled stops waiting, and the work goes on.
     try:
         inbox = idle.pop()
     except IndexError:
         inbox = SimpleQueue()
-        threading.Thread(target=_work, args=(inbox, idle), name="toolwire-drain", daemon=True).start()
-    inbox.put((work, done))
-    done.wait(seconds)
+        threading.Thread(target=_serve, args=(inbox, idle), name="toolwire-work", daemon=True).start()
+    inbox.put((work, future))
+    return future
 
 
-def _work(inbox: _Inbox, idle: list[_Inbox]) -> None:
-    while True:
-        work, done = inbox.get()
-        with suppress(Exception):
-            work()
-        del work
+def _serve(inbox: _Inbox, idle: list[_Inbox]) -> None:
+    is_kept = True
+    while is_kept:
+        work, future = inbox.get()
+        try:
+            report = partial(future.set_result, work())
+        except BaseException as error:
+            report = partial(future.set_exception, error)
+        # The thread is idle before it reports, so that the caller's next work finds it.
         is_kept = len(idle) < _MOST_IDLE_THREADS
         if is_kept:
             idle.append(inbox)
-        done.set()
-        if not is_kept:
-            return
+        report()
+        del work, future, report  # An idle thread must not keep a request in memory.
 
 
 @functools.cache
