@@ -79,11 +79,42 @@ def test_a_slow_run_is_overtaken_from_another_connection(database, schema, durab
         second = create_agent(ScriptedModel(["quick"]), state_schema=schema, checkpointer=other)
         running = pool.submit(first.invoke, HELLO, thread, durability=durability)
         started.wait(30)
+        # With "async" the tool can start before the thread is stored. The next test is about that.
+        while durability == "async" and len(second.get_state(thread).values.get("messages", ())) < 2:
+            assert not running.done()
+            time.sleep(0.01)
         returned = second.invoke({"messages": "second"}, thread)
         finish.set()
         with pytest.raises(ThreadBusyError):
             running.result()
         assert texts(first.get_state(thread).values) == texts(returned)
+
+
+def test_a_run_that_loaded_a_thread_before_its_first_write_landed_gives_way():
+    is_writing, has_loaded, has_landed = threading.Event(), threading.Event(), threading.Event()
+
+    class Lagging(InMemorySaver):
+        def put(self, *arguments):
+            is_writing.set()
+            has_loaded.wait(30)
+            stored = super().put(*arguments)
+            has_landed.set()
+            return stored
+
+        def get_tuple(self, config):
+            stored = super().get_tuple(config)
+            if threading.current_thread() is threading.main_thread():
+                has_loaded.set()
+                has_landed.wait(30)
+            return stored
+
+    saver = Lagging()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(talker(saver).invoke, HELLO, THREAD, durability="async")
+        is_writing.wait(30)
+        with pytest.raises(ThreadBusyError, match="taken over"):
+            talker(saver).invoke({"messages": "second"}, THREAD)
+        assert texts(first.result()) == texts(talker(saver).get_state(THREAD).values) == ["hello", "one"]
 
 
 @pytest.mark.parametrize("is_new", [True, False])
